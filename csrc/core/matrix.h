@@ -1,0 +1,36 @@
+/* The kernels on one strided matrix, on the calling thread. None of them allocates or fails, assumes any
+ * alignment, or touches a byte outside the elements. */
+#ifndef NPAR_MATRIX_H
+#define NPAR_MATRIX_H
+
+#include <stdbool.h>
+
+#include "core/dtype.h"
+
+typedef struct {
+    char *data;
+    int64_t row_stride, col_stride; /* bytes; may be zero or negative */
+    npar_dtype dtype;
+} npar_matrix;
+
+/* Factors for the blocks of a quantized matrix. Element (r, c) of that matrix takes the factor at
+ * ((row + r) / block_rows, (col + c) / block_cols). */
+typedef struct {
+    npar_matrix factors;
+    int64_t block_rows, block_cols, row, col;
+} npar_scale;
+
+/* The types are equal, or both floating point. `stream` asks for stores that bypass the cache. */
+void npar_matrix_copy(const npar_matrix *dst, const npar_matrix *src, int64_t rows, int64_t cols,
+                      bool stream);
+
+/* dst = float32(src) * float32(factor), rounded to the type of dst. */
+void npar_matrix_dequantize(const npar_matrix *dst, const npar_matrix *src, int64_t rows, int64_t cols,
+                            const npar_scale *scale);
+
+/* The share of a tensor's fingerprint held by `src`, whose element (r, c) has the row-major position
+ * `first + r * pitch + c` in that tensor. */
+uint64_t npar_matrix_fingerprint(const npar_matrix *src, int64_t rows, int64_t cols, uint64_t first,
+                                 uint64_t pitch);
+
+#endif

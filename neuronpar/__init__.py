@@ -1,0 +1,41 @@
+"""Move model weights between Hugging Face, AWS Neuron and Megatron-Core layouts.
+
+The names in `__all__` are the public surface. Each is imported on first use, so that importing the
+package costs nothing and needs neither torch nor NumPy.
+"""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "errors": ("NeuronparError", "CheckpointError", "LayoutError", "OutputError", "SyncError"),
+    "ops": (
+        "copy", "shard", "shard_of", "unshard", "fuse_qkv", "split_qkv", "fuse_gate_up", "split_gate_up",
+        "replicate_kv", "pad_vocab", "fingerprint", "dedup", "set_num_threads", "get_num_threads",
+    ),
+    "layouts": ("HuggingFace", "Neuron", "Megatron", "Rank"),
+    "compat.config": ("TrainingNeuronConfig",),
+    "compat.arguments": (
+        "NeuronTrainingArgumentsMixin", "NeuronTrainingArguments", "Seq2SeqNeuronTrainingArguments",
+    ),
+    "compat.state": ("NeuronPartialState", "NeuronAcceleratorState", "SharedDict"),
+    "compat.enums": ("AutocastBackend", "NeuronDistributedType"),
+    "_core": ("HashableSlice",),
+    "compat.fx": ("ParameterSlice", "ParameterMeta", "ParallelExecutionCtx", "Config"),
+    "compat.synchronizer": ("ParamType", "BaseSynchronizer", "HF2MGSynchronizer", "MG2HFSynchronizer"),
+    "compat.patching": ("patch",),
+}  # fmt: skip
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'neuronpar' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"neuronpar.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

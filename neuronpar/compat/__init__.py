@@ -1,0 +1,1 @@
+"""Drop-in classes for optimum-neuron, optimum.fx and Pai-Megatron-Patch."""

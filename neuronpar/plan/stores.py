@@ -1,0 +1,127 @@
+"""Where bytes come from and go to, as the engine sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from neuronpar.dtypes import DType
+from neuronpar.plan.piece import Piece, Shape
+
+
+class File(NamedTuple):
+    """A local file, which the engine opens and reads by itself."""
+
+    name: str  # its path
+    size: int
+
+
+class Memory:
+    """Memory of this process, starting at `address`. `owner` keeps it alive."""
+
+    __slots__ = ("address", "name", "owner")
+
+    def __init__(self, name: str, address: int, owner: object) -> None:
+        self.name = name
+        self.address = address
+        self.owner = owner
+
+
+class Reader(Protocol):
+    """Bytes that Python supplies: a remote object, or a tensor computed on demand.
+
+    The engine's threads call it concurrently.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills all of `buffer`, or raises."""
+
+
+class Writer(Protocol):
+    """A file that Python writes, front to back. Exactly one of `close` and `abort` ends it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def write(self, data: memoryview) -> None: ...
+
+    def close(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+Store = File | Memory | Reader
+
+
+class Checksum(NamedTuple):
+    """The CRC-32 of a range of a store, checked by any run that reads the whole range."""
+
+    offset: int
+    size: int
+    crc: int
+
+
+class Scale(NamedTuple):
+    """One factor for each `block` of a quantized matrix; reading the matrix multiplies by it."""
+
+    view: View
+    block: tuple[int, int]
+
+
+class View(NamedTuple):
+    """The bytes of a stored tensor."""
+
+    store: Store
+    offset: int  # bytes from the start of the store
+    dtype: DType
+    shape: Shape
+    strides: Shape  # bytes
+    checksum: Checksum | None = None
+    scale: Scale | None = None
+
+
+def row_major(shape: Shape, itemsize: int) -> Shape:
+    """The byte strides of a contiguous tensor."""
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent
+    return tuple(reversed(strides))
+
+
+class Held(NamedTuple):
+    """A stored tensor that has bytes, with the pieces that it holds."""
+
+    name: str
+    view: View
+    pieces: Sequence[Piece]
+
+
+class Entry(NamedTuple):
+    """A stored tensor to be written, row-major."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    pieces: Sequence[Piece]
+
+
+class Slot(NamedTuple):
+    """The place of an entry's bytes in a frame."""
+
+    entry: Entry
+    position: int  # the bytes go in front of frame[position]
+    crc_at: Shape = ()  # positions in the frame, from `position` on, that receive their CRC-32
+
+
+class Frame(NamedTuple):
+    """A file to be written: every byte of it that is not tensor data, and the slots in file order."""
+
+    data: bytes
+    slots: Sequence[Slot] = ()
