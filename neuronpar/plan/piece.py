@@ -38,4 +38,6 @@ class Tensor(NamedTuple):
 def whole(name: str, shape: Shape) -> Tensor:
     """A logical tensor stored as it is."""
     zeros = (0,) * len(shape)
-    return Tensor(name, shape, (Piece(name, zeros, shape, zeros, tuple(range(len(shape))), (1,) * len(shape)),))
+    return Tensor(
+        name, shape, (Piece(name, zeros, shape, zeros, tuple(range(len(shape))), (1,) * len(shape)),)
+    )
