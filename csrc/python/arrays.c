@@ -1,6 +1,3 @@
-#include "python/module.h"
+#include "python/arrays.h"
 
-int npar_add_arrays(PyObject *module) {
-    (void)module;
-    return 0;
-}
+int npar_add_arrays(PyObject *module) { return npar_add_settings(module); }

@@ -1,0 +1,63 @@
+# Builds and runs every tests/test_*.c against the core, with no Python. From the repository's root:
+#
+#   make -C csrc test       as the extension is compiled
+#   make -C csrc asan       under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make -C csrc tsan       under ThreadSanitizer
+#   make -C csrc arm        cross-compiled for aarch64 and run under qemu
+#   make -C csrc warnings   gcc and clang with warnings as errors, the binding included
+#   make -C csrc tidy       clang-tidy
+#
+# ONLY=matrix runs tests/test_matrix.c alone. A test that needs link flags sets LINK_test_<name> below.
+
+PYTHON ?= python3
+MODE ?= test
+ONLY ?= *
+OUT := ../build/c/$(MODE)
+
+BASE := -std=c11 -I. -pthread -ffp-contract=off -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -Wall -Wextra
+BINDING = -DPy_LIMITED_API=0x030A0000 $(shell $(PYTHON) -c \
+	'import numpy, sysconfig; print("-isystem", sysconfig.get_path("include"), "-isystem", numpy.get_include())')
+
+FLAGS_test := -O3
+FLAGS_asan := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+FLAGS_tsan := -O1 -g1 -fsanitize=thread
+FLAGS_arm := -O3 -static -Werror
+COMPILER_arm := aarch64-linux-gnu-gcc
+RUN_arm := qemu-aarch64
+# ThreadSanitizer cannot map its shadow memory under the wide address randomization of recent kernels.
+RUN_tsan := setarch -R
+
+COMPILE := $(or $(COMPILER_$(MODE)),$(CC)) $(BASE) $(FLAGS_$(MODE)) $(CFLAGS)
+CORE := $(patsubst %.c,$(OUT)/%.o,$(wildcard core/*.c))
+TESTS := $(patsubst tests/%.c,%,$(wildcard tests/test_$(ONLY).c))
+SOURCES := $(wildcard core/*.c python/*.c tests/*.c)
+
+.PHONY: test asan tsan arm run warnings tidy clean
+.SECONDARY:
+
+test asan tsan arm:
+	@$(MAKE) --no-print-directory MODE=$@ run
+
+run: $(TESTS:%=run-%)
+
+run-%: $(OUT)/%
+	$(RUN_$(MODE)) $<
+
+$(OUT)/test_%: $(OUT)/tests/test_%.o $(CORE)
+	@$(COMPILE) $^ $(LINK_test_$*) -lm -o $@
+
+$(OUT)/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	@$(COMPILE) -MMD -MP -c $< -o $@
+
+warnings:
+	gcc $(BASE) $(BINDING) -Werror -fsyntax-only $(SOURCES)
+	clang $(BASE) $(BINDING) -Werror -fsyntax-only $(SOURCES)
+
+tidy:
+	clang-tidy --quiet $(wildcard core/*.c python/*.c) -- $(BASE) $(BINDING)
+
+clean:
+	rm -rf ../build/c
+
+-include $(wildcard $(OUT)/*/*.d)

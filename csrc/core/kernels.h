@@ -1,0 +1,95 @@
+/* The inner loops, as one table per instruction set. All tables give the same bits. */
+#ifndef NPAR_KERNELS_H
+#define NPAR_KERNELS_H
+
+#include <stdbool.h>
+
+#include "core/scalar.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "neuronpar needs a little-endian machine"
+#endif
+
+/* Rows of adjacent elements. A pitch is the distance in bytes from one row to the next. */
+typedef struct {
+    char *dst;
+    const char *src;
+    int64_t dst_pitch, src_pitch, rows, cols;
+} npar_rows;
+
+/* The keys of the words in one block of the fingerprint, in the forms that the kernels want. */
+enum { NPAR_BLOCK_WORDS = 1024 };
+typedef struct {
+    /* Balanced base-65536 digits of each key, least significant first. */
+    _Alignas(64) int16_t digits[4][NPAR_BLOCK_WORDS];
+    uint64_t keys[NPAR_BLOCK_WORDS];
+    uint64_t sum_before[NPAR_BLOCK_WORDS + 1];
+} npar_block_keys;
+
+typedef struct {
+    /* Copies rows of `cols` bytes. */
+    void (*move)(npar_rows job, bool stream);
+    /* Converts between floating-point types, multiplying column c by factors[c] unless that is NULL. */
+    void (*cast)(npar_rows job, npar_dtype to, npar_dtype from, const float *factors, bool stream);
+    /* Element (r, c) of the source becomes element (c, r). */
+    void (*transpose)(npar_rows job, int64_t size);
+    /* Copies rows whose elements lie `dst_step` and `src_step` bytes apart. */
+    void (*stride)(npar_rows job, int64_t dst_step, int64_t src_step, int64_t size);
+    /* The sum of word i times key `slot + i`, over `count` words of 1 or 2 bytes. */
+    uint64_t (*weigh)(const char *src, int64_t count, int64_t size, const npar_block_keys *keys,
+                      int64_t slot);
+    /* Orders earlier streaming stores before every later store. */
+    void (*fence)(void);
+} npar_kernels;
+
+extern const npar_kernels npar_kernels_portable, npar_kernels_avx2, npar_kernels_avx512, npar_kernels_neon;
+
+/* The table for npar_cpu_level(). */
+const npar_kernels *npar_active_kernels(void);
+
+NPAR_INLINE int64_t npar_min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* Runs `call(constant, ...)` with the value of `dtype` or `size` as the constant, so that each case
+ * compiles to a loop of its own. */
+#define NPAR_WITH_FLOAT_TYPE(dtype, call, ...)                                                               \
+    switch (dtype) {                                                                                         \
+    case NPAR_F64:                                                                                           \
+        call(NPAR_F64, __VA_ARGS__);                                                                         \
+        break;                                                                                               \
+    case NPAR_F32:                                                                                           \
+        call(NPAR_F32, __VA_ARGS__);                                                                         \
+        break;                                                                                               \
+    case NPAR_BF16:                                                                                          \
+        call(NPAR_BF16, __VA_ARGS__);                                                                        \
+        break;                                                                                               \
+    case NPAR_F16:                                                                                           \
+        call(NPAR_F16, __VA_ARGS__);                                                                         \
+        break;                                                                                               \
+    case NPAR_F8_E4M3FN:                                                                                     \
+        call(NPAR_F8_E4M3FN, __VA_ARGS__);                                                                   \
+        break;                                                                                               \
+    default:                                                                                                 \
+        call(NPAR_F8_E5M2, __VA_ARGS__);                                                                     \
+        break;                                                                                               \
+    }
+
+#define NPAR_WITH_SIZE(size, call, ...)                                                                      \
+    switch (size) {                                                                                          \
+    case 1:                                                                                                  \
+        call(1, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    case 2:                                                                                                  \
+        call(2, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    case 4:                                                                                                  \
+        call(4, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    case 8:                                                                                                  \
+        call(8, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    default:                                                                                                 \
+        call(16, __VA_ARGS__);                                                                               \
+        break;                                                                                               \
+    }
+
+#endif

@@ -1,0 +1,63 @@
+/* The kernels in plain C. The vector kernels hand them whatever is too narrow for a vector. */
+#include "core/kernels.h"
+
+static void move(npar_rows job, bool stream) {
+    (void)stream;
+    for (int64_t row = 0; row < job.rows; row++)
+        memcpy(job.dst + row * job.dst_pitch, job.src + row * job.src_pitch, (size_t)job.cols);
+}
+
+NPAR_INLINE void cast_pair(npar_dtype from, npar_dtype to, npar_rows job, const float *factors) {
+    for (int64_t row = 0; row < job.rows; row++) {
+        char *restrict dst = job.dst + row * job.dst_pitch;
+        const char *restrict src = job.src + row * job.src_pitch;
+        for (int64_t col = 0; col < job.cols; col++) {
+            float value = npar_load_float(src + col * npar_dtype_size(from), from);
+            if (factors) value = npar_product(value, factors[col]);
+            npar_store_float(dst + col * npar_dtype_size(to), to, value);
+        }
+    }
+}
+
+NPAR_INLINE void cast_to(npar_dtype to, npar_dtype from, npar_rows job, const float *factors) {
+    NPAR_WITH_FLOAT_TYPE(from, cast_pair, to, job, factors)
+}
+
+static void cast(npar_rows job, npar_dtype to, npar_dtype from, const float *factors, bool stream) {
+    (void)stream;
+    NPAR_WITH_FLOAT_TYPE(to, cast_to, from, job, factors)
+}
+
+NPAR_INLINE void stride_sized(size_t size, npar_rows job, int64_t dst_step, int64_t src_step) {
+    for (int64_t row = 0; row < job.rows; row++) {
+        char *restrict dst = job.dst + row * job.dst_pitch;
+        const char *restrict src = job.src + row * job.src_pitch;
+#pragma GCC unroll 4
+        for (int64_t col = 0; col < job.cols; col++) memcpy(dst + col * dst_step, src + col * src_step, size);
+    }
+}
+
+static void stride(npar_rows job, int64_t dst_step, int64_t src_step, int64_t size) {
+    NPAR_WITH_SIZE(size, stride_sized, job, dst_step, src_step)
+}
+
+static void transpose(npar_rows job, int64_t size) {
+    int64_t dst_step = job.dst_pitch;
+    job.dst_pitch = size;
+    stride(job, dst_step, size, size);
+}
+
+static uint64_t weigh(const char *src, int64_t count, int64_t size, const npar_block_keys *keys,
+                      int64_t slot) {
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint16_t word = (uint8_t)src[i];
+        if (size == 2) memcpy(&word, src + 2 * i, 2);
+        sum += word * keys->keys[slot + i];
+    }
+    return sum;
+}
+
+static void fence(void) {}
+
+const npar_kernels npar_kernels_portable = {move, cast, transpose, stride, weigh, fence};

@@ -1,0 +1,165 @@
+/* Chooses the inner loops for a pair of matrices. Rows of adjacent elements go straight to a kernel; any
+ * other side is staged through a tile that stays in the L1 cache. */
+#include "core/matrix.h"
+
+#include "core/kernels.h"
+
+enum {
+    TILE_BYTES = 16384,
+    LINE_BYTES = 64,
+    TRANSPOSED_RUN_BYTES = 128, /* of each source column, per tile */
+    SHORT_ROW = 8,              /* elements: below this, looping over rows is what takes the time */
+    FACTOR_COLS = 4096,
+};
+
+static int64_t size_of(npar_matrix matrix) { return npar_dtype_size(matrix.dtype); }
+static bool has_dense_rows(npar_matrix matrix) { return matrix.col_stride == size_of(matrix); }
+static bool has_dense_cols(npar_matrix matrix) { return matrix.row_stride == size_of(matrix); }
+static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
+
+static npar_matrix flipped(npar_matrix matrix) {
+    return (npar_matrix){matrix.data, matrix.col_stride, matrix.row_stride, matrix.dtype};
+}
+
+static npar_matrix from_element(npar_matrix matrix, int64_t row, int64_t col) {
+    matrix.data += row * matrix.row_stride + col * matrix.col_stride;
+    return matrix;
+}
+
+static npar_matrix dense(char *data, int64_t cols, npar_dtype dtype) {
+    return (npar_matrix){data, cols * npar_dtype_size(dtype), npar_dtype_size(dtype), dtype};
+}
+
+static npar_rows rows_of(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols) {
+    return (npar_rows){dst.data, src.data, dst.row_stride, src.row_stride, rows, cols};
+}
+
+/* Both sides have dense rows. */
+static void convert(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
+                    const float *factors, bool stream) {
+    if (!factors && dst.row_stride == cols * size_of(dst) && src.row_stride == cols * size_of(src)) {
+        cols *= rows;
+        rows = 1;
+    }
+    if (factors || dst.dtype != src.dtype)
+        kernels->cast(rows_of(dst, src, rows, cols), dst.dtype, src.dtype, factors, stream);
+    else
+        kernels->move(rows_of(dst, src, rows, cols * size_of(src)), stream);
+}
+
+/* The types are equal. */
+static void rearrange(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                      int64_t cols) {
+    if (has_dense_rows(dst) && has_dense_cols(src))
+        kernels->transpose(rows_of(dst, flipped(src), cols, rows), size_of(src));
+    else if (has_dense_cols(dst) && has_dense_rows(src))
+        kernels->transpose(rows_of(flipped(dst), src, rows, cols), size_of(src));
+    else
+        kernels->stride(rows_of(dst, src, rows, cols), dst.col_stride, src.col_stride, size_of(src));
+}
+
+/* Whether neighbours in memory are in the same column rather than the same row. */
+static bool is_column_major(npar_matrix matrix) {
+    return matrix.row_stride != 0 && magnitude(matrix.row_stride) < magnitude(matrix.col_stride);
+}
+
+static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                             int64_t cols, const float *factors, bool stream) {
+    _Alignas(LINE_BYTES) char gathered[TILE_BYTES], converted[TILE_BYTES];
+    int64_t widest = size_of(dst) > size_of(src) ? size_of(dst) : size_of(src);
+    int64_t capacity = TILE_BYTES / (has_dense_rows(dst) ? size_of(src) : widest);
+    int64_t least_rows =
+        is_column_major(src) || is_column_major(dst) ? TRANSPOSED_RUN_BYTES / size_of(src) : 1;
+    int64_t tile_cols = npar_min(cols, capacity / least_rows), tile_rows = capacity / tile_cols;
+
+    for (int64_t col = 0, width = 0; col < cols; col += width) {
+        width = npar_min(tile_cols, cols - col);
+        /* End on a cache line, so that the following tiles stream whole lines. */
+        if (stream && has_dense_rows(dst) && width < cols - col)
+            width -= (int64_t)((uintptr_t)from_element(dst, 0, col + width).data % LINE_BYTES) / size_of(dst);
+        const float *tile_factors = factors ? factors + col : NULL;
+        for (int64_t row = 0; row < rows; row += tile_rows) {
+            int64_t height = npar_min(tile_rows, rows - row);
+            npar_matrix from = from_element(src, row, col), to = from_element(dst, row, col);
+            if (!has_dense_rows(from)) {
+                npar_matrix tile = dense(gathered, tile_cols, src.dtype);
+                rearrange(kernels, tile, from, height, width);
+                from = tile;
+            }
+            if (has_dense_rows(to)) {
+                convert(kernels, to, from, height, width, tile_factors, stream);
+            } else {
+                npar_matrix tile = dense(converted, tile_cols, dst.dtype);
+                convert(kernels, tile, from, height, width, tile_factors, false);
+                rearrange(kernels, to, tile, height, width);
+            }
+        }
+    }
+}
+
+static void transfer(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                     int64_t cols, const float *factors, bool stream) {
+    if (has_dense_rows(dst) && has_dense_rows(src))
+        convert(kernels, dst, src, rows, cols, factors, stream);
+    else if (!factors && dst.dtype == src.dtype && !is_column_major(src) && !is_column_major(dst))
+        rearrange(kernels, dst, src, rows, cols);
+    else
+        convert_by_tiles(kernels, dst, src, rows, cols, factors, stream);
+}
+
+/* Whether the inner loop should run down the columns. */
+static bool prefers_columns(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols) {
+    if (rows == 1 || cols == 1) return cols == 1;
+    if (has_dense_rows(dst) && has_dense_rows(src)) return false;
+    if (has_dense_cols(dst) && has_dense_cols(src)) return true;
+    if (npar_min(rows, cols) < SHORT_ROW) return cols < rows;
+    return is_column_major(dst);
+}
+
+void npar_matrix_copy(const npar_matrix *dst, const npar_matrix *src, int64_t rows, int64_t cols,
+                      bool stream) {
+    if (rows <= 0 || cols <= 0) return;
+    const npar_kernels *kernels = npar_active_kernels();
+    if (prefers_columns(*dst, *src, rows, cols))
+        transfer(kernels, flipped(*dst), flipped(*src), cols, rows, NULL, stream);
+    else
+        transfer(kernels, *dst, *src, rows, cols, NULL, stream);
+    if (stream) kernels->fence();
+}
+
+/* One factor for each of `count` columns of `row`, starting at `col`; both count from the scale's origin. */
+static void expand_factors(float *restrict out, const npar_scale *scale, int64_t row, int64_t col,
+                           int64_t count) {
+    npar_matrix factor = from_element(scale->factors, row / scale->block_rows, col / scale->block_cols);
+    int64_t end = scale->block_cols - col % scale->block_cols;
+    for (int64_t i = 0, block = 0; i < count; block++, end += scale->block_cols) {
+        float value = npar_load_float(from_element(factor, 0, block).data, factor.dtype);
+        for (int64_t stop = npar_min(end, count); i < stop; i++) out[i] = value;
+    }
+}
+
+static void dequantize(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
+                       const npar_scale *scale) {
+    const npar_kernels *kernels = npar_active_kernels();
+    _Alignas(LINE_BYTES) float factors[FACTOR_COLS];
+    for (int64_t row = 0, height = 0; row < rows; row += height) {
+        height = npar_min(rows - row, scale->block_rows - (scale->row + row) % scale->block_rows);
+        for (int64_t col = 0; col < cols; col += FACTOR_COLS) {
+            int64_t width = npar_min(FACTOR_COLS, cols - col);
+            expand_factors(factors, scale, scale->row + row, scale->col + col, width);
+            transfer(kernels, from_element(dst, row, col), from_element(src, row, col), height, width,
+                     factors, false);
+        }
+    }
+}
+
+void npar_matrix_dequantize(const npar_matrix *dst, const npar_matrix *src, int64_t rows, int64_t cols,
+                            const npar_scale *scale) {
+    if (prefers_columns(*dst, *src, rows, cols)) {
+        npar_scale turned = {flipped(scale->factors), scale->block_cols, scale->block_rows, scale->col,
+                             scale->row};
+        dequantize(flipped(*dst), flipped(*src), cols, rows, &turned);
+    } else {
+        dequantize(*dst, *src, rows, cols, scale);
+    }
+}

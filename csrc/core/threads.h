@@ -1,0 +1,19 @@
+/* Fork-join threads. None outlives the call that started it, so a forked child inherits nothing stale. */
+#ifndef NPAR_THREADS_H
+#define NPAR_THREADS_H
+
+enum { NPAR_MAX_THREADS = 256 };
+
+/* The count last set. By default, the CPUs that the calling thread may run on, or OMP_NUM_THREADS if that
+ * is less. Always between 1 and NPAR_MAX_THREADS. */
+int npar_thread_count(void);
+
+/* Zero restores the default. */
+void npar_set_thread_count(int count);
+
+/* Calls work(arg, i) once for each i in [0, count) and returns when all have returned. The caller is
+ * worker 0; the others start with signals blocked. After its own share, the caller does that of any worker
+ * whose thread cannot start, so no worker may wait for another to begin. */
+void npar_run_threads(int count, void (*work)(void *arg, int worker), void *arg);
+
+#endif
