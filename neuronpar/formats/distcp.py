@@ -1,0 +1,282 @@
+"""torch.distributed.checkpoint: `.metadata`, and files of torch archives that each hold a chunk or object."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError, plain
+from neuronpar.formats import limits, pickles, storage, torchzip, ziparchive
+from neuronpar.formats.limits import Malformed
+from neuronpar.formats.pickles import Global, Raw, Record
+from neuronpar.formats.pickles.writer import integer
+from neuronpar.plan.piece import Shape
+from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View
+
+METADATA = ".metadata"
+
+_MODULE = "torch.distributed.checkpoint.metadata"
+_ROOT = Global(_MODULE, "Metadata")
+_TENSOR = Global(_MODULE, "TensorStorageMetadata")
+_BYTES = Global(_MODULE, "BytesStorageMetadata")
+_CHUNK = Global(_MODULE, "ChunkStorageMetadata")
+_PROPERTIES = Global(_MODULE, "TensorProperties")
+_INDEX = Global(_MODULE, "MetadataIndex")
+_PLACE = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
+_STRIDED = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+_CONTIGUOUS = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
+
+
+class Tensor(NamedTuple):
+    """A global tensor, as `.metadata` describes it."""
+
+    dtype: DType | Global  # a Global if it is a type that we lack; its chunks then cannot be opened
+    shape: Shape
+    chunks: Sequence[tuple[Shape, Shape]]  # offsets and sizes
+
+
+class Chunk(NamedTuple):
+    """A box of the global tensor `key`, to be written. The entry's shape has as many axes as `shape`."""
+
+    key: str
+    shape: Shape
+    offsets: Shape
+    entry: Entry
+
+
+def read(folder: str) -> Index:
+    """Reads `.metadata` and nothing else."""
+    return Index(folder, storage.read_bytes(storage.join(folder, METADATA), limits.PICKLE_BYTES))
+
+
+def _fields(value: object, what: str) -> dict[Any, Any]:
+    if type(value) is not Record or type(value.state) is not dict:
+        raise Malformed(f"{what} is not a record with fields")
+    return value.state
+
+
+def _tensor(record: object) -> Tensor:
+    fields = _fields(record, "its entry")
+    properties = getattr(fields.get("properties"), "state", None)
+    if type(properties) is dict:  # before torch 2.3
+        properties = (properties.get("dtype"),)
+    dtype = properties[0] if type(properties) is tuple and properties else None
+    if not isinstance(dtype, (DType, Global)) or type(fields.get("chunks")) is not list:
+        raise Malformed("it has no dtype or no chunks")
+    shape = limits.counts(fields.get("size"), "shape")
+    limits.byte_count(shape, dtype.size if isinstance(dtype, DType) else 1)
+    chunks = []
+    for chunk in fields["chunks"]:
+        box = _fields(chunk, "a chunk")
+        chunks.append(
+            (
+                limits.counts(box.get("offsets"), "chunk offset"),
+                limits.counts(box.get("sizes"), "chunk shape"),
+            )
+        )
+    return Tensor(dtype, shape, chunks)
+
+
+class Index:
+    """What a checkpoint holds. Items are opened only when they are asked for."""
+
+    def __init__(self, folder: str, metadata: bytes) -> None:
+        self.folder = folder
+        self.tensors: dict[str, Tensor] = {}
+        self.objects: list[str] = []
+        self._name = storage.join(folder, METADATA)
+        self._places: dict[tuple[str, Shape | None], tuple[Any, ...]] = {}
+        self._stores: dict[str, File | Reader] = {}
+        try:
+            self._parse(pickles.loads(metadata, self._name, bounded=False), len(metadata))
+        except Malformed as error:
+            raise CheckpointError(f"{self._name} is not a valid checkpoint index: {error}") from None
+
+    def _parse(self, root: object, credit: int) -> None:
+        fields = _fields(root, "its top level")
+        entries, places = fields.get("state_dict_metadata"), fields.get("storage_data")
+        if type(entries) is not dict or type(places) is not dict:
+            raise Malformed("it lacks state_dict_metadata or storage_data")
+        for key, record in entries.items():
+            if type(key) is not str:
+                raise Malformed("a key is not text")
+            if type(record) is Record and record.kind.name == _BYTES.name:
+                self.objects.append(key)
+                continue
+            try:
+                self.tensors[key] = _tensor(record)
+            except Malformed as error:
+                raise Malformed(f"tensor {plain(key)}: {error}") from None
+            credit -= len(self.tensors[key].chunks)
+            if credit < 0:  # tensors that share one long list
+                raise Malformed("it lists more chunks than it has bytes")
+        for index, place in places.items():
+            index, place = _fields(index, "an item's index"), _fields(place, "an item's place")
+            key, offsets = index.get("fqn"), index.get("offset")
+            if type(key) is not str:
+                raise Malformed("an item has no key")
+            self._places[key, None if offsets is None else limits.counts(offsets, "chunk offset")] = (
+                place.get("relative_path"),
+                place.get("offset"),
+                place.get("length"),
+                place.get("transform_descriptors"),
+            )
+
+    def chunks(self, key: str) -> list[tuple[Shape, View]]:
+        """The offsets and bytes of each chunk of a tensor, but for empty chunks of a tensor that is not."""
+        dtype, shape, boxes = self.tensors[key]
+        where = f"{self._name}: tensor {plain(key)}"
+        if not isinstance(dtype, DType):
+            raise CheckpointError(f"{where} has the type {dtype}, which is not supported")
+        if all(shape):
+            boxes = [box for box in boxes if all(box[1])]
+        for offsets, sizes in boxes:
+            if not len(offsets) == len(sizes) == len(shape) or any(
+                offset + size > extent for offset, size, extent in zip(offsets, sizes, shape, strict=True)
+            ):
+                raise CheckpointError(
+                    f"{where} has the shape {list(shape)}, which has no chunk {list(sizes)} at {list(offsets)}"
+                )
+        results = []
+        for (offsets, sizes), item in zip(boxes, self._items(key, [box[0] for box in boxes]), strict=True):
+            view = torchzip.as_view(item)
+            if view is None or view.dtype != dtype or view.shape != sizes:
+                found = "no tensor" if view is None else f"{view.dtype} {list(view.shape)}"
+                raise CheckpointError(
+                    f"{where} should have {dtype} {list(sizes)} at {list(offsets)}, but "
+                    f"{self._places[key, offsets][0]} holds {found}; the files may come from different saves"
+                )
+            results.append((offsets, view))
+        return results
+
+    def object(self, key: str) -> Any:
+        """The value of an object, as it was given to torch. Megatron wraps each of its own in a list."""
+        return self._items(key, [None])[0]
+
+    def _place(self, key: str, offsets: Shape | None) -> tuple[str, int, int]:
+        file, start, size, transforms = self._places.get((key, offsets)) or (None, None, None, None)
+        if type(file) is not str or type(start) is not int or type(size) is not int:
+            at = "" if offsets is None else f" at {list(offsets)}"
+            raise CheckpointError(f"{self._name} does not say where {plain(key)}{at} is stored")
+        if transforms:
+            raise CheckpointError(
+                f"{self._name}: {plain(key)} is compressed or otherwise transformed, which is not supported; "
+                "save the checkpoint without stream extensions"
+            )
+        if file not in self._stores:
+            self._stores[file] = storage.open_store(storage.inside(self.folder, file))
+        store = self._stores[file]
+        if start < 0 or size < 0 or start + size > store.size:
+            raise CheckpointError(
+                f"{store.name} is truncated: it has {store.size} bytes, and {plain(key)} ends at {start + size}"
+            )
+        return file, start, size
+
+    def _items(self, key: str, chunks: Iterable[Shape | None]) -> list[Any]:
+        places = [self._place(key, offsets) for offsets in chunks]
+        by_file: dict[str, list[tuple[int, int]]] = {}
+        for file, start, size in places:
+            by_file.setdefault(file, []).append((start, size))
+        shown = plain(key)
+        items = {}
+
+        def read_file(file: str) -> None:
+            store, spans = self._stores[file], by_file[file]
+            ends = iter(storage.read_ranges(store, [end for span in spans for end in ziparchive.ends(*span)]))
+            for start, size in spans:
+                name = f"{store.name} (at byte {start}, {shown})"
+                items[file, start, size] = torchzip.read_item(
+                    name, store, start, size, next(ends), next(ends)
+                )
+
+        storage.map_io(read_file, by_file)
+        return [items[place] for place in places]
+
+
+def frames(files: Mapping[str, Sequence[Chunk]], objects: Mapping[str, Any]) -> dict[str, Frame]:
+    """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file."""
+    metadata = _Metadata()
+    results = {}
+    for file, chunks in (files or {"__0_0.distcp": ()}).items():
+        parts: list[bytes] = []
+        slots = []
+        position = start = 0
+        for chunk in chunks:
+            entry = chunk.entry
+            data, ((_, at, (first, second)),) = torchzip.tensor_template(entry.dtype, entry.shape)
+            slots.append(Slot(entry, position + at, (position + first, position + second)))
+            size = len(data) + math.prod(entry.shape) * entry.dtype.size
+            metadata.add_chunk(chunk, file, start, size)
+            parts.append(data)
+            position += len(data)
+            start += size
+        if not results:
+            pack = cache(torchzip.pack)  # most objects are alike
+            for key, value in objects.items():
+                data = pack(pickles.dumps(value)).data
+                metadata.add_object(key, file, start, len(data))
+                parts.append(data)
+                start += len(data)
+        results[file] = Frame(b"".join(parts), slots)
+    results[METADATA] = Frame(metadata.dumps())
+    return results
+
+
+class _Metadata:
+    """Builds `.metadata`. Records that come once for each chunk are filled in from templates."""
+
+    def __init__(self) -> None:
+        self._pickler = pickles.Pickler()
+        self._share = cache(self._pickler.share)
+        self._size = cache(lambda shape: self._pickler.share(pickles.size(shape)))
+        self._tensors: dict[str, tuple[DType, Shape, dict[Shape, bytes]]] = {}
+        self._objects: list[str] = []
+        self._places = bytearray()
+        self._chunk = self._template(_CHUNK, "offsets", "sizes")
+        self._chunk_index = self._template(_INDEX, "fqn", "index", "offset")
+        self._object_index = self._template(_INDEX, "fqn", "index")
+        self._place = self._template(_PLACE, "relative_path", "offset", "length")
+
+    def _template(self, kind: Global, *fields: str) -> bytes:
+        """Opcodes that build an instance, with a %b for the value of each field."""
+        fetch, *names = (self._share(value).replace(b"%", b"%%") for value in (kind, *fields))
+        return fetch + b")\x81}(" + b"".join(name + b"%b" for name in names) + b"ub"
+
+    def _add_place(self, index: bytes, file: str, start: int, size: int) -> None:
+        self._places += index + self._place % (self._share(file), integer(start), integer(size))
+
+    def add_chunk(self, chunk: Chunk, file: str, start: int, size: int) -> None:
+        key, shape, offsets, entry = chunk
+        dtype, known, boxes = self._tensors.setdefault(key, (entry.dtype, shape, {}))
+        if (dtype, known) != (entry.dtype, shape) or offsets in boxes:
+            raise ValueError(
+                f"the chunks of {key} differ in dtype or global shape, or two start at {offsets}"
+            )
+        if not len(shape) == len(offsets) == len(entry.shape):
+            raise ValueError(f"a chunk {entry.shape} at {offsets} does not have the axes of {key}, {shape}")
+        corner = self._size(offsets)
+        boxes[offsets] = self._chunk % (corner, self._size(entry.shape))
+        self._add_place(self._chunk_index % (self._share(key), b"N", corner), file, start, size)
+
+    def add_object(self, key: str, file: str, start: int, size: int) -> None:
+        if key in self._tensors:
+            raise ValueError(f"{key} names both a tensor and an object")
+        self._objects.append(key)
+        self._add_place(self._object_index % (self._share(key), b"N"), file, start, size)
+
+    def dumps(self) -> bytes:
+        entries: dict[Raw, object] = {}
+        for key, (dtype, shape, boxes) in self._tensors.items():
+            fields = {
+                "properties": Record(_PROPERTIES, (), (dtype, _STRIDED, False, _CONTIGUOUS, False)),
+                "size": self._size(shape),
+                "chunks": Raw(b"](%be" % b"".join(boxes.values())),
+            }
+            entries[self._share(key)] = Record(_TENSOR, (), fields)
+        entries.update(dict.fromkeys(map(self._share, self._objects), Record(_BYTES)))
+        places = Raw(b"}(%bu" % self._places)
+        state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
+        return self._pickler.dumps(Record(_ROOT, (), state))

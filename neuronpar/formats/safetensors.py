@@ -1,0 +1,146 @@
+"""Safetensors: eight bytes of header length, a JSON header, then the tensors with no gaps."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from neuronpar import dtypes
+from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError, LayoutError, plain
+from neuronpar.formats import impostors, jsonfile, limits, storage
+from neuronpar.formats.limits import Malformed
+from neuronpar.plan.piece import Shape
+from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View, row_major
+
+_BY_TAG = {dtype.tag: dtype for dtype in dtypes.BY_NAME.values()}
+_METADATA = "__metadata__"
+_FIRST_READ = 1 << 16  # holds most headers whole
+_ALIGNMENT = 64
+
+
+def read(path: str) -> dict[str, View]:
+    """The tensors of a file, in the order of its header."""
+    return read_store(storage.open_store(path))
+
+
+def read_store(store: File | Reader) -> dict[str, View]:
+    head = storage.read_range(store, 0, min(store.size, _FIRST_READ))
+    try:
+        start = _data_start(head, store.size)
+        text = head[8:start] if start <= len(head) else storage.read_range(store, 8, start - 8)
+        try:
+            header = jsonfile.parse(text, "utf-8", _unique)
+        except Malformed as error:
+            raise Malformed(f"its header is not usable JSON: {error}") from None
+        return _views(header, store, start)
+    except Malformed as error:
+        impostors.refuse(store.name, head)
+        raise CheckpointError(f"{store.name} is not a valid safetensors file: {error}") from None
+
+
+def _truncated(size: int, needed: int) -> Malformed:
+    return Malformed(f"it is truncated, with {size} bytes where {needed} are needed; fetch or save it again")
+
+
+def _data_start(head: bytes, size: int) -> int:
+    if size < 8:
+        raise _truncated(size, 8)
+    length = int.from_bytes(head[:8], "little")
+    if length > limits.HEADER_BYTES:
+        if head.startswith(b"PK\x03\x04"):
+            raise Malformed("it is a zip archive; if torch.save wrote it, its name should end in .bin or .pt")
+        raise Malformed(f"its header claims {length} bytes, and the limit is {limits.HEADER_BYTES}")
+    if 8 + length > size:
+        raise _truncated(size, 8 + length)
+    return 8 + length
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise Malformed(f"the key {plain(key)} appears twice")
+            seen.add(key)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _geometry(shape: Shape, itemsize: int) -> tuple[Shape, Shape, int]:
+    """Shape, strides and size. Tensors of one shape share the tuples."""
+    return shape, row_major(shape, itemsize), limits.byte_count(shape, itemsize)
+
+
+def _describe(fields: object) -> tuple[DType, Shape, Shape, int, int]:
+    if not isinstance(fields, dict):
+        raise Malformed("its entry is not an object")
+    tag = fields.get("dtype")
+    dtype = _BY_TAG.get(tag) if isinstance(tag, str) else None
+    if dtype is None:
+        found = tag[:40] if isinstance(tag, str) else "missing"
+        raise Malformed(f"its dtype is {found}; the supported ones are {', '.join(_BY_TAG)}")
+    shape, strides, size = _geometry(limits.counts(fields.get("shape"), "shape"), dtype.size)
+    span = limits.counts(fields.get("data_offsets"), "data_offsets")
+    if len(span) != 2:
+        raise Malformed("its data_offsets are not a pair")
+    begin, end = span
+    if end - begin != size:
+        raise Malformed(f"{tag} of shape {list(shape)} takes {size} bytes, but its range has {end - begin}")
+    return dtype, shape, strides, begin, end
+
+
+def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str, View]:
+    header.pop(_METADATA, None)
+    if len(header) > limits.TENSORS:
+        raise Malformed(f"it lists {len(header)} tensors, and the limit is {limits.TENSORS}")
+    views = {}
+    spans = []
+    for name, fields in header.items():
+        try:
+            dtype, shape, strides, begin, end = _describe(fields)
+        except Malformed as error:
+            raise Malformed(f"tensor {plain(name)}: {error}") from None
+        views[name] = View(store, start + begin, dtype, shape, strides)
+        spans.append((begin, end, name))
+    spans.sort()
+    reached, previous = 0, ""
+    for begin, end, name in spans:
+        if begin < reached:
+            raise Malformed(f"tensor {plain(name)} overlaps {plain(previous)} at byte {begin} of the data")
+        if begin > reached:
+            raise Malformed(f"a gap of {begin - reached} bytes lies before tensor {plain(name)}")
+        reached, previous = end, name
+    if start + reached > store.size:
+        raise Malformed(
+            f"its header promises {reached} bytes of data and it has {store.size - start}, so "
+            f"{_truncated(store.size, start + reached)}"
+        )
+    if start + reached < store.size:
+        raise Malformed(f"its header accounts for {start + reached} bytes, but it has {store.size}")
+    return views
+
+
+def frame(entries: Sequence[Entry]) -> Frame:
+    """A file of these tensors. Wider types go first, so that each tensor is aligned with no gaps."""
+    ordered = sorted(entries, key=lambda entry: -entry.dtype.size)
+    header: dict[str, object] = {_METADATA: {"format": "pt"}}
+    end = 0
+    for entry in ordered:
+        if entry.name in header:
+            raise ValueError(f"a safetensors file cannot hold the name {plain(entry.name)} twice")
+        begin, end = end, end + math.prod(entry.shape) * entry.dtype.size
+        header[entry.name] = {"dtype": entry.dtype.tag, "shape": entry.shape, "data_offsets": (begin, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    if len(text) > limits.HEADER_BYTES:
+        raise LayoutError(
+            f"{len(ordered)} tensors need a safetensors header of {len(text)} bytes, and the format "
+            f"allows {limits.HEADER_BYTES}; lower the maximum file size"
+        )
+    data = len(text).to_bytes(8, "little") + text
+    return Frame(data, [Slot(entry, len(data)) for entry in ordered])

@@ -1,0 +1,264 @@
+"""What `torch.save` writes: a zip archive of one pickle and the storages that its tensors point into."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from neuronpar import dtypes
+from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError
+from neuronpar.formats import impostors, limits, pickles, storage, ziparchive
+from neuronpar.formats.limits import Malformed
+from neuronpar.formats.pickles import Global, Record
+from neuronpar.plan.piece import Shape
+from neuronpar.plan.stores import Checksum, Entry, File, Frame, Reader, Slot, View, row_major
+
+_REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
+_REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
+_REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+_STORAGES = {
+    Global("torch", f"{kind}Storage"): dtypes.BY_NAME[name]
+    for kind, name in {
+        "Double": "float64",
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "Bool": "bool",
+        "ComplexFloat": "complex64",
+    }.items()
+}
+_STORAGE_OF = {dtype: kind for kind, dtype in _STORAGES.items()}
+_FOREIGN = {
+    "_rebuild_sparse_tensor": "sparse",
+    "_rebuild_qtensor": "quantized by torch",
+    "_rebuild_nested_tensor": "nested",
+    "_rebuild_meta_tensor_no_storage": "on the meta device, with no data",
+    "_rebuild_wrapper_subclass": "a wrapper such as DTensor",
+    "_rebuild_device_tensor_from_numpy": "pickled as a NumPy array",
+}
+_PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+
+class Deferred(Record):
+    """A tensor that is not opened, and cannot fail, until it is used."""
+
+    __slots__ = ("_resolve",)
+
+    def __init__(self, kind: Global, resolve: Callable[[Any], View]) -> None:
+        super().__init__(kind)
+        self._resolve = resolve
+
+    def view(self) -> View:
+        return self._resolve(self.state)
+
+
+def as_view(value: object) -> View | None:
+    """The view of a value that `read` returned, or None if it is no tensor."""
+    if isinstance(value, Deferred):
+        return value.view()
+    return value if isinstance(value, View) else None
+
+
+def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) -> Any:
+    """The saved object. Its tensors are `View`s, or `Deferred`s if they are of a kind that we cannot read."""
+    store = storage.open_store(path)
+    head, tail = storage.read_ranges(store, ziparchive.ends(0, store.size))
+    return read_item(path, store, 0, store.size, head, tail, builders)
+
+
+def read_item(
+    name: str,
+    store: File | Reader,
+    start: int,
+    size: int,
+    head: bytes,
+    tail: bytes,
+    builders: Mapping[Global, pickles.Builder] | None = None,
+) -> Any:
+    """`read` for an archive inside a store, given the bytes of its `ziparchive.ends`."""
+    try:
+        if not head.startswith(ziparchive.MAGIC):
+            impostors.refuse(name, head)
+            if _PRE_ZIP_MAGIC in head[:32]:
+                raise Malformed(
+                    "it is in the pre-zip format of torch before 1.6; load it with torch and save it again"
+                )
+            raise Malformed("it does not start as a zip archive does")
+        archive = ziparchive.Archive(store, start, size, head, tail)
+        if b"byteorder" in archive and archive.read(b"byteorder", 16) != b"little":
+            raise Malformed(
+                "it is big-endian; load it with torch on a little-endian machine and save it again"
+            )
+        pickle = archive.read(b"data.pkl", limits.PICKLE_BYTES)
+        bind = partial(_bind, store, archive.locate_all(b"data/"))
+        lone = _lone_tensor(pickle) if len(pickle) < 512 else None
+        if lone is not None:
+            return bind(lone)
+    except Malformed as error:
+        raise CheckpointError(f"{name} is not a readable torch file: {error}") from None
+    return pickles.loads(pickle, name, {**_builders(name, bind), **(builders or {})})
+
+
+class _Tensor(NamedTuple):
+    """A tensor as the pickle describes it. All numbers but the shape count bytes."""
+
+    member: bytes
+    storage_size: int
+    offset: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+
+@lru_cache(maxsize=1024)
+def _lone_tensor(pickle: bytes) -> _Tensor | None:
+    """Checkpoints with an archive for each tensor repeat a few pickles thousands of times."""
+    try:
+        value = pickles.loads(pickle, "", _builders("", lambda tensor: tensor))
+    except CheckpointError:
+        return None
+    return value if isinstance(value, _Tensor) else None
+
+
+def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Tensor) -> View:
+    member = members.get(tensor.member)
+    if member is None or member.size != tensor.storage_size:
+        found = "there is none" if member is None else f"it has {member.size}"
+        raise Malformed(
+            f"a tensor needs {tensor.storage_size} bytes in the member {tensor.member!r}, and {found}"
+        )
+    checksum = member if member.crc else None  # torch writes 0 when it is told to skip CRCs
+    return View(store, member.offset + tensor.offset, tensor.dtype, tensor.shape, tensor.strides, checksum)
+
+
+def _builders(name: str, bind: Callable[[_Tensor], object]) -> dict[Global, pickles.Builder]:
+    def unreadable(kind: Global, what: str, _: object = None) -> Deferred:
+        def refuse(_: object) -> View:
+            raise CheckpointError(f"{name} holds a tensor that is {what}, which is not supported")
+
+        return Deferred(kind, refuse)
+
+    def tensor(kind: Global, args: tuple[Any, ...]) -> object:
+        described = _describe(kind, args)
+        return unreadable(kind, described) if isinstance(described, str) else bind(described)
+
+    def subclass(args: tuple[Any, ...]) -> object:
+        kind, _, inner, _ = args
+        if type(kind) is not Global or type(inner) is not tuple:
+            raise Malformed("a tensor subclass is damaged")
+        return plain[kind](inner) if kind in plain else unreadable(kind, f"built by {kind}")
+
+    plain: dict[Global, pickles.Builder] = {
+        kind: partial(tensor, kind) for kind in (_REBUILD_V1, _REBUILD_V2, _REBUILD_V3)
+    }
+    for function, what in _FOREIGN.items():
+        kind = Global("torch._utils", function)
+        plain[kind] = partial(unreadable, kind, what)
+    return {
+        **plain,
+        Global("torch._utils", "_rebuild_parameter"): lambda args: args[0],
+        Global("torch._utils", "_rebuild_parameter_with_state"): lambda args: args[0],
+        Global("torch._tensor", "_rebuild_from_type_v2"): subclass,
+        Global("torch._utils", "_rebuild_device_tensor_from_cpu_tensor"): lambda args: args[0],
+    }
+
+
+def _describe(kind: Global, args: tuple[Any, ...]) -> _Tensor | str:
+    """Checks the arguments of a tensor. Returns what it is instead, if we cannot read it."""
+    try:
+        reference, offset, shape, strides = args[:4]
+        tag, storage_kind, key, _, count = reference.args[0]
+        dtype = args[6] if kind == _REBUILD_V3 else None
+    except (AttributeError, IndexError, TypeError, ValueError):
+        raise Malformed("a tensor has no storage, or too few arguments") from None
+    if tag != "storage" or type(storage_kind) is not Global or type(key) is not str or len(key) > 256:
+        raise Malformed("a tensor's reference to its storage is damaged")
+    storage_type = dtypes.UINT8 if storage_kind == _UNTYPED else _STORAGES.get(storage_kind)
+    if storage_type is None or type(dtype) is Global:
+        return f"of the type {dtype if type(dtype) is Global else storage_kind}"
+    if dtype is None:
+        dtype = storage_type
+    elif type(dtype) is not DType:
+        raise Malformed("a tensor's dtype is damaged")
+    flags = args[7:] if kind == _REBUILD_V3 else args[6:]
+    if flags and flags[0]:
+        return "a negated or conjugated view"
+    try:
+        offset, count = limits.counts((offset, count), "storage offset and size")
+        shape, strides = limits.counts(shape, "shape"), limits.counts(strides, "strides")
+        empty = not limits.byte_count(shape, dtype.size)
+        if len(shape) != len(strides):
+            raise Malformed(f"its shape {list(shape)} and strides {list(strides)} differ in length")
+    except Malformed as error:
+        raise Malformed(f"the tensor in storage {key}: {error}") from None
+    member, size = b"data/" + key.encode(errors="replace"), count * storage_type.size
+    dense = row_major(shape, dtype.size)
+    if empty:
+        return _Tensor(member, size, 0, dtype, shape, dense)
+    # torch leaves any stride on an axis of one element.
+    strides = tuple(s * dtype.size if n > 1 else d for n, s, d in zip(shape, strides, dense, strict=True))
+    reach = (offset + 1) * dtype.size + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    if reach > size:
+        raise Malformed(
+            f"a tensor of shape {list(shape)} reaches byte {reach} of storage {key}, which has {size}"
+        )
+    return _Tensor(member, size, offset * dtype.size, dtype, shape, strides)
+
+
+def frame(value: object, archive_name: str = "archive") -> Frame:
+    """The file that `torch.save(value)` stands for, where `Entry`s are the tensors.
+
+    One `Entry` object that appears twice is stored once, as tied weights are.
+    """
+    entries: list[Entry] = []
+    records: dict[int, Record] = {}
+
+    def convert(entry: object) -> Record | None:
+        if not isinstance(entry, Entry):
+            return None
+        if id(entry) not in records:
+            records[id(entry)] = _rebuild(entry, str(len(entries)))
+            entries.append(entry)
+        return records[id(entry)]
+
+    return pack(pickles.dumps(value, convert), entries, archive_name)
+
+
+def pack(pickle: bytes, entries: Sequence[Entry] = (), archive_name: str = "archive") -> Frame:
+    """The archive of a pickle whose storages, numbered from 0, are `entries`."""
+    members: list[tuple[str, bytes | Entry]] = [("data.pkl", pickle), ("byteorder", b"little")]
+    members += [(f"data/{key}", entry) for key, entry in enumerate(entries)]
+    members.append(("version", b"3\n"))
+    return ziparchive.frame((f"{archive_name}/{name}", content) for name, content in members)
+
+
+def tensor_frame(entry: Entry) -> Frame:
+    """`frame(entry)`, with its bytes shared among all tensors of one type and shape."""
+    data, (slot,) = tensor_template(entry.dtype, entry.shape)
+    return Frame(data, (Slot(entry, slot.position, slot.crc_at),))
+
+
+@lru_cache(maxsize=1024)
+def tensor_template(dtype: DType, shape: Shape) -> Frame:
+    """The archive of one bare tensor, with a stand-in for its entry."""
+    return frame(Entry("", dtype, shape, ()))
+
+
+def _rebuild(entry: Entry, key: str) -> Record:
+    dtype, shape = entry.dtype, tuple(entry.shape)
+    typed = _STORAGE_OF.get(dtype)
+    count = math.prod(shape) * (1 if typed else dtype.size)
+    reference = Record(pickles.PERSISTENT, (("storage", typed or _UNTYPED, key, "cpu", count),))
+    strides = row_major(tuple(extent or 1 for extent in shape), 1)
+    args: tuple[Any, ...] = (reference, 0, shape, strides, False, OrderedDict())
+    return Record(_REBUILD_V2, args) if typed else Record(_REBUILD_V3, (*args, dtype))

@@ -1,0 +1,66 @@
+"""torch_xla's serialization: a torch file of references, and a folder with a torch file for each tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from neuronpar.errors import CheckpointError
+from neuronpar.formats import pickles, torchzip
+from neuronpar.formats.pickles import Global, Record
+from neuronpar.formats.torchzip import Deferred, as_view
+from neuronpar.plan.stores import Entry, Frame, View
+
+__all__ = ["Deferred", "as_view", "frames", "read"]
+
+_REFERENCE = Global("torch_xla.utils.serialization", "TensorReference")
+
+
+def _tensor_file(path: str, tid: int) -> str:
+    return f"{path}.tensors/tensor_{tid}.pt"
+
+
+def read(path: str) -> Any:
+    """As `torchzip.read`, with a `Deferred` for each reference. Tensors held inline are `View`s.
+
+    A tensor's file is opened by `.view()`, so those that nobody asks for need not even exist.
+    """
+
+    def resolve(state: object) -> View:
+        tid = state.get("tid") if isinstance(state, dict) else None
+        if type(tid) is not int or not 0 <= tid < 1 << 63:
+            raise CheckpointError(f"{path} holds a TensorReference with no valid tensor id")
+        file = _tensor_file(path, tid)
+        view = as_view(torchzip.read(file))
+        if view is None:
+            raise CheckpointError(f"{file} should hold one tensor, and holds something else")
+        return view
+
+    return torchzip.read(path, {_REFERENCE: lambda _: Deferred(_REFERENCE, resolve)})
+
+
+def frames(value: object, file_name: str) -> dict[str, Frame]:
+    """The files of `value`, whose tensors are `Entry`s, by path: `file_name` and those that extend it.
+
+    One `Entry` object that appears twice gets one tensor file, which the loaders read for each name.
+    """
+    files: dict[str, Frame] = {}
+    ids: dict[int, int] = {}
+    info: dict[int, object] = {}
+
+    def refer(entry: object) -> Record | None:
+        if not isinstance(entry, Entry):
+            return None
+        tid = ids.setdefault(id(entry), len(ids))
+        if tid not in info:
+            files[_tensor_file(file_name, tid)] = torchzip.tensor_frame(entry)
+            info[tid] = {
+                "dtype": entry.dtype,
+                "shape": pickles.size(entry.shape),
+                "expert_model_parallel": False,
+            }
+        return Record(_REFERENCE, (), {"tid": tid})
+
+    references = pickles.dumps(value, refer)
+    files[f"{file_name}.info.pt"] = torchzip.frame(info)
+    files[file_name] = torchzip.pack(references)
+    return files
