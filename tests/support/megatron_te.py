@@ -1,4 +1,4 @@
-"""CPU stand-ins for Transformer Engine's modules, with its parameter names, under Megatron's own layer spec."""
+"""CPU stand-ins for Transformer Engine's modules, with its parameter names, for Megatron's own spec."""
 
 import contextlib
 from unittest import mock
