@@ -72,7 +72,8 @@ def test_vector(replay, case):
 
 def test_param_types_keep_their_numbers():
     assert " ".join(ParamType(number).name for number in range(len(ParamType))) == (
-        "NULL COLUMN ROW QKV_W QKV_B UNIQUE GATE_UP MOE_COLUMN MOE_ROW MOE_GATE_UP MERGED_LINEAR QGKV_W MOE_DOWN"
+        "NULL COLUMN ROW QKV_W QKV_B UNIQUE GATE_UP MOE_COLUMN MOE_ROW MOE_GATE_UP "
+        "MERGED_LINEAR QGKV_W MOE_DOWN"
     )
 
 

@@ -146,6 +146,8 @@ class BaseSynchronizer(ABC):
         last = getattr(self.args, "decoder_last_pipeline_num_layers", None)
         if not 0 <= self.pp_rank < self.pp_size:
             raise StageError(f"stage {self.pp_rank} does not exist at pp={self.pp_size}")
+        if first == self.args.num_layers and last is None:  # Pai lets the other stages be empty
+            return {layer: layer for layer in range(first if self.pp_rank == 0 else 0)}
         try:
             stages = megatron_stages(self.args.num_layers, self.pp_size, first=first, last=last)
         except LayoutError as error:
