@@ -92,8 +92,10 @@ class Index:
         self._stores: dict[str, File | Reader] = {}
         try:
             self._parse(pickles.loads(metadata, self._name, bounded=False), len(metadata))
-        except Malformed as error:
-            raise CheckpointError(f"{self._name} is not a valid checkpoint index: {error}") from None
+        except (Malformed, MemoryError) as error:
+            raise CheckpointError(
+                f"{self._name} is not a valid checkpoint index: {limits.reason(error)}"
+            ) from None
 
     def _parse(self, root: object, credit: int) -> None:
         fields = _fields(root, "its top level")
@@ -138,7 +140,7 @@ class Index:
                 offset + size > extent for offset, size, extent in zip(offsets, sizes, shape, strict=True)
             ):
                 raise CheckpointError(
-                    f"{where} has the shape {list(shape)}, which has no chunk {list(sizes)} at {list(offsets)}"
+                    f"{where} of shape {list(shape)} can have no chunk {list(sizes)} at {list(offsets)}"
                 )
         results = []
         for (offsets, sizes), item in zip(boxes, self._items(key, [box[0] for box in boxes]), strict=True):
@@ -166,13 +168,6 @@ class Index:
                 f"{self._name}: {plain(key)} is compressed or otherwise transformed, which is not supported; "
                 "save the checkpoint without stream extensions"
             )
-        if file not in self._stores:
-            self._stores[file] = storage.open_store(storage.inside(self.folder, file))
-        store = self._stores[file]
-        if start < 0 or size < 0 or start + size > store.size:
-            raise CheckpointError(
-                f"{store.name} is truncated: it has {store.size} bytes, and {plain(key)} ends at {start + size}"
-            )
         return file, start, size
 
     def _items(self, key: str, chunks: Iterable[Shape | None]) -> list[Any]:
@@ -184,6 +179,8 @@ class Index:
         items = {}
 
         def read_file(file: str) -> None:
+            if file not in self._stores:
+                self._stores[file] = storage.open_store(storage.inside(self.folder, file))
             store, spans = self._stores[file], by_file[file]
             ends = iter(storage.read_ranges(store, [end for span in spans for end in ziparchive.ends(*span)]))
             for start, size in spans:
@@ -199,7 +196,7 @@ class Index:
 def frames(files: Mapping[str, Sequence[Chunk]], objects: Mapping[str, Any]) -> dict[str, Frame]:
     """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file."""
     metadata = _Metadata()
-    results = {}
+    results: dict[str, Frame] = {}
     for file, chunks in (files or {"__0_0.distcp": ()}).items():
         parts: list[bytes] = []
         slots = []
@@ -252,9 +249,7 @@ class _Metadata:
         key, shape, offsets, entry = chunk
         dtype, known, boxes = self._tensors.setdefault(key, (entry.dtype, shape, {}))
         if (dtype, known) != (entry.dtype, shape) or offsets in boxes:
-            raise ValueError(
-                f"the chunks of {key} differ in dtype or global shape, or two start at {offsets}"
-            )
+            raise ValueError(f"chunks of {key} differ in dtype or global shape, or two start at {offsets}")
         if not len(shape) == len(offsets) == len(entry.shape):
             raise ValueError(f"a chunk {entry.shape} at {offsets} does not have the axes of {key}, {shape}")
         corner = self._size(offsets)
@@ -277,6 +272,6 @@ class _Metadata:
             }
             entries[self._share(key)] = Record(_TENSOR, (), fields)
         entries.update(dict.fromkeys(map(self._share, self._objects), Record(_BYTES)))
-        places = Raw(b"}(%bu" % self._places)
+        places = Raw(b"}(%bu" % bytes(self._places))
         state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
         return self._pickler.dumps(Record(_ROOT, (), state))

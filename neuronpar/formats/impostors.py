@@ -12,7 +12,8 @@ def refuse(name: str, head: bytes) -> None:
     text = head[:1024].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         raise CheckpointError(
-            f"{name} is a Git LFS pointer, not the file itself; fetch that with `git lfs pull` or `hf download`"
+            f"{name} is a Git LFS pointer, not the file itself; "
+            "fetch that with `git lfs pull` or `hf download`"
         )
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
         raise CheckpointError(

@@ -24,9 +24,9 @@ def loads(data: bytes, name: str) -> dict[str, Any]:
     try:
         value = parse(data, json.detect_encoding(data))
         _check_nesting(value)
-    except Malformed as error:
+    except (Malformed, MemoryError) as error:
         impostors.refuse(name, data)
-        raise CheckpointError(f"{name} is not usable JSON: {error}") from None
+        raise CheckpointError(f"{name} is not usable JSON: {limits.reason(error)}") from None
     return value
 
 
@@ -53,8 +53,6 @@ def parse(
         raise Malformed("a number has too many digits") from None
     except RecursionError:
         raise Malformed(_TOO_DEEP) from None
-    except MemoryError:
-        raise Malformed(f"its {len(data)} bytes need more memory than there is") from None
     if not isinstance(value, dict):
         raise Malformed(f"it holds a {type(value).__name__} where an object is expected")
     return value

@@ -18,6 +18,11 @@ class Malformed(Exception):
     """A fault found by code that does not know the file's name. The parser that does adds it."""
 
 
+def reason(error: Malformed | MemoryError) -> str:
+    """Within the limits, a file can still ask for more memory than a capped process has."""
+    return str(error) if isinstance(error, Malformed) else "it needs more memory than there is"
+
+
 def counts(value: object, what: str) -> Shape:
     """Checks a shape, strides or offsets that came from a file."""
     if type(value) is not tuple and type(value) is not list:

@@ -37,9 +37,11 @@ def read_store(store: File | Reader) -> dict[str, View]:
         except Malformed as error:
             raise Malformed(f"its header is not usable JSON: {error}") from None
         return _views(header, store, start)
-    except Malformed as error:
+    except (Malformed, MemoryError) as error:
         impostors.refuse(store.name, head)
-        raise CheckpointError(f"{store.name} is not a valid safetensors file: {error}") from None
+        raise CheckpointError(
+            f"{store.name} is not a valid safetensors file: {limits.reason(error)}"
+        ) from None
 
 
 def _truncated(size: int, needed: int) -> Malformed:

@@ -96,16 +96,14 @@ def read_item(
             raise Malformed("it does not start as a zip archive does")
         archive = ziparchive.Archive(store, start, size, head, tail)
         if b"byteorder" in archive and archive.read(b"byteorder", 16) != b"little":
-            raise Malformed(
-                "it is big-endian; load it with torch on a little-endian machine and save it again"
-            )
+            raise Malformed("it is big-endian; save it again with torch on a little-endian machine")
         pickle = archive.read(b"data.pkl", limits.PICKLE_BYTES)
         bind = partial(_bind, store, archive.locate_all(b"data/"))
         lone = _lone_tensor(pickle) if len(pickle) < 512 else None
         if lone is not None:
             return bind(lone)
-    except Malformed as error:
-        raise CheckpointError(f"{name} is not a readable torch file: {error}") from None
+    except (Malformed, MemoryError) as error:
+        raise CheckpointError(f"{name} is not a readable torch file: {limits.reason(error)}") from None
     return pickles.loads(pickle, name, {**_builders(name, bind), **(builders or {})})
 
 

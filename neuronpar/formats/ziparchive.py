@@ -76,7 +76,8 @@ class Archive:
             at = tail.rfind(_END_MAGIC, 0, max(0, len(tail) - _END.size + 4))
         if at < 0:
             raise Malformed(
-                f"it is truncated: its {self._size} bytes end before the zip directory; fetch or save it again"
+                f"it is truncated: its {self._size} bytes end before the zip directory; "
+                "fetch or save it again"
             )
         length, offset = _END.unpack_from(tail, at)[5:7]
         end = self._size - len(tail) + at

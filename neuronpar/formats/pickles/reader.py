@@ -66,10 +66,8 @@ def loads(
         value = _Machine(len(data), builders or {}).run(data)
         if bounded:
             bounds.check_graph(value, _EXPANSION * len(data) + (1 << 20))
-    except Malformed as error:
-        problem = str(error)
-    except MemoryError:
-        problem = f"its {len(data)} bytes need more memory than there is"
+    except (Malformed, MemoryError) as error:
+        problem = limits.reason(error)  # the message is built once the half-made value is freed
     else:
         return value
     impostors.refuse(name, data)
@@ -214,9 +212,7 @@ class _Machine:
         elif op == 0x31:  # POP_MARK
             self.pop_marked()
         else:
-            raise Malformed(
-                f"byte {at - 1} is {op:#04x}, which is no opcode of protocols 2 to 5 that we read"
-            )
+            raise Malformed(f"byte {at - 1} is {op:#04x}, not a supported opcode of protocols 2 to 5")
         return at
 
     def pop_marked(self) -> list[Any]:

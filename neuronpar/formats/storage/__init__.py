@@ -15,6 +15,9 @@ from neuronpar.formats.storage.overlap import map_io
 from neuronpar.formats.storage.paths import basename, inside, is_remote, join, parent
 from neuronpar.plan.stores import File, Reader, Writer
 
+if TYPE_CHECKING:
+    from neuronpar.formats.storage.remote import Remote
+
 __all__ = [
     "basename",
     "exists",
@@ -44,8 +47,12 @@ __all__ = [
 _LOCAL = Local()
 
 
-def _backend(path: str) -> Local:
-    return _LOCAL
+def _backend(path: str) -> Local | Remote:
+    if not is_remote(path):
+        return _LOCAL
+    from neuronpar.formats.storage.remote import connect
+
+    return connect(path)
 
 
 def exists(path: str) -> bool:
@@ -83,12 +90,15 @@ def read_ranges(store: File | Reader, ranges: Sequence[tuple[int, int]]) -> list
                 f"{store.name} is truncated or damaged: it has {store.size} bytes, "
                 f"and {size} are needed from byte {offset} on"
             )
-    if isinstance(store, File):
-        return _LOCAL.read_ranges(store, ranges)
-    buffers = [bytearray(size) for _, size in ranges]
-    for (offset, _), buffer in zip(ranges, buffers, strict=True):
-        store.read_into(offset, memoryview(buffer))
-    return [bytes(buffer) for buffer in buffers]
+    try:
+        if isinstance(store, File):
+            return _LOCAL.read_ranges(store, ranges)
+        from neuronpar.formats.storage import ranged
+
+        return ranged.read_ranges(store, ranges)
+    except MemoryError:
+        total = sum(size for _, size in ranges)
+        raise CheckpointError(f"{store.name}: there is no memory to read {total} bytes of it") from None
 
 
 def read_range(store: File | Reader, offset: int, size: int) -> bytes:
@@ -129,6 +139,8 @@ def remove(path: str) -> None:
 
 def rename(old: str, new: str) -> None:
     """Moves a file, replacing one at `new`, or a folder."""
+    if (is_remote(old) or is_remote(new)) and old.partition("://")[0] != new.partition("://")[0]:
+        raise ValueError(f"cannot rename {old} to {new}, which is on another store")
     _backend(old).rename(old, new)
 
 
