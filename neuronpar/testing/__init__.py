@@ -7,7 +7,11 @@ from importlib import import_module
 
 _MODULE_OF = {
     "RankError": "ranks",
+    "assert_same_weights": "weights",
+    "clean_state": "isolation",
+    "pretend_world": "isolation",
     "run_on_ranks": "ranks",
+    "tiny_checkpoint": "weights",
 }
 __all__ = sorted(_MODULE_OF)
 

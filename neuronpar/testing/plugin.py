@@ -1,0 +1,70 @@
+"""The pytest plugin. pytest loads it in every project where neuronpar is installed, so it imports nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_CLEAN_OPTION = "neuronpar_clean_state"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        _CLEAN_OPTION,
+        "after each test, restore accelerate's state and end the process group that it began",
+        type="bool",
+        default=True,
+    )
+
+
+@pytest.fixture(autouse=True)
+def _neuronpar_clean_state(request: pytest.FixtureRequest) -> Iterator[None]:
+    from neuronpar.testing.isolation import clean_state
+
+    with clean_state() if request.config.getini(_CLEAN_OPTION) else ExitStack():
+        yield
+
+
+@pytest.fixture
+def pretend_world() -> Iterator[Callable[..., None]]:
+    """`pretend_world(world_size, rank=0)` lasts until the next call or the end of the test."""
+    from neuronpar.testing import isolation
+
+    with ExitStack() as stack:
+
+        def enter(world_size: int, rank: int = 0) -> None:
+            stack.close()
+            stack.enter_context(isolation.pretend_world(world_size, rank))
+
+        yield enter
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """`tiny_checkpoint(model_type="llama", layout=None, seed=0, dtype="bf16", **config)` is a new folder."""
+    from neuronpar.testing import weights
+
+    def write(model_type: Any = "llama", **options: Any) -> Path:
+        return weights.tiny_checkpoint(tmp_path_factory.mktemp("tiny") / "model", model_type, **options)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def run_on_ranks() -> Callable[..., list[Any]]:
+    """`run_on_ranks(fn, world_size, *args)` returns each gloo rank's result."""
+    from neuronpar.testing import ranks
+
+    return ranks.run_on_ranks
+
+
+@pytest.fixture(scope="session")
+def assert_same_weights() -> Callable[..., None]:
+    """`assert_same_weights(a, b)` compares two checkpoints in any layouts."""
+    from neuronpar.testing import weights
+
+    return weights.assert_same_weights
