@@ -155,7 +155,9 @@ class NeuronRuntime(XlaRuntime):
 
     def make_groups(self, tp: int, pp: int) -> None:
         self._require_process_group(tp, pp)
-        data_parallel_size(self.process().world_size, tp, pp)  # NxD would silently cap a size that is too large
+        data_parallel_size(
+            self.process().world_size, tp, pp
+        )  # NxD would silently cap a size that is too large
         if not self._nxd.model_parallel_is_initialized():
             self._nxd.initialize_model_parallel(
                 tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp

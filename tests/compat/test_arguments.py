@@ -34,7 +34,9 @@ def replay(given):
     for entry in given.get("output_dir_entries", ()):
         Path("out").mkdir(exist_ok=True)
         Path("out", entry).mkdir() if entry.endswith("/") else Path("out", entry).touch()
-    args = getattr(neuronpar, given.get("class", "NeuronTrainingArguments"))(output_dir="out", **given["kwargs"])
+    args = getattr(neuronpar, given.get("class", "NeuronTrainingArguments"))(
+        output_dir="out", **given["kwargs"]
+    )
     with args.world_size_as_dp_size():
         inside = args.world_size
     return {name: getattr(args, name) for name in READ_BACK} | {

@@ -73,7 +73,9 @@ def test_groups_follow_nxds_order(pretend_world):
     # NxD reshapes the ranks to [pp, dp, tp].
     pretend_world(32, rank=21)
     config = TrainingNeuronConfig(8, pipeline_parallel_size=2)
-    members = {a: torch.distributed.get_process_group_ranks(config.process_group(a)) for a in ("tp", "pp", "dp")}
+    members = {
+        a: torch.distributed.get_process_group_ranks(config.process_group(a)) for a in ("tp", "pp", "dp")
+    }
     assert members == {"tp": list(range(16, 24)), "pp": [5, 21], "dp": [21, 29]}
     assert (config.data_parallel_size, config.data_parallel_rank) == (2, 0)
     assert dataclasses.replace(config).process_group("tp") is config.process_group("tp")

@@ -73,7 +73,11 @@ def test_a_refused_back_end_leaves_no_state(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"_from_accelerator": True, "autocast_backend": "apex"}, {"_from_accelerator": True, "mixed_precision": "fp8"}],
+    [
+        {},
+        {"_from_accelerator": True, "autocast_backend": "apex"},
+        {"_from_accelerator": True, "mixed_precision": "fp8"},
+    ],
 )
 def test_a_refused_first_call_does_not_count_as_the_setup(options, monkeypatch):
     monkeypatch.setattr("neuronpar.compat.state.is_fp8_available", lambda: False)
@@ -125,7 +129,7 @@ def test_upstreams_own_enum_members_are_returned_once_it_is_imported(monkeypatch
 
 
 def step_as_neuron_accelerator_does(folder):
-    accelerate.accelerator.AcceleratorState = partial(NeuronAcceleratorState, autocast_backend="amp")
+    accelerate.accelerator.AcceleratorState = NeuronAcceleratorState
     accelerator = accelerate.Accelerator()
     with NeuronPartialState().local_main_process_first():
         if accelerator.is_main_process:

@@ -9,7 +9,9 @@ pytestmark = pytest.mark.torch
 from tests.compat import train_tiny  # noqa: E402
 from tests.support.torchrun import torchrun  # noqa: E402
 
-OPTIONS = "--max_steps 24 --learning_rate 0.02 --logging_steps 4 --save_steps 24 --report_to none --disable_tqdm 1"
+OPTIONS = (
+    "--max_steps 24 --learning_rate 0.02 --logging_steps 4 --save_steps 24 --report_to none --disable_tqdm 1"
+)
 
 
 def check_training(folder, ranks):

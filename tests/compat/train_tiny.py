@@ -13,7 +13,9 @@ def main(argv=None):
     (args,) = HfArgumentParser(NeuronTrainingArguments).parse_args_into_dataclasses(argv)
     torch.manual_seed(0)
     model = LlamaForCausalLM(
-        LlamaConfig(vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+        LlamaConfig(
+            vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+        )
     )
     counting = [(torch.arange(8) + start) % 32 for start in range(64)]
     trainer = Trainer(model, args, train_dataset=[{"input_ids": row, "labels": row} for row in counting])
