@@ -41,3 +41,7 @@ class OutputError(NeuronparError):
 
 class SyncError(NeuronparError):
     """Work shared between ranks did not finish on all of them."""
+
+
+class CheckpointWarning(UserWarning):
+    """A job went ahead, but its result may not be what the caller expects."""

@@ -1,0 +1,1 @@
+"""The jobs: each opens its checkpoints, makes a plan and runs it."""

@@ -1,0 +1,97 @@
+"""Everything that a conversion will write, worked out from headers alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from neuronpar.arithmetic import choices
+from neuronpar.errors import LayoutError
+from neuronpar.formats import jsonfile, storage
+from neuronpar.jobs import manifest
+from neuronpar.jobs.casting import Casting
+from neuronpar.layouts import Layout
+from neuronpar.layouts.base import Output
+from neuronpar.models import side_files
+from neuronpar.models.config import CONFIG
+from neuronpar.plan import Frame, frame_size, whole
+
+_DEQUANTIZE = "dequantize with --dtype bf16"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Files by their names relative to the destination."""
+
+    files: dict[str, Frame]
+    copies: dict[str, str]  # side files, with the path to copy each from
+    markers: Sequence[str]  # of `files`, those that make the output look complete, in the order to write
+    notes: Sequence[str]
+    warnings: Sequence[str]
+
+    def nbytes(self) -> int:
+        copied = sum(storage.open_store(path).size for path in self.copies.values())
+        return copied + sum(map(frame_size, self.files.values()))
+
+
+def draw(casting: Casting, layout: Layout) -> Blueprint:
+    """Raises LayoutError if the layout cannot hold the model."""
+    weights = casting.weights
+    layout.check(weights.model)
+    keeps_fp8 = bool(weights.scaled) and not casting.dequantizes
+    if keeps_fp8 and not layout.holds_scales:
+        raise LayoutError(f"a {layout.name} checkpoint cannot hold block-scaled FP8 weights; {_DEQUANTIZE}")
+    extras = [
+        entry
+        for name, shape in weights.extras.items()
+        if name in casting.dtypes
+        for entry in casting.entries(whole(name, shape))
+    ]
+    recorded = weights.spelling.record(weights.model)
+    try:
+        output = layout.output(
+            weights.model, casting.entries, extras if layout.holds_extras else (), recorded
+        )
+    except LayoutError as error:
+        if not keeps_fp8:
+            raise
+        working = _tp_keeping_blocks(casting, layout)
+        raise LayoutError(
+            f"{error}; {f'tp can be {choices(working)}, or ' if working else ''}{_DEQUANTIZE}"
+        ) from None
+    return _complete(
+        casting,
+        layout,
+        output,
+        {} if layout.holds_extras else manifest.frames({**recorded, **output.recorded}, extras),
+    )
+
+
+def _complete(casting: Casting, layout: Layout, output: Output, aside: dict[str, Frame]) -> Blueprint:
+    weights = casting.weights
+    notes = list(output.notes)
+    if manifest.EXTRAS in aside:
+        notes.append(
+            f"{len(weights.extras)} tensors outside the language model, such as {next(iter(weights.extras))}, are "
+            f"kept whole in {manifest.EXTRAS} and return when this is converted back"
+        )
+    config = Frame(jsonfile.dumps({**casting.config(), **output.config}))
+    files = {**output.files, **aside, CONFIG: config}
+    markers = [*output.markers, CONFIG]
+    return Blueprint(files, side_files.find(weights.side_folders), markers, notes, output.warnings)
+
+
+def _tp_keeping_blocks(casting: Casting, layout: Layout) -> list[int]:
+    model = casting.weights.model
+    working = []
+    for tp in layout.sizes(model).get("tp", ()):
+        other = replace(layout, tp=tp)
+        try:
+            other.check(model)
+            for rank in other.ranks(model):
+                for tensor in other.tensors(model, rank) if rank.tp < 2 else ():
+                    casting.entries(tensor)
+        except LayoutError:
+            continue
+        working.append(tp)
+    return working

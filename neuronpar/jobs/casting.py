@@ -1,0 +1,108 @@
+"""The element type that each tensor is delivered in."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+from neuronpar import dtypes
+from neuronpar.dtypes import DType
+from neuronpar.errors import LayoutError, plain
+from neuronpar.jobs.weights import Weights
+from neuronpar.layouts import scales
+from neuronpar.models import Role
+from neuronpar.models.config import amended
+from neuronpar.plan import Entry, Held, Scale, Source, Tensor, View, crop
+
+TARGETS = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
+# Routing corrections differ by less than bfloat16 resolves, and scales are not weights.
+_SPARED_ENDINGS = ("e_score_correction_bias", "_scale", scales.SUFFIX)
+
+
+class Casting:
+    """With no `dtype` every tensor keeps its type, and FP8 weights their scales.
+
+    With one, floating-point weights are cast and FP8 weights dequantized; integers, scales and
+    routing corrections are spared.
+    """
+
+    def __init__(self, weights: Weights, dtype: object = None) -> None:
+        self.weights = weights
+        self.dtype = None if dtype is None else dtypes.parse(dtype)
+        if self.dtype is not None and self.dtype not in TARGETS:
+            raise ValueError(f"cannot cast a model to {self.dtype}; use bf16, fp16 or fp32")
+        self.dequantizes = self.dtype is not None and bool(weights.scaled)
+        self._block = None if self.dtype else scales.block_of(weights.model.config)
+        used_up = {name + scales.SUFFIX for name in weights.scaled} if self.dequantizes else set()
+        self.dtypes = {
+            name: self._target(name, dtype) for name, dtype in weights.dtypes.items() if name not in used_up
+        }
+
+    def source(self) -> Source:
+        if not self.dequantizes:
+            return self.weights.source
+        return Source(self.weights.shapes, (part for held in self.weights.held for part in _matrices(held)))
+
+    def entries(self, tensor: Tensor) -> Sequence[Entry]:
+        """What is delivered for a stored tensor: itself, and its scales if it stays FP8."""
+        name = tensor.pieces[0].name
+        dtype = self.dtypes[name]
+        for piece in tensor.pieces:
+            if self.dtypes[piece.name] is not dtype:
+                raise LayoutError(
+                    f"{tensor.name} joins {name} ({dtype}) and {piece.name} ({self.dtypes[piece.name]}); choose "
+                    "one type for them with --dtype"
+                )
+        entry = Entry(tensor.name, dtype, tensor.shape, tensor.pieces)
+        if self._block and name in self.weights.scaled and name not in self.weights.extras:
+            return (entry, *self.entries(scales.scales_of(tensor, self.weights.shapes, self._block)))
+        return (entry,)
+
+    def config(self) -> Mapping[str, Any]:
+        """The model's config, stating a new type under the keys of both transformers 4 and 5."""
+        config = self.weights.model.config
+        if self.dtype is None:
+            return config
+        return amended(config, dtype=self.dtype.name, torch_dtype=self.dtype.name, quantization_config=None)
+
+    def bytes_by_dtype(self) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for name, dtype in self.dtypes.items():
+            sizes[dtype.name] += prod(self.weights.shapes[name]) * dtype.size
+        return dict(sizes.most_common())
+
+    def _target(self, name: str, stored: DType) -> DType:
+        param = self.weights.model.params.get(name)
+        spared = param.role is Role.ROUTER_CORRECTION if param else name.endswith(_SPARED_ENDINGS)
+        if self.dtype is None or spared or not stored.castable:
+            return stored
+        if stored.size == 1 and name not in self.weights.scaled:
+            raise LayoutError(
+                f"{plain(name)} is {stored} with no {plain(name)}{scales.SUFFIX}. A cast without its scales "
+                "would give wrong weights; convert without --dtype to keep it as it is"
+            )
+        return self.dtype
+
+
+def _matrices(held: Held) -> list[Held]:
+    """Splits stacked FP8 experts, since the engine applies scales to one matrix at a time."""
+    view = held.view
+    if view.scale is None or len(view.shape) == 2:
+        return [held]
+    parts = []
+    for i in range(view.shape[0]):
+        pieces = crop(held.pieces, (i, 0, 0), (1, *view.shape[1:]))
+        pieces = [
+            piece._replace(at=piece.at[1:], axes=tuple(axis - 1 for axis in piece.axes)) for piece in pieces
+        ]
+        matrix = _item(view, i)._replace(scale=Scale(_item(view.scale.view, i), view.scale.block))
+        parts.append(Held(held.name, matrix, pieces))
+    return parts
+
+
+def _item(view: View, index: int) -> View:
+    return view._replace(
+        offset=view.offset + index * view.strides[0], shape=view.shape[1:], strides=view.strides[1:]
+    )

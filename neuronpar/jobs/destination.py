@@ -1,0 +1,243 @@
+"""A destination folder, from the first check to the moment that its new content counts.
+
+New files are staged in a hidden folder inside it and then moved up, markers last. Where nothing can be
+renamed they are written in place. While the folder holds a mixture, a flag file says so and lists what
+to undo, so that neuronpar refuses to read the folder and the next run can put it back as it was.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from neuronpar.errors import CheckpointError, OutputError, listing
+from neuronpar.formats import jsonfile, storage
+from neuronpar.jobs import manifest
+from neuronpar.layouts import LAYOUTS
+from neuronpar.models import side_files
+
+WORK = ".neuronpar-partial"
+_FLAG = "unfinished.json"
+_NEW, _OLD = "new", "old"
+
+
+def require_finished(path: str) -> None:
+    if storage.exists(storage.join(path, WORK, _FLAG)):
+        raise unfinished(path)
+
+
+def unfinished(path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is the output of a run that did not finish; run it again, or with --resume"
+    )
+
+
+def _top(name: str) -> str:
+    return name.partition("/")[0]
+
+
+class Destination:
+    """`names` are the files to come, relative to `root`, and `markers` those to appear last, in order.
+
+    With `beside`, the new files replace only what matches those patterns, and the rest of the folder is
+    not in their way: this is how shards are consolidated next to themselves.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        names: Iterable[str],
+        markers: Sequence[str],
+        *,
+        overwrite: bool,
+        flush: bool,
+        beside: Sequence[str] | None = None,
+    ) -> None:
+        self.root = root if storage.is_remote(root) else os.path.abspath(root)
+        self.work = storage.join(self.root, WORK)
+        self.flush = flush
+        self._names = list(names)
+        last = [_top(name) for name in markers]
+        self._entries = list(dict.fromkeys(reversed([*map(_top, self._names), *last])))[::-1]
+        self._overwrite = overwrite
+        self._beside = beside
+        self._flag = storage.join(self.work, _FLAG)
+        self._created = not storage.exists(self.root)
+        self.staging = storage.join(self.work, _NEW)
+
+    def check(self, sources: Iterable[str]) -> None:
+        """Refuses to replace anything without `overwrite`, and the source's own files even with it."""
+        if self._created:
+            return
+        if not storage.is_dir(self.root):
+            raise OutputError(f"{self.root} exists and is not a folder")
+        abandoned = self._read_flag()[1] if storage.exists(self._flag) else ()
+        replaced = [name for name in self._replaced() if name not in abandoned]
+        self._spare(sources, [*replaced, *abandoned])
+        # A file system's own folder is all that a freshly mounted disk holds.
+        present = [
+            name for name in storage.listdir(self.root) if name not in (WORK, "lost+found", *abandoned)
+        ]
+        if (in_the_way := present if self._beside is None else replaced) and not self._overwrite:
+            raise OutputError(
+                f"{self.root} already exists and holds {listing(in_the_way, 4)}; choose another folder, or pass "
+                "--overwrite (overwrite=True in Python)"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder, and keeps other runs on this machine out of it."""
+        storage.makedirs(self.root)
+        if storage.is_remote(self.root):
+            yield
+            return
+        import fcntl
+
+        descriptor = os.open(self.root, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OutputError(f"another run is writing to {self.root}") from None
+            except OSError:  # many network file systems cannot lock a folder
+                pass
+            yield
+        finally:
+            os.close(descriptor)
+
+    def prepare(self, keep: bool) -> None:
+        """Readies `staging`. What an earlier run left is discarded unless `keep`."""
+        if storage.exists(self._flag) and (not keep or storage.exists(storage.join(self.work, _OLD))):
+            self._undo()
+        if not keep:
+            storage.remove(self.work)
+        storage.makedirs(self.work)
+        if storage.exists(self._flag) or self._must_write_in_place():
+            self._write_flag((), self._entries)
+        self.attach()
+        for folder in self._folders():
+            storage.makedirs(folder)
+
+    def attach(self) -> None:
+        """Finds where `prepare`, in this process or another, has put `staging`."""
+        self.staging = self.root if storage.exists(self._flag) else storage.join(self.work, _NEW)
+
+    def path(self, name: str) -> str:
+        return storage.join(self.staging, name)
+
+    def publish(self) -> None:
+        """Makes the staged files the folder's content, or leaves it as it was."""
+        self._flush_folders(self._folders())
+        if self.staging != self.root:
+            replaced = self._replaced()
+            storage.makedirs(storage.join(self.work, _OLD))
+            try:
+                self._write_flag(replaced, self._entries)
+                for old, new in self._moves(replaced, self._entries):
+                    storage.rename(old, new)
+                self._flush_folders([self.root])
+                storage.remove(self._flag)
+            except BaseException:
+                with suppress(OutputError, CheckpointError):
+                    self._undo()
+                raise
+        storage.remove(self._flag)
+        with suppress(OutputError):  # the output is whole by now, whatever is left of the working folder
+            self._flush_folders([self.work])
+            storage.remove(self.work)
+            self._flush_folders([self.root, storage.parent(self.root)] if self._created else [self.root])
+
+    def discard(self) -> None:
+        """Removes every trace of this run, as far as the storage allows."""
+        with suppress(OutputError, CheckpointError):
+            if storage.exists(self._flag):
+                self._undo()
+            storage.remove(self.work)
+            if self._created and not storage.listdir(self.root):
+                storage.remove(self.root)
+
+    def _replaced(self) -> list[str]:
+        """What the new content displaces: the same names, and the parts of any earlier checkpoint."""
+        owned = self._beside
+        if owned is None:
+            owned = [
+                *(p for layout in LAYOUTS for p in layout.owned),
+                manifest.MANIFEST,
+                manifest.EXTRAS,
+                *side_files.LOADED,
+            ]
+        names = [n for n in storage.listdir(self.root) if n in self._entries or side_files.matches(n, owned)]
+        # The old markers go first, as the new ones come last.
+        return sorted(names, key=lambda name: -self._entries.index(name) if name in self._entries else 1)
+
+    def _spare(self, sources: Iterable[str], doomed: Collection[str]) -> None:
+        if not doomed:
+            return
+        real = str if storage.is_remote(self.root) else os.path.realpath
+        root = real(self.root).rstrip("/") + "/"
+        for path in sources:
+            for spelled in (real(path), storage.join(real(storage.parent(path)), storage.basename(path))):
+                if spelled.startswith(root) and _top(spelled[len(root) :]) in doomed:
+                    raise OutputError(
+                        f"writing to {self.root} would replace {path}, which is part of the source; choose "
+                        "another folder"
+                    )
+
+    def _must_write_in_place(self) -> bool:
+        if storage.is_remote(self.root):  # where a rename is a copy
+            return not self._replaced()
+        probe = storage.join(self.work, "probe")
+        storage.remove(probe + "d")
+        storage.makedirs(probe)
+        try:
+            storage.rename(probe, probe + "d")
+        except OutputError as error:
+            if replaced := self._replaced():
+                raise OutputError(
+                    f"{error}. Without renames, {listing(replaced, 4)} in {self.root} cannot be kept until the "
+                    "replacement is whole; remove them first, or choose another folder"
+                ) from error
+            return True
+        return False
+
+    def _moves(self, old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
+        aside, staged = storage.join(self.work, _OLD), storage.join(self.work, _NEW)
+        return [(storage.inside(self.root, name), storage.inside(aside, name)) for name in old] + [
+            (storage.inside(staged, name), storage.inside(self.root, name)) for name in new
+        ]
+
+    def _undo(self) -> None:
+        old, new = self._read_flag()
+        if storage.exists(storage.join(self.work, _OLD)) or old:
+            for source, target in reversed(self._moves(old, new)):
+                if storage.exists(target) and not storage.exists(source):
+                    storage.rename(target, source)
+        else:
+            for name in reversed(new):
+                storage.remove(storage.inside(self.root, name))
+        storage.remove(self._flag)
+        storage.remove(storage.join(self.work, _OLD))
+
+    def _write_flag(self, old: Sequence[str], new: Sequence[str]) -> None:
+        storage.write_bytes(self._flag, jsonfile.dumps({"old": old, "new": new}), self.flush)
+        self._flush_folders([self.work, self.root])
+
+    def _read_flag(self) -> tuple[list[str], list[str]]:
+        try:
+            flag = jsonfile.read(self._flag)
+        except CheckpointError:  # cut short, so nothing was done after it
+            return [], []
+        return list(map(str, flag.get("old", ()))), list(map(str, flag.get("new", ())))
+
+    def _folders(self) -> list[str]:
+        """Every folder of the staged tree."""
+        folders = {""}
+        for name in self._names:
+            while (name := name.rpartition("/")[0]) not in folders:
+                folders.add(name)
+        return [storage.join(self.staging, name) if name else self.staging for name in sorted(folders)]
+
+    def _flush_folders(self, folders: Iterable[str]) -> None:
+        for folder in folders if self.flush else ():
+            storage.flush_folder(folder)

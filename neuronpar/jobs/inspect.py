@@ -1,0 +1,105 @@
+"""Describing a checkpoint from its headers."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from neuronpar.jobs.casting import Casting
+from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.reports import Report, warn
+from neuronpar.jobs.weights import Weights, make_limits, open_weights
+from neuronpar.layouts import LAYOUTS, Layout
+from neuronpar.models.config import ConfigLike
+from neuronpar.plan import Shape
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: Shape
+    fingerprint: str | None = None  # 16 hexadecimal digits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection(Report):
+    path: str
+    layout: Layout
+    model_type: str
+    dimensions: dict[str, int]
+    tied: bool
+    parameters: int
+    tensor_count: int
+    file_count: int
+    bytes: int  # of one copy of every tensor: the disk that a Hugging Face output needs
+    bytes_by_dtype: dict[str, int]
+    works: dict[str, dict[str, list[int]]]  # by layout, the values that each kind of parallelism can have
+    tensors: dict[str, TensorInfo] | None = None
+    fingerprint: str | None = None
+
+
+def inspect(
+    path: PathLike,
+    config: ConfigLike | None = None,
+    *,
+    fingerprint: bool = False,
+    drop: Collection[str] = (),
+    source_kv_order: str | None = None,
+    threads: int | None = None,
+) -> Inspection:
+    """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
+    weights = open_weights(path, config, drop=drop, kv_order=source_kv_order)
+    prints: dict[str, int] = {}
+    if fingerprint:
+        limits = make_limits(threads)
+        weights = weights.settle_tie(limits)
+        weights.require_agreement(weights.source.check_replicas(limits))
+        prints = weights.source.fingerprints(limits)
+    tensors = {
+        name: TensorInfo(
+            weights.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
+        )
+        for name, shape in weights.shapes.items()
+    }
+    warn(weights.warnings)
+    return summary(weights, tensors, f"{combined(prints):016x}" if fingerprint else None)
+
+
+def combined(fingerprints: Mapping[str, int]) -> int:
+    """A model's fingerprint. The odd factor from each name tells tensors apart and keeps the sum additive."""
+    return sum(value * (2 * zlib.crc32(name.encode()) + 1) for name, value in fingerprints.items()) % 2**64
+
+
+def summary(
+    weights: Weights, tensors: dict[str, TensorInfo] | None = None, fingerprint: str | None = None
+) -> Inspection:
+    model = weights.model
+    dimensions = {
+        "layers": model.layers,
+        "hidden": model.settings.size("hidden_size"),
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
+        "vocab": model.vocab,
+        "experts": model.experts,
+    }
+    by_dtype = Casting(weights).bytes_by_dtype()
+    return Inspection(
+        path=weights.root,
+        layout=weights.layout,
+        model_type=model.family.model_type,
+        dimensions=dimensions,
+        tied=model.head is model.embedding,
+        parameters=sum(prod(param.shape) for param in model.params.values()),
+        tensor_count=len(weights.shapes),
+        file_count=len(weights.files),
+        bytes=sum(by_dtype.values()),
+        bytes_by_dtype=by_dtype,
+        works={layout.name: sizes for layout in LAYOUTS if (sizes := layout.sizes(model))},
+        tensors=tensors,
+        fingerprint=fingerprint,
+        left_out=weights.left_out,
+        notes=list(weights.notes),
+        warnings=list(weights.warnings),
+    )

@@ -1,0 +1,170 @@
+"""Comparing two checkpoints, whatever their layouts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from neuronpar.errors import CheckpointError, plain
+from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.reports import Report, warn
+from neuronpar.jobs.weights import Weights, make_limits, open_weights, renamed
+from neuronpar.layouts.binder import NoConfig
+from neuronpar.models import Model, Role
+from neuronpar.models.config import ConfigLike, amended
+from neuronpar.plan import Difference, Limits, Shape
+
+
+class Mismatch(NamedTuple):
+    name: str
+    kind: str  # "missing", "shape", "dtype", "values", or "replicas" for copies within one checkpoint
+    detail: str
+    index: Shape | None = None  # the first element that differs
+    count: int | None = None  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return plain(f"{self.name}: {self.detail}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification(Report):
+    """True when every tensor of both checkpoints is equal, byte for byte."""
+
+    a: str
+    b: str
+    equal: bool
+    tensor_count: int
+    bytes: int
+    seconds: float
+    differences: list[Mismatch]
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+    def __str__(self) -> str:
+        if self.equal:
+            return f"equal: all {self.tensor_count} tensors"
+        lines = [str(difference) for difference in self.differences[:10]]
+        lines += [f"and {len(self.differences) - 10} more"] * (len(self.differences) > 10)
+        differing = len({difference.name for difference in self.differences})
+        return "\n  ".join([f"different: {differing} of {self.tensor_count} tensors", *lines])
+
+
+def verify(
+    a: PathLike,
+    b: PathLike,
+    config: ConfigLike | None = None,
+    *,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    drop: Collection[str] = (),
+    source_kv_order: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Verification:
+    """Compares every tensor of `a` and `b`, and the copies of a tensor within each.
+
+    A checkpoint with no config of its own uses `config`, or else the other's.
+    """
+    started = time.perf_counter()
+    limits = make_limits(threads, max_memory, progress)
+
+    def opened(path: PathLike, fallback: ConfigLike | None) -> Weights:
+        return open_weights(path, fallback_config=fallback, drop=drop, kv_order=source_kv_order)
+
+    try:
+        first = opened(a, config)
+    except NoConfig:
+        second = opened(b, None)
+        first = opened(a, second.model.config)
+    else:
+        second = opened(b, first.model.config if config is None else config)
+
+    damage = []
+    try:
+        first, second, differences = _compare(first, second, limits)
+    except CheckpointError as error:
+        # A changed byte also breaks its zip member's CRC, but where it is makes the better answer.
+        first, second, differences = _compare(_unchecked(first), _unchecked(second), limits)
+        if not differences:
+            raise
+        damage.append(str(error))
+    warnings = [*first.warnings, *second.warnings, *damage]
+    warn(warnings)
+    return Verification(
+        a=first.root,
+        b=second.root,
+        equal=not differences,
+        tensor_count=len(first.shapes | second.shapes),
+        bytes=sum(prod(shape) * first.dtypes[name].size for name, shape in first.shapes.items()),
+        seconds=time.perf_counter() - started,
+        differences=differences,
+        left_out=first.left_out | second.left_out,
+        notes=[*first.notes, *second.notes],
+        warnings=warnings,
+    )
+
+
+def _compare(a: Weights, b: Weights, limits: Limits) -> tuple[Weights, Weights, list[Mismatch]]:
+    quiet = limits._replace(progress=None)
+    a, b = a.settle_tie(quiet), b.settle_tie(quiet)
+    a, b = _untied_like(a, b), _untied_like(b, a)
+    order = {name: i for i, name in enumerate(a.shapes | b.shapes)}
+    found, comparable = [], []
+    for name in order:
+        if name not in a.shapes or name not in b.shapes:
+            found.append(Mismatch(name, "missing", f"only in {a.root if name in a.shapes else b.root}"))
+        elif a.shapes[name] != b.shapes[name]:
+            found.append(
+                Mismatch(name, "shape", f"shape {list(a.shapes[name])} against {list(b.shapes[name])}")
+            )
+        elif a.dtypes[name] is not b.dtypes[name]:
+            found.append(Mismatch(name, "dtype", f"{a.dtypes[name]} against {b.dtypes[name]}"))
+        else:
+            comparable.append(name)
+    ours, theirs = (
+        w.source if len(comparable) == len(order) else w.source.select(comparable) for w in (a, b)
+    )
+    found += _described(ours.compare(theirs, limits), "values", "")
+    for weights in (a, b):
+        found += _described(
+            weights.source.check_replicas(quiet), "replicas", f"its copies within {weights.root} disagree: "
+        )
+    return a, b, sorted(found, key=lambda mismatch: order[mismatch.name])
+
+
+def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[Mismatch]:
+    return [
+        Mismatch(
+            name,
+            kind,
+            f"{lead}{count:,} {'element differs' if count == 1 else 'elements differ'}, first at {list(index)}"
+            + (f" ({ours} against {theirs})" if ours != theirs else ""),
+            index,
+            count,
+        )
+        for name, index, count, ours, theirs in differences
+    ]
+
+
+def _untied_like(weights: Weights, other: Weights) -> Weights:
+    """Gives a tied model a head of its own if the other has one, so that the two are compared."""
+    model = weights.model
+    if model.head is not model.embedding or Role.HEAD not in other.model.roles:
+        return weights
+    embedding = [held for held in weights.held if held.pieces[0].name == model.embedding.name]
+    return replace(
+        weights,
+        model=Model(amended(model.config, tie_word_embeddings=False), with_head=True),
+        held=[*weights.held, *renamed(embedding, model.row(Role.HEAD).name)],
+    )
+
+
+def _unchecked(weights: Weights) -> Weights:
+    held, head_copies = (
+        [one._replace(view=one.view._replace(checksum=None)) for one in group]
+        for group in (weights.held, weights.head_copies)
+    )
+    return replace(weights, held=held, head_copies=head_copies)

@@ -1,0 +1,133 @@
+"""The weight files of a Hugging Face folder: which to read, and how to divide tensors over new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.formats import jsonfile, safetensors, storage, torchzip
+from neuronpar.layouts.binder import state_dict, views_of
+from neuronpar.plan import Entry, Frame, View
+
+INDEX = ".index.json"
+SINGLE = {"safetensors": "model.safetensors", "pytorch": "pytorch_model.bin"}
+_PARTS = ("model", "pytorch_model-")
+
+
+class Weights(NamedTuple):
+    format: str
+    views: dict[str, View]
+    absent: dict[str, str]  # names that the index gives a file which lacks them
+    left_out: dict[str, str]
+    warnings: list[str]
+
+
+def choose(names: Sequence[str]) -> list[str]:
+    """Which of a folder's files to start from, in the order of preference that transformers has."""
+    for single in SINGLE.values():
+        for name in (single, single + INDEX):
+            if name in names:
+                return [name]
+    for ending in (".safetensors", ".bin"):
+        if parts := sorted(name for name in names if name.startswith(_PARTS) and name.endswith(ending)):
+            return parts
+    return []
+
+
+def read(path: str) -> Weights:
+    """The tensors of a folder, an index or one file."""
+    if storage.is_dir(path):
+        folder, present = path, storage.listdir(path)
+        names = choose(present)
+    else:
+        folder, present, names = storage.parent(path), [], [storage.basename(path)]
+    weights = Weights("safetensors" if ".safetensors" in names[0] else "pytorch", {}, {}, {}, [])
+    if names[0] + INDEX in present:
+        weights.warnings.append(
+            f"{folder} has both {names[0]} and {names[0]}{INDEX}. As in transformers, the single file is read "
+            "and the index is ignored"
+        )
+    placed = _read_index(storage.join(folder, names[0])) if names[0].endswith(INDEX) else {}
+    if placed:
+        names = sorted(set(placed.values()))
+        _require_all(folder, names)
+    homes: dict[str, str] = {}
+    for file, views in zip(
+        names, storage.map_io(lambda n: _read_file(storage.inside(folder, n)), names), strict=True
+    ):
+        for name, view in views.items():
+            if placed.get(name, file) != file:
+                weights.left_out[f"{name} in {file}"] = f"the index takes it from {placed[name]}"
+            elif homes.setdefault(name, file) != file:
+                raise CheckpointError(
+                    f"{plain(name)} is in both {homes[name]} and {file}, and no index in {folder} says which "
+                    "to take; remove the stale file"
+                )
+            else:
+                weights.views[name] = view
+    weights.absent.update((name, file) for name, file in placed.items() if name not in weights.views)
+    return weights
+
+
+def _read_index(path: str) -> dict[str, str]:
+    placed = jsonfile.read(path).get("weight_map")
+    if (
+        not placed
+        or not isinstance(placed, dict)
+        or not all(isinstance(file, str) for file in placed.values())
+    ):
+        raise CheckpointError(f"{path}: its weight_map must map each tensor's name to a file's")
+    return placed
+
+
+def _require_all(folder: str, names: Sequence[str]) -> None:
+    there = storage.map_io(lambda name: storage.is_file(storage.inside(folder, name)), names)
+    if missing := [name for name, found in zip(names, there, strict=True) if not found]:
+        others = sorted(
+            n for n in storage.listdir(folder) if n.endswith((".safetensors", ".bin")) and n not in names
+        )
+        advice = "Finish the download or copy"
+        if others:
+            advice = f"The folder has {listing(others, 64)}, which the index does not name, so the index may be stale"
+        raise CheckpointError(
+            f"the index in {folder} names files that are missing: {listing(missing, 200)}. {advice}"
+        )
+
+
+def _read_file(path: str) -> Mapping[str, View]:
+    if ".safetensors" in storage.basename(path):
+        return safetensors.read(path)
+    return views_of(state_dict(torchzip.read(path), path))
+
+
+def frames(entries: Sequence[Entry], format: str, single: str, limit: int) -> tuple[dict[str, Frame], str]:
+    """The files, and which of them a loader starts from. A tensor above `limit` bytes gets its own file."""
+    parts: list[list[Entry]] = [[]]
+    size = total = 0
+    for entry in entries:
+        nbytes = prod(entry.shape) * entry.dtype.size
+        if parts[-1] and size + nbytes > limit:
+            parts.append([])
+            size = 0
+        parts[-1].append(entry)
+        size += nbytes
+        total += nbytes
+    frame: Callable[[str, list[Entry]], Frame] = _safetensors if format == "safetensors" else _pytorch
+    if len(parts) == 1:
+        return {single: frame(single, parts[0])}, single
+    stem, _, ending = single.rpartition(".")
+    named = {f"{stem}-{i:05}-of-{len(parts):05}.{ending}": part for i, part in enumerate(parts, 1)}
+    placed = {entry.name: name for name, part in named.items() for entry in part}
+    index: dict[str, Any] = {"metadata": {"total_size": total}, "weight_map": dict(sorted(placed.items()))}
+    files = {name: frame(name, part) for name, part in named.items()}
+    return {**files, single + INDEX: Frame(jsonfile.dumps(index))}, single + INDEX
+
+
+def _safetensors(name: str, entries: list[Entry]) -> Frame:
+    return safetensors.frame(entries)
+
+
+def _pytorch(name: str, entries: list[Entry]) -> Frame:
+    return torchzip.frame({entry.name: entry for entry in entries}, name.rpartition(".")[0])

@@ -1,0 +1,78 @@
+"""The ways in which Hugging Face checkpoints of one model differ in naming."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from neuronpar.layouts.compose import interleaved, share, stacked, transposed
+from neuronpar.models import Group, Model, Role
+from neuronpar.plan import Tensor
+
+_WRAPPER = "language_model."
+
+
+class Spelling(NamedTuple):
+    body: str  # stands in for the first part of the table's names, "model." in most families
+    head: str  # goes in front of the head's name
+    fused_experts: bool = False
+
+    @classmethod
+    def usual(cls, model: Model) -> Spelling:
+        """As transformers saves the model."""
+        wrapper = _WRAPPER if model.multimodal else ""
+        return cls(wrapper + _body(model), wrapper)
+
+    @classmethod
+    def of(cls, model: Model, names: Collection[str]) -> Spelling:
+        """The spelling that a set of tensor names uses."""
+        usual, body = cls.usual(model), _body(model)
+        embedding = model.embedding.name.removeprefix(body)
+        prefixes = (usual.body, body, body + _WRAPPER, _WRAPPER + body, _WRAPPER, "")
+        found = next((prefix for prefix in prefixes if prefix + embedding in names), usual.body)
+        spelling = cls(found, _WRAPPER if found == _WRAPPER + body else "")
+        fused = (row.name for row in model.family.fused_experts if row.roles[0].scope == "expert")
+        probes = (name.replace("{layer}", str(i)) for name in fused for i in model.sparse_layers)
+        return spelling._replace(
+            fused_experts=any(found + name.removeprefix(body) in names for name in probes)
+        )
+
+    @classmethod
+    def recalled(cls, model: Model, recorded: Mapping[str, Any]) -> Spelling:
+        """The spelling that the model had before it went through another layout."""
+        usual = cls.usual(model)
+        values = (recorded.get(name, default) for name, default in usual._asdict().items())
+        return cls(
+            *(
+                value if type(value) is type(default) else default
+                for value, default in zip(values, usual, strict=True)
+            )
+        )
+
+    def record(self, model: Model) -> dict[str, Any]:
+        return {} if self == self.usual(model) else self._asdict()
+
+    def tensors(self, model: Model, tied_head: bool) -> Iterator[Tensor]:
+        """The model's tensors. With `tied_head`, a tied model's head is among them."""
+        body = _body(model)
+        for group in model.groups(self.fused_experts):
+            name = (
+                self.body + group.name[len(body) :] if group.name.startswith(body) else self.head + group.name
+            )
+            yield _tensor(name, group)
+        if tied_head and model.head is model.embedding:
+            yield share(self.head + model.row(Role.HEAD).name, [model.embedding])
+
+
+def _body(model: Model) -> str:
+    return model.embedding.name.partition(".")[0] + "."
+
+
+def _tensor(name: str, group: Group) -> Tensor:
+    row, params = group.row, group.params
+    each = len(row.roles)
+    join = interleaved if row.interleaved else share
+    parts = [join(name, params[i : i + each]) for i in range(0, len(params), each)]
+    if row.transposed:
+        parts = [transposed(part) for part in parts]
+    return stacked(parts) if params[0].expert is not None and "{expert}" not in row.name else parts[0]

@@ -1,0 +1,154 @@
+"""The layout of optimum-neuron and neuronx-distributed (NxD)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, ClassVar, Literal
+
+from neuronpar import arithmetic
+from neuronpar.arithmetic import KVOrder, choices, divisors
+from neuronpar.errors import LayoutError
+from neuronpar.layouts.base import (
+    Hints,
+    Layout,
+    Opened,
+    Output,
+    Place,
+    Rank,
+    Typing,
+    require_choice,
+    require_count,
+)
+from neuronpar.layouts.neuron import cut, folder, reader, writer
+from neuronpar.models import Model, Role
+from neuronpar.plan import Entry, Tensor
+
+# optimum-neuron's Granite keeps the vocabulary whole on every rank and has no pipeline form.
+_GRANITE = "granite"
+
+
+@dataclass(frozen=True)
+class Neuron(Layout):
+    """Tensor-parallel and pipeline-parallel shards for AWS Trainium.
+
+    `format` is "optimum" for `shards/` with optimum-neuron's metadata, or "nxd" for the bare `model/` of
+    NxD's converter. KV heads are copied `kv_size_multiplier` times, by default as few as `tp` needs, in
+    `kv_order`. `qkv_linear` asks for NxD's grouped-query layer even where no head is copied. As in
+    optimum-neuron, `fuse_qkv` takes effect in that layer or with as many KV heads as query heads.
+    """
+
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    fuse_qkv: bool = False
+    kv_size_multiplier: int | None = None
+    kv_order: KVOrder = "tiled"
+    xser: bool = True
+    ep: int = 1
+    format: Literal["optimum", "nxd"] = "optimum"
+    names: Literal["hf", "megatron"] = "hf"
+    qkv_linear: bool = False
+    fuse_gate_up: bool = True
+    parallelize_embeddings: bool | None = None
+
+    name: ClassVar[str] = "neuron"
+    owned: ClassVar[tuple[str, ...]] = (folder.SHARDS, folder.OLD_SHARDS, folder.MODEL, folder.TRN_CONFIG)
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "pp", "vpp", "ep"):
+            require_count(name, getattr(self, name))
+        if self.kv_size_multiplier is not None:
+            require_count("kv_size_multiplier", self.kv_size_multiplier)
+        require_choice("kv_order", self.kv_order, ("tiled", "blocked"))
+        require_choice("format", self.format, ("optimum", "nxd"))
+        require_choice("names", self.names, ("hf", "megatron"))
+        if self.names == "megatron" and self.format != "nxd":
+            raise LayoutError("optimum-neuron has no Megatron-style names; they need format nxd")
+
+    def multiplier(self, model: Model) -> int:
+        """How often each KV head is copied. optimum-neuron ignores the option where no copy is needed."""
+        if model.kv_heads % self.tp == 0 and not self.qkv_linear:
+            return 1
+        return self.kv_size_multiplier or arithmetic.smallest_kv_multiplier(model.kv_heads, self.tp)
+
+    def cuts_vocabulary(self, model: Model) -> bool:
+        if self.parallelize_embeddings is None:
+            return model.family.model_type != _GRANITE
+        return self.parallelize_embeddings
+
+    def check(self, model: Model) -> None:
+        if foreign := _foreign(model):
+            raise LayoutError(f"Neuron's layers have no place for {foreign} of {model.family.model_type}")
+        if problem := self._tp_problem(model):
+            works = replace(self, kv_size_multiplier=None)._working_tp(model)
+            raise LayoutError(f"{problem}; tp can be {choices(works)}")
+        if self.pp * self.vpp > 1 and self.format == "optimum" and model.family.model_type == _GRANITE:
+            raise LayoutError("optimum-neuron cannot run granite as a pipeline; pp and vpp can be 1")
+        arithmetic.neuron_stages(model.layers, self.pp, self.vpp)
+        if self.ep > 1 and not model.experts:
+            raise LayoutError(f"ep={self.ep} needs a model with experts; ep can be 1")
+        arithmetic.local_experts(model.experts, self.ep, 0)
+
+    def ranks(self, model: Model) -> list[Rank]:
+        return [Rank(tp, pp, ep) for pp in range(self.pp) for ep in range(self.ep) for tp in range(self.tp)]
+
+    def layers(self, model: Model, stage: int) -> list[int]:
+        return list(chain(*arithmetic.neuron_stages(model.layers, self.pp, self.vpp)[stage]))
+
+    def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
+        return cut.Cutter(self, model).stage(rank, self.layers(model, rank.pp))
+
+    def output(
+        self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
+    ) -> Output:
+        return writer.output(self, model, typing)
+
+    @classmethod
+    def sizes(cls, model: Model) -> dict[str, list[int]]:
+        if _foreign(model):
+            return {}
+        stages = 1 if model.family.model_type == _GRANITE else model.layers
+        sizes = {"tp": cls()._working_tp(model), "pp": list(range(1, stages + 1))}
+        return {**sizes, "ep": divisors(model.experts)} if model.experts else sizes
+
+    @classmethod
+    def locate(cls, path: str) -> Place | None:
+        return folder.locate(path)
+
+    @classmethod
+    def read(cls, place: Place, hints: Hints) -> Opened:
+        return reader.read(cls, place, hints)
+
+    def _working_tp(self, model: Model) -> list[int]:
+        return [tp for tp in divisors(model.heads) if not replace(self, tp=tp)._tp_problem(model)]
+
+    def _tp_problem(self, model: Model) -> str | None:
+        tp = self.tp
+        if model.heads % tp:
+            return f"{model.heads} attention heads (num_attention_heads) do not divide over tp={tp}"
+        multipliers = arithmetic.kv_multipliers(model.heads, model.kv_heads, tp)
+        asked = self.kv_size_multiplier or self.multiplier(model)
+        if asked not in multipliers:
+            return (
+                f"kv_size_multiplier={asked} does not fit {model.heads} heads and {model.kv_heads} KV heads at "
+                f"tp={tp}, where kv_size_multiplier can be {choices(multipliers)}"
+            )
+        for role, key in ((Role.UP, "intermediate_size"), (Role.EXPERT_UP, "moe_intermediate_size")):
+            if role in model.roles and model.settings.size(key) % tp:
+                return f"{model.settings.explain(key)} does not divide over tp={tp}"
+        if self.cuts_vocabulary(model) and model.vocab % tp:
+            return (
+                f"vocab_size={model.vocab} does not divide over tp={tp}, and Neuron does not pad it: resize the "
+                f"embeddings to {arithmetic.padded_vocab(model.vocab, tp, 1)} tokens. As they are"
+            )
+        return None
+
+
+def _foreign(model: Model) -> str:
+    """What the model has that the layout cannot hold, in words."""
+    names = sorted(role.name.lower() for role in model.roles - cut.ROLES)
+    if any(param.bias and param.expert is not None for param in model.params.values()):
+        names.append("expert bias")
+    return f"the {', '.join(names)} tensors" if names else ""

@@ -1,0 +1,89 @@
+"""The folders and file names of every generation of Neuron checkpoint."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from neuronpar.errors import CheckpointError, listing
+from neuronpar.formats import storage
+from neuronpar.layouts.base import Place, Rank
+
+SHARDS = "shards"
+OLD_SHARDS = "tensor_parallel_shards"
+MODEL = "model"
+TRN_CONFIG = "trn_config.json"
+STARTED, DONE = "checkpoint", "done"
+
+_RANK = re.compile(
+    r"(?:dp_rank_(\d{1,5})_)?(?:ep_rank_(\d{1,5})_)?tp_rank_(\d{1,5})_pp_rank_(\d{1,5})(?:\.pt)?"
+)
+
+
+class RankFile(NamedTuple):
+    rank: Rank
+    replica: int
+    name: str
+    path: str
+
+
+def file_name(rank: Rank, with_ep: bool) -> str:
+    return f"dp_rank_00_{f'ep_rank_{rank.ep:02}_' * with_ep}tp_rank_{rank.tp:02}_pp_rank_{rank.pp:02}.pt"
+
+
+def metadata_name(stage: int) -> str:
+    """Without the extension, which is .json or, in older releases, .pt."""
+    return f"mp_metadata_pp_rank_{stage}"
+
+
+def locate(path: str) -> Place | None:
+    """Finds the folder of rank files from it, from one of them, or from up to two levels above."""
+    if _RANK.fullmatch(storage.basename(path)):
+        path = storage.parent(path)
+    for parts in ((SHARDS, MODEL), (OLD_SHARDS,), (MODEL,), ()):
+        files = storage.join(path, *parts)
+        names = storage.listdir(files) if storage.is_dir(files) else []
+        marked = parts[-1:] == (MODEL,) and storage.is_file(storage.join(storage.parent(files), STARTED))
+        if any(map(_RANK.match, names)) or (marked and parts[0] == SHARDS):
+            root = storage.parent(files) if storage.basename(files) == MODEL else files
+            # NxD's trainer calls this level a tag; only optimum-neuron's tags have the config above them.
+            above = storage.basename(root) in (SHARDS, OLD_SHARDS) and not storage.exists(
+                storage.join(root, "config.json")
+            )
+            return Place(storage.parent(root) if above else root, files)
+    return None
+
+
+def rank_files(folder: str) -> list[RankFile]:
+    """The rank files, by stage, replica, expert rank and tensor rank."""
+    found = []
+    for name in storage.listdir(folder):
+        if match := _RANK.fullmatch(name):
+            dp, ep, tp, pp = (int(number or 0) for number in match.groups())
+            path = storage.join(folder, name)
+            if not name.endswith(".pt") and storage.is_dir(path):
+                path = storage.join(path, "checkpoint.pt")
+            found.append(RankFile(Rank(tp, pp, ep), dp, name, path))
+    if not found:
+        raise CheckpointError(f"{folder} has no rank files, such as {file_name(Rank(), False)}")
+    return sorted(found, key=lambda file: (file.rank.pp, file.replica, file.rank.ep, file.rank.tp))
+
+
+def require_grid(folder: str, files: list[RankFile], tp: int, pp: int, ep: int) -> None:
+    """Every rank of a tp x pp x ep grid has a file, and no other rank has."""
+    present = {file.rank for file in files}
+    sizes = f"tp={tp}, pp={pp}" + f", ep={ep}" * (ep > 1)
+    if surplus := [f.name for f in files if f.rank.tp >= tp or f.rank.pp >= pp]:
+        raise CheckpointError(
+            f"{folder} is a checkpoint of {sizes}, yet it also has {listing(surplus)}, perhaps from another "
+            "run; remove what does not belong"
+        )
+    if absent := tp * pp * ep - len(present):
+        grid = (Rank(t, p, e) for p in range(pp) for e in range(ep) for t in range(tp))
+        missing = (file_name(rank, ep > 1) for rank in grid if rank not in present)
+        names = [name for _, name in zip(range(8), missing, strict=False)]
+        raise CheckpointError(
+            f"{folder} is a checkpoint of {sizes}, but {absent} of its {tp * pp * ep} rank files "
+            f"{'is' if absent == 1 else 'are'} missing: {', '.join(names)}{', ...' * (absent > 8)}. "
+            "Copy the files of every rank into it"
+        )

@@ -1,0 +1,101 @@
+"""The files of a Neuron checkpoint."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from neuronpar.formats import jsonfile, torchzip, xser
+from neuronpar.layouts.base import Output, Rank, Typing
+from neuronpar.layouts.neuron import folder, metadata
+from neuronpar.layouts.neuron.cut import Cutter
+from neuronpar.models import Model
+from neuronpar.models.settings import older_rope_spelling
+from neuronpar.plan import Entry, Frame, Tensor
+
+if TYPE_CHECKING:
+    from neuronpar.layouts.neuron import Neuron
+
+_OPTIMUM_FAMILIES = ("llama", "qwen3", "granite")
+
+
+def output(layout: Neuron, model: Model, typing: Typing) -> Output:
+    cutter = Cutter(layout, model)
+    optimum = layout.format == "optimum"
+    tag = f"{folder.SHARDS}/" if optimum else ""
+    files: dict[str, Frame] = {}
+    for rank in layout.ranks(model):
+        layers = layout.layers(model, rank.pp)
+        tensors = cutter.stage(rank, layers)
+        if rank.ep:  # NxD stores all but the experts on the first expert rank alone
+            tensors = [tensor for tensor in tensors if model.params[tensor.pieces[0].name].expert is not None]
+        state = _state_dict(tensors, typing, model)
+        name = folder.file_name(rank, layout.ep > 1)
+        frames = (
+            xser.frames(state, name)
+            if layout.xser
+            else {name: torchzip.frame(state, name.removesuffix(".pt"))}
+        )
+        files.update((f"{tag}{folder.MODEL}/{path}", frame) for path, frame in frames.items())
+        if optimum and rank == Rank(pp=rank.pp):
+            described = metadata.describe(cutter, tensors, layers)
+            files[f"{tag}{folder.metadata_name(rank.pp)}.json"] = Frame(jsonfile.dumps(described))
+    if optimum:
+        files[folder.TRN_CONFIG] = Frame(jsonfile.dumps(_trn_config(layout)))
+        files[tag + folder.STARTED] = files[tag + folder.DONE] = Frame(b"1")
+        # Upstream's consolidation looks for the metadata, and NxD for `done`.
+        markers = [f"{tag}{folder.metadata_name(0)}.json", tag + folder.DONE]
+    else:
+        markers = [f"{folder.MODEL}/{folder.file_name(Rank(), layout.ep > 1)}"]
+    blocked = layout.kv_order == "blocked" and cutter.multiplier > 1
+    return Output(
+        files,
+        markers,
+        warnings=_warnings(layout, model, blocked) if optimum else (),
+        # The Neuron stack pins transformers 4.
+        config={} if model.multimodal else older_rope_spelling(model.config),
+        recorded={"kv_order": layout.kv_order} if blocked or (cutter.multiplier > 1 and not optimum) else {},
+    )
+
+
+def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str, Entry]:
+    state = {entry.name: entry for tensor in tensors for entry in typing(tensor)}
+    # A tied head on the embedding's own rank is one more name for the same bytes.
+    first, *others = [t.name for t in tensors if t.pieces[0].name == model.embedding.name] or [""]
+    return state | dict.fromkeys(others, state[first])
+
+
+def _warnings(layout: Neuron, model: Model, blocked: bool) -> list[str]:
+    warnings = []
+    if model.family.model_type not in _OPTIMUM_FAMILIES:
+        warnings.append(
+            f"optimum-neuron 0.4.5 has no training class for {model.family.model_type}. These shards are named "
+            "and cut as for its Llama and NxD's layers, and need a model class that does the same"
+        )
+    elif any(param.bias for param in model.params.values()):
+        warnings.append("the shards hold this model's biases, but optimum-neuron 0.4.5's classes have none")
+    if blocked:
+        warnings.append(
+            "optimum-neuron assumes the tiled KV order. Train these shards with NxD on trn2, and merge them "
+            "with neuronpar, not with optimum-cli"
+        )
+    return warnings
+
+
+def _trn_config(layout: Neuron) -> dict[str, Any]:
+    return {
+        "tensor_parallel_size": layout.tp,
+        "sequence_parallel_enabled": False,
+        "kv_size_multiplier": layout.kv_size_multiplier,
+        "pipeline_parallel_size": layout.pp,
+        "virtual_pipeline_parallel_size": layout.vpp,
+        "pipeline_parallel_num_microbatches": 1,
+        "pipeline_parallel_use_zero1_optimizer": False,
+        "gradient_checkpointing": False,
+        "checkpoint_dir": None,
+        "num_local_ranks_per_step": 8,
+        "use_xser": layout.xser,
+        "async_save": False,
+        "fuse_qkv": layout.fuse_qkv,
+        "recompute_causal_mask": True,
+        "transpose_nki_inputs": True,
+    }

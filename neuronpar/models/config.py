@@ -1,0 +1,70 @@
+"""Finding a config.json, the family that it names, and changing it for an output."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from neuronpar.errors import CheckpointError, plain
+from neuronpar.formats import jsonfile, storage
+from neuronpar.models import hub
+from neuronpar.models.families import families
+from neuronpar.models.table import Family
+
+CONFIG = "config.json"
+ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id
+
+
+class ConfigSource(NamedTuple):
+    values: dict[str, Any]
+    folder: str | None  # where its side files are, if it came from a file
+
+
+def load_config(config: ConfigLike) -> ConfigSource:
+    if isinstance(config, Mapping):
+        return ConfigSource(dict(config), None)
+    if hasattr(config, "to_dict"):
+        return ConfigSource(config.to_dict(), None)
+    if not isinstance(config, (str, os.PathLike)):
+        raise TypeError(
+            f"a config is a dict, a transformers config, a path or a Hub id, not {type(config).__name__}"
+        )
+    path = hub.resolve(config, weights=False)
+    if storage.is_dir(path):
+        path = storage.join(path, CONFIG)
+    return ConfigSource(jsonfile.read(path), storage.parent(path))
+
+
+def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
+    """The family, and the part of the config that describes the language model."""
+    known = families()
+    nested = config.get("text_config")
+    candidates = [(config.get("model_type"), config)]
+    if isinstance(nested, Mapping):
+        candidates.append((nested.get("model_type", f"{config.get('model_type')}_text"), nested))
+    for model_type, text in candidates:
+        if isinstance(model_type, str) and model_type in known:
+            return known[model_type], text
+    named = " with a language model of type ".join(plain(repr(model_type)) for model_type, _ in candidates)
+    raise CheckpointError(
+        f"the config's model_type is {named}, which is not a supported architecture. Supported: "
+        f"{', '.join(sorted(known))}. Others can be added with neuronpar.register_family"
+    )
+
+
+def amended(config: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
+    """A copy with keys set, or removed where the value is None, here and in the configs nested in it."""
+    result = {**config}
+    for key, value in changes.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = value
+    for key, nested in config.items():
+        if key.endswith("_config") and key in result and isinstance(nested, Mapping):
+            stated = {
+                name: value for name, value in changes.items() if name in nested or key == "text_config"
+            }
+            result[key] = amended(nested, **stated)
+    return result

@@ -1,0 +1,72 @@
+"""What a parameter does in a decoder. Its role fixes its shape, its place and how trainers cut it."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+_HIDDEN = "hidden_size"
+_QUERY = "num_attention_heads * head_dim"
+_KEY = "num_key_value_heads * head_dim"
+_LATENT_QUERY = "num_attention_heads * (qk_nope_head_dim + qk_rope_head_dim)"
+
+
+class Role(Enum):
+    """A role's `shape` is written in config keys, matrices as [out, in].
+
+    `scope` says how often it occurs: once before the layers ("first") or after them ("last"), in every
+    "layer", in "dense" or "sparse" layers only, or once per "expert" of a sparse layer. `axis` is the one
+    that tensor parallelism cuts, or None where every rank holds all of it.
+    """
+
+    EMBEDDING = "first", ("vocab_size", _HIDDEN), 0
+    POSITIONS = "first", ("max_position_embeddings", _HIDDEN), None
+    FINAL_NORM = "last", (_HIDDEN,), None
+    HEAD = "last", ("vocab_size", _HIDDEN), 0
+
+    ATTENTION_NORM = "layer", (_HIDDEN,), None
+    Q = "layer", (_QUERY, _HIDDEN), 0
+    K = "layer", (_KEY, _HIDDEN), 0
+    V = "layer", (_KEY, _HIDDEN), 0
+    OUT = "layer", (_HIDDEN, "num_attention_heads * v_head_dim"), 1
+    Q_NORM = "layer", ("head_dim",), None
+    K_NORM = "layer", ("head_dim",), None
+    SINKS = "layer", ("num_attention_heads",), 0
+    POST_ATTENTION_NORM = "layer", (_HIDDEN,), None  # on attention's output, before the residual
+
+    # Multi-head latent attention. LATENT_Q stands in for the three Q_ roles where queries are not compressed.
+    LATENT_Q = "layer", (_LATENT_QUERY, _HIDDEN), 0
+    Q_DOWN = "layer", ("q_lora_rank", _HIDDEN), None
+    Q_DOWN_NORM = "layer", ("q_lora_rank",), None
+    Q_UP = "layer", (_LATENT_QUERY, "q_lora_rank"), 0
+    KV_DOWN = "layer", ("kv_lora_rank + qk_rope_head_dim", _HIDDEN), None
+    KV_DOWN_NORM = "layer", ("kv_lora_rank",), None
+    KV_UP = "layer", ("num_attention_heads * (qk_nope_head_dim + v_head_dim)", "kv_lora_rank"), 0
+
+    MLP_NORM = "layer", (_HIDDEN,), None
+    GATE = "dense", ("intermediate_size", _HIDDEN), 0
+    UP = "dense", ("intermediate_size", _HIDDEN), 0
+    DOWN = "dense", (_HIDDEN, "intermediate_size"), 1
+    POST_MLP_NORM = "layer", (_HIDDEN,), None
+
+    ROUTER = "sparse", ("num_experts", _HIDDEN), None
+    ROUTER_CORRECTION = "sparse", ("num_experts",), None  # added to the scores to balance the load
+    EXPERT_GATE = "expert", ("moe_intermediate_size", _HIDDEN), 0
+    EXPERT_UP = "expert", ("moe_intermediate_size", _HIDDEN), 0
+    EXPERT_DOWN = "expert", (_HIDDEN, "moe_intermediate_size"), 1
+    SHARED_GATE = "sparse", ("shared_expert_intermediate_size", _HIDDEN), 0
+    SHARED_UP = "sparse", ("shared_expert_intermediate_size", _HIDDEN), 0
+    SHARED_DOWN = "sparse", (_HIDDEN, "shared_expert_intermediate_size"), 1
+    SHARED_SCALE = "sparse", ("1", _HIDDEN), None  # weighs the shared expert's output
+
+    def __new__(cls, *fields: object) -> Role:
+        # Several roles have equal fields, and Enum would make those aliases of one another.
+        role = object.__new__(cls)
+        role._value_ = len(cls.__members__)
+        return role
+
+    def __init__(self, scope: str, shape: tuple[str, ...], axis: int | None) -> None:
+        self.scope = scope
+        self.shape = shape
+        self.axis = axis
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and planning hashes a role per tensor

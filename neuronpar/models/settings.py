@@ -1,0 +1,83 @@
+"""Reading a Hugging Face config: one spelling for each setting, and each family's own defaults."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any
+
+from neuronpar.errors import CheckpointError
+
+_SYNONYMS = {"num_experts": ("num_experts", "num_local_experts", "n_routed_experts")}
+_DERIVED: dict[str, Callable[[Settings], Any]] = {
+    "num_key_value_heads": lambda s: s.size("num_attention_heads"),
+    "head_dim": lambda s: s.size("hidden_size") // s.size("num_attention_heads"),
+    "v_head_dim": lambda s: s.size("head_dim"),
+    "intermediate_size": lambda s: 4 * s.size("hidden_size"),
+    "shared_expert_intermediate_size": lambda s: s.size("n_shared_experts * moe_intermediate_size"),
+}
+
+
+class Settings:
+    """A config's values under the keys that Llama uses.
+
+    `keys` gives the family's spelling where it differs. A key that is absent takes its value from
+    `defaults`; one that is then still missing or null is derived from others where transformers does so.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], keys: Mapping[str, str], defaults: Mapping[str, Any]
+    ) -> None:
+        self._config = config
+        self._keys = keys
+        self._defaults = defaults
+
+    def __getitem__(self, key: str) -> Any:
+        spelling = self.spelling(key)
+        value = self._config.get(spelling, self._defaults.get(spelling))
+        return _DERIVED[key](self) if value is None and key in _DERIVED else value
+
+    def spelling(self, key: str) -> str:
+        """The name under which this config holds `key`."""
+        stated = {k: self._config[k] for k in _SYNONYMS.get(key, ()) if self._config.get(k) is not None}
+        if len(set(map(repr, stated.values()))) > 1:
+            both = " and ".join(f"{name}={value!r}" for name, value in stated.items())
+            raise CheckpointError(f"the config has {both}, which name one setting; keep the right one")
+        return next(iter(stated), self._keys.get(key, key))
+
+    def size(self, formula: str) -> int:
+        """Evaluates a product of sums of keys, such as "a * (b + c)". Each must be a positive integer."""
+        return prod(sum(map(self._count, re.findall(r"\w+", factor))) for factor in formula.split("*"))
+
+    def explain(self, formula: str) -> str:
+        """The keys of a formula with their values, for a message."""
+        keys = re.findall(r"[a-z]\w+", formula)
+        return ", ".join(f"{self.spelling(key)}={self[key]}" for key in keys)
+
+    def rope(self) -> dict[str, Any]:
+        """The rotary settings in the form of transformers 5, from either version's spelling."""
+        stated = self._config.get("rope_parameters") or self["rope_scaling"] or {}
+        if not isinstance(stated, Mapping):
+            raise CheckpointError(f"the config's rotary settings must be an object, not {stated!r}")
+        older = {key: self[key] for key in ("rope_theta", "partial_rotary_factor") if self[key] is not None}
+        return {"rope_type": stated.get("type", "default"), **older, **stated}
+
+    def _count(self, key: str) -> int:
+        value = int(key) if key.isdigit() else self[key]
+        if type(value) is not int or value < 1:
+            raise CheckpointError(
+                f"the config's {self.spelling(key)} must be a positive integer, not {value!r}"
+            )
+        return value
+
+
+def older_rope_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys to add so that transformers 4, which ignores `rope_parameters`, reads the same settings."""
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" not in rope:  # none, or one set per kind of layer, which the older keys cannot express
+        return {}
+    older = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        older["rope_scaling"] = rope
+    return {key: value for key, value in older.items() if config.get(key) is None}

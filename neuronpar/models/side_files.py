@@ -1,0 +1,36 @@
+"""The files that travel with a model's weights so that it loads with no manual step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from neuronpar.formats import storage
+
+# What transformers reads. One of these left from another model would change how a new one behaves.
+LOADED = (
+    "generation_config.json", "*tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*",
+    "merges.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken", "*processor_config.json",
+    "chat_template.*", "*.jinja", "additional_chat_templates",
+)  # fmt: skip
+PATTERNS = (*LOADED, "*.py", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*")
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def find(folders: Iterable[str]) -> dict[str, str]:
+    """Each side file's path by its relative name. The first folder that has a name supplies it."""
+    found: dict[str, str] = {}
+    for folder in folders:
+        for name in sorted(storage.listdir(folder)):
+            if name.startswith(".") or not matches(name, PATTERNS):
+                continue
+            path = storage.join(folder, name)
+            if not storage.is_dir(path):
+                found.setdefault(name, path)
+            elif name in LOADED:
+                for inner in sorted(storage.walk(path)):
+                    found.setdefault(f"{name}/{inner}", storage.join(path, inner))
+    return found

@@ -1,0 +1,82 @@
+"""The form in which an architecture is written down."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from neuronpar.models.roles import Role
+from neuronpar.models.settings import Settings
+
+Condition = bool | str | Callable[[Settings], Any]
+
+
+class Row(NamedTuple):
+    """One Hugging Face weight, with `{layer}` and `{expert}` in its name where it repeats.
+
+    Several roles mean that the tensor holds them one after another, or alternating if `interleaved`. An
+    expert's role with no `{expert}` in the name means that the experts are stacked on a leading axis.
+    `transposed` matrices are stored as [in, out]. `bias` says whether a bias goes with the weight, and
+    `when` whether the weight exists; each is a bool, a config key, or a function of the settings.
+    """
+
+    name: str
+    role: Role | tuple[Role, ...]
+    bias: Condition = False
+    when: Condition = True
+    transposed: bool = False
+    interleaved: bool = False
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return self.role if isinstance(self.role, tuple) else (self.role,)
+
+    @property
+    def bias_name(self) -> str:
+        return self.name.removesuffix("weight") + ("bias" if self.name.endswith("weight") else "_bias")
+
+
+@dataclass(frozen=True)
+class Family:
+    """An architecture.
+
+    `defaults` are the config class's, for keys that a config.json may leave out, and `keys` maps Llama's
+    spelling of a config key to this family's. `sparse` tells which layers have experts. `fused_experts`
+    are the rows that replace those of the same roles in the form that transformers 5 holds in memory.
+    `derived` lists the endings of stored buffers that the model recomputes. `traits` names what the
+    forward pass does that neither the roles nor the config show, so that a layout can set its trainer's
+    flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding", "sigmoid_router",
+    "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope".
+    """
+
+    model_type: str
+    architecture: str
+    rows: Sequence[Row]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    keys: Mapping[str, str] = field(default_factory=dict)
+    sparse: Callable[[Settings, int], bool] = lambda settings, layer: False
+    fused_experts: Sequence[Row] = ()
+    derived: tuple[str, ...] = ("rotary_emb.inv_freq",)
+    traits: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        for row in (*self.rows, *self.fused_experts):
+            scopes = {role.scope for role in row.roles}
+            if len(scopes) != 1:
+                raise ValueError(f"{row.name}: the roles of one row must all occur in the same place")
+            if ("{layer}" in row.name) == (scopes <= {"first", "last"}):
+                raise ValueError(f"{row.name}: a name has {{layer}} exactly when its role belongs to a layer")
+            if "{expert}" in row.name and scopes != {"expert"}:
+                raise ValueError(f"{row.name}: only an expert's role can have {{expert}} in its name")
+        roles = [role for row in self.rows for role in row.roles]
+        if twice := sorted({role.name for role in roles if roles.count(role) > 1}):
+            raise ValueError(f"{self.model_type}: more than one row has the role {', '.join(twice)}")
+        if Role.EMBEDDING not in roles or Role.HEAD not in roles:
+            raise ValueError(f"{self.model_type}: a family needs rows for Role.EMBEDDING and Role.HEAD")
+
+
+def holds(condition: Condition, settings: Settings) -> bool:
+    if isinstance(condition, str):
+        return bool(settings[condition])
+    return bool(condition(settings)) if callable(condition) else condition
