@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import limits, pickles, storage, torchzip, ziparchive
+from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Raw, Record
 from neuronpar.formats.pickles.writer import integer
@@ -47,6 +48,7 @@ class Chunk(NamedTuple):
     entry: Entry
 
 
+@no_collection()
 def read(folder: str) -> Index:
     """Reads `.metadata` and nothing else."""
     return Index(folder, storage.read_bytes(storage.join(folder, METADATA), limits.PICKLE_BYTES))
@@ -127,6 +129,7 @@ class Index:
                 place.get("transform_descriptors"),
             )
 
+    @no_collection()
     def chunks(self, key: str) -> list[tuple[Shape, View]]:
         """The offsets and bytes of each chunk of a tensor, but for empty chunks of a tensor that is not."""
         dtype, shape, boxes = self.tensors[key]
@@ -193,33 +196,48 @@ class Index:
         return [items[place] for place in places]
 
 
+@no_collection()
 def frames(files: Mapping[str, Sequence[Chunk]], objects: Mapping[str, Any]) -> dict[str, Frame]:
     """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file."""
     metadata = _Metadata()
+    lay_out = cache(_lay_out)  # the files of different ranks mostly differ in their tensor data alone
     results: dict[str, Frame] = {}
     for file, chunks in (files or {"__0_0.distcp": ()}).items():
-        parts: list[bytes] = []
+        data, items, end = lay_out(tuple((chunk.entry.dtype, chunk.entry.shape) for chunk in chunks))
         slots = []
-        position = start = 0
-        for chunk in chunks:
-            entry = chunk.entry
-            data, ((_, at, (first, second)),) = torchzip.tensor_template(entry.dtype, entry.shape)
-            slots.append(Slot(entry, position + at, (position + first, position + second)))
-            size = len(data) + math.prod(entry.shape) * entry.dtype.size
-            metadata.add_chunk(chunk, file, start, size)
-            parts.append(data)
-            position += len(data)
-            start += size
+        for chunk, (position, crc_at, span) in zip(chunks, items, strict=True):
+            slots.append(Slot(chunk.entry, position, crc_at))
+            metadata.add_chunk(chunk, file, span)
         if not results:
-            pack = cache(torchzip.pack)  # most objects are alike
+            spans: dict[bytes, tuple[int, int]] = {}  # equal objects share an item
+            parts = [data]
             for key, value in objects.items():
-                data = pack(pickles.dumps(value)).data
-                metadata.add_object(key, file, start, len(data))
-                parts.append(data)
-                start += len(data)
-        results[file] = Frame(b"".join(parts), slots)
+                pickle = pickles.dumps(value)
+                if pickle not in spans:
+                    parts.append(torchzip.pack(pickle).data)
+                    spans[pickle] = end, len(parts[-1])
+                    end += len(parts[-1])
+                metadata.add_object(key, file, spans[pickle])
+            data = b"".join(parts)
+        results[file] = Frame(data, slots)
     results[METADATA] = Frame(metadata.dumps())
     return results
+
+
+def _lay_out(
+    tensors: tuple[tuple[DType, Shape], ...],
+) -> tuple[bytes, list[tuple[int, tuple[int, int], tuple[int, int]]], int]:
+    """A file's frame; each item's slot position, CRC positions, and start and size in the file; its size."""
+    parts, items = [], []
+    position = start = 0
+    for dtype, shape in tensors:
+        data, ((_, at, (first, second)),) = torchzip.tensor_template(dtype, shape)
+        size = len(data) + math.prod(shape) * dtype.size
+        parts.append(data)
+        items.append((position + at, (position + first, position + second), (start, size)))
+        position += len(data)
+        start += size
+    return b"".join(parts), items, start
 
 
 class _Metadata:
@@ -242,10 +260,10 @@ class _Metadata:
         fetch, *names = (self._share(value).replace(b"%", b"%%") for value in (kind, *fields))
         return fetch + b")\x81}(" + b"".join(name + b"%b" for name in names) + b"ub"
 
-    def _add_place(self, index: bytes, file: str, start: int, size: int) -> None:
-        self._places += index + self._place % (self._share(file), integer(start), integer(size))
+    def _add_place(self, index: bytes, file: str, span: tuple[int, int]) -> None:
+        self._places += index + self._place % (self._share(file), integer(span[0]), integer(span[1]))
 
-    def add_chunk(self, chunk: Chunk, file: str, start: int, size: int) -> None:
+    def add_chunk(self, chunk: Chunk, file: str, span: tuple[int, int]) -> None:
         key, shape, offsets, entry = chunk
         dtype, known, boxes = self._tensors.setdefault(key, (entry.dtype, shape, {}))
         if (dtype, known) != (entry.dtype, shape) or offsets in boxes:
@@ -254,13 +272,13 @@ class _Metadata:
             raise ValueError(f"a chunk {entry.shape} at {offsets} does not have the axes of {key}, {shape}")
         corner = self._size(offsets)
         boxes[offsets] = self._chunk % (corner, self._size(entry.shape))
-        self._add_place(self._chunk_index % (self._share(key), b"N", corner), file, start, size)
+        self._add_place(self._chunk_index % (self._share(key), b"N", corner), file, span)
 
-    def add_object(self, key: str, file: str, start: int, size: int) -> None:
+    def add_object(self, key: str, file: str, span: tuple[int, int]) -> None:
         if key in self._tensors:
             raise ValueError(f"{key} names both a tensor and an object")
         self._objects.append(key)
-        self._add_place(self._object_index % (self._share(key), b"N"), file, start, size)
+        self._add_place(self._object_index % (self._share(key), b"N"), file, span)
 
     def dumps(self) -> bytes:
         entries: dict[Raw, object] = {}

@@ -86,6 +86,11 @@ def read_item(
     builders: Mapping[Global, pickles.Builder] | None = None,
 ) -> Any:
     """`read` for an archive inside a store, given the bytes of its `ziparchive.ends`."""
+    family = size, head[:64]
+    for outline, known in _OUTLINES.get(family, ()):
+        member = outline.locate(start, head, tail)
+        if member is not None:
+            return _view(store, member, known)
     try:
         if not head.startswith(ziparchive.MAGIC):
             impostors.refuse(name, head)
@@ -101,7 +106,9 @@ def read_item(
         bind = partial(_bind, store, archive.locate_all(b"data/"))
         lone = _lone_tensor(pickle) if len(pickle) < 512 else None
         if lone is not None:
-            return bind(lone)
+            view = bind(lone)
+            _remember(family, archive.outline(lone.member), lone)
+            return view
     except (Malformed, MemoryError) as error:
         raise CheckpointError(f"{name} is not a readable torch file: {limits.reason(error)}") from None
     return pickles.loads(pickle, name, {**_builders(name, bind), **(builders or {})})
@@ -118,9 +125,20 @@ class _Tensor(NamedTuple):
     strides: Shape
 
 
+# Checkpoints with an archive for each tensor repeat a few pickles, and mostly a few whole archives but for
+# their data, thousands of times. Those are found here by their size and first bytes.
+_OUTLINES: dict[tuple[int, bytes], list[tuple[ziparchive.Outline, _Tensor]]] = {}
+
+
+def _remember(family: tuple[int, bytes], outline: ziparchive.Outline | None, tensor: _Tensor) -> None:
+    if len(_OUTLINES) >= 2048:
+        _OUTLINES.clear()
+    if outline is not None:
+        _OUTLINES[family] = [(outline, tensor), *_OUTLINES.get(family, [])[:3]]
+
+
 @lru_cache(maxsize=1024)
 def _lone_tensor(pickle: bytes) -> _Tensor | None:
-    """Checkpoints with an archive for each tensor repeat a few pickles thousands of times."""
     try:
         value = pickles.loads(pickle, "", _builders("", lambda tensor: tensor))
     except CheckpointError:
@@ -135,6 +153,10 @@ def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Tensor)
         raise Malformed(
             f"a tensor needs {tensor.storage_size} bytes in the member {tensor.member!r}, and {found}"
         )
+    return _view(store, member, tensor)
+
+
+def _view(store: File | Reader, member: Checksum, tensor: _Tensor) -> View:
     checksum = member if member.crc else None  # torch writes 0 when it is told to skip CRCs
     return View(store, member.offset + tensor.offset, tensor.dtype, tensor.shape, tensor.strides, checksum)
 

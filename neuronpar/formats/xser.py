@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
+from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import pickles, torchzip
 from neuronpar.formats.pickles import Global, Record
 from neuronpar.formats.torchzip import Deferred, as_view
+from neuronpar.plan.piece import Shape
 from neuronpar.plan.stores import Entry, Frame, View
 
 __all__ = ["Deferred", "as_view", "frames", "read"]
@@ -45,22 +48,28 @@ def frames(value: object, file_name: str) -> dict[str, Frame]:
     """
     files: dict[str, Frame] = {}
     ids: dict[int, int] = {}
-    info: dict[int, object] = {}
+    kinds: list[tuple[DType, Shape]] = []
 
     def refer(entry: object) -> Record | None:
         if not isinstance(entry, Entry):
             return None
         tid = ids.setdefault(id(entry), len(ids))
-        if tid not in info:
+        if tid == len(kinds):
             files[_tensor_file(file_name, tid)] = torchzip.tensor_frame(entry)
-            info[tid] = {
-                "dtype": entry.dtype,
-                "shape": pickles.size(entry.shape),
-                "expert_model_parallel": False,
-            }
+            kinds.append((entry.dtype, entry.shape))
         return Record(_REFERENCE, (), {"tid": tid})
 
     references = pickles.dumps(value, refer)
-    files[f"{file_name}.info.pt"] = torchzip.frame(info)
+    files[f"{file_name}.info.pt"] = _info(tuple(kinds))
     files[file_name] = torchzip.pack(references)
     return files
+
+
+@lru_cache(maxsize=16)  # the ranks of a pipeline stage have the same
+def _info(kinds: tuple[tuple[DType, Shape], ...]) -> Frame:
+    return torchzip.frame(
+        {
+            tid: {"dtype": dtype, "shape": pickles.size(shape), "expert_model_parallel": False}
+            for tid, (dtype, shape) in enumerate(kinds)
+        }
+    )

@@ -6,6 +6,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from neuronpar.formats import limits, storage
 from neuronpar.formats.limits import Malformed
@@ -42,6 +43,25 @@ def ends(start: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (start, peek), (start + size - peek, peek)
 
 
+class Outline(NamedTuple):
+    """All that was looked at in an archive to find one member, but for CRCs that were not checked.
+
+    An archive of the same size that agrees in these bytes has that member in the same place.
+    """
+
+    prefix: bytes  # up to the member's data
+    size: int  # of the member
+    cut: struct.Struct  # cuts the tail into the parts of the directory between those CRCs
+    parts: tuple[bytes, ...]
+    crc_at: int  # where in the tail the member's own CRC is
+
+    def locate(self, start: int, head: bytes, tail: bytes) -> Checksum | None:
+        if not head.startswith(self.prefix) or self.cut.unpack(tail) != self.parts:
+            return None
+        crc = int.from_bytes(tail[self.crc_at : self.crc_at + 4], "little")
+        return Checksum(start + len(self.prefix), self.size, crc)
+
+
 class Archive:
     """An archive at `start` in a store. Member names are those below its top folder."""
 
@@ -51,6 +71,7 @@ class Archive:
         self._size = size
         self._head = head
         self._tail = tail
+        self._checked: list[bytes] = []
         self._limit, length = self._find_directory()
         self._members = self._parse_directory(self._read(self._limit, length))
 
@@ -85,13 +106,15 @@ class Archive:
             magic, _, record, _ = _LOCATOR.unpack(self._read(end - _LOCATOR.size, _LOCATOR.size))
             if magic == _LOCATOR_MAGIC:
                 fields = _END64.unpack(self._read(record, _END64.size))
-                if fields[0] != _END64_MAGIC:
+                if fields[0] != _END64_MAGIC or record < sum(fields[8:]):
                     raise Malformed("its ZIP64 end record is damaged")
                 length, offset = fields[8:]
         if length > limits.HEADER_BYTES:
             raise Malformed(
                 f"its zip directory claims {length} bytes, and the limit is {limits.HEADER_BYTES}"
             )
+        if offset + length > end:
+            raise Malformed(f"its zip records point past its {self._size} bytes")
         return offset, length
 
     def _parse_directory(self, directory: bytes) -> dict[bytes, tuple[int, ...]]:
@@ -101,6 +124,7 @@ class Archive:
         while at < len(directory):
             if at + _CENTRAL.size > len(directory) or not directory.startswith(_CENTRAL_MAGIC, at):
                 raise Malformed("its zip directory is damaged")
+            crc_at = at + _CENTRAL_CRC
             _, _, _, flags, method, _, _, crc, stored, size, named, extra, comment, _, _, _, offset = (
                 _CENTRAL.unpack_from(directory, at)
             )
@@ -115,7 +139,7 @@ class Archive:
                 continue
             if name in members:
                 raise Malformed(f"it has two members named {_show(name)}")
-            members[name] = (offset, size, crc, stored, method, flags)
+            members[name] = (offset, size, crc, stored, method, flags, crc_at)
         if len(members) > limits.TENSORS:
             raise Malformed(f"it has {len(members)} members, and the limit is {limits.TENSORS}")
         return members
@@ -123,7 +147,7 @@ class Archive:
     def _header_range(self, name: bytes) -> tuple[int, int]:
         if name not in self._members:
             raise Malformed(f"it has no member {_show(name)}")
-        offset, size, _, stored, method, flags = self._members[name]
+        offset, size, _, stored, method, flags, _ = self._members[name]
         if method or flags & _ENCRYPTED:
             raise Malformed(
                 f"its member {_show(name)} is {'compressed' if method else 'encrypted'}, which torch.save "
@@ -169,7 +193,24 @@ class Archive:
         data = self._read(offset - self._start, size)
         if crc and zlib.crc32(data) != crc:  # torch writes 0 when it is told to skip CRCs
             raise Malformed(f"its member {_show(name)} is damaged: the CRC-32 does not match")
+        self._checked.append(name)
         return data
+
+    def outline(self, name: bytes) -> Outline | None:
+        """None unless the member's header, the members read and the directory lie in head and tail."""
+        start, size, _ = self.locate(name)
+        prefix = self._head[: start - self._start]
+        skip = self._limit - self._size + len(self._tail)
+        reach = max(sum(self.locate(checked)[:2]) for checked in self._checked)
+        if skip < 0 or reach > start or len(prefix) < start - self._start:
+            return None
+        layout, done = f"{skip}x", 0
+        for other, member in self._members.items():
+            if other not in self._checked:
+                layout += f"{member[-1] - done}s4x"
+                done = member[-1] + 4
+        cut = struct.Struct(f"{layout}{len(self._tail) - skip - done}s")
+        return Outline(prefix, size, cut, cut.unpack(self._tail), skip + self._members[name][-1])
 
 
 def _show(name: bytes) -> str:

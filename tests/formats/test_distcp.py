@@ -17,7 +17,7 @@ FILES = {
     "__1_0.distcp": [Chunk("w", (4, 3), (2, 0), BOTTOM)],
     "__2_0.distcp": [Chunk("optimizer.step", (), (), STEP)],
 }
-OBJECTS = {"w._extra_state/shard_0_1": [None], "100%": {"lr": 0.5}}
+OBJECTS = {"w._extra_state/shard_0_1": [None], "100%": {"lr": 0.5}, "equal": {"lr": 0.5}}
 quiet = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
@@ -139,13 +139,13 @@ def test_torch_loads_what_we_write(tmp_path):
 
     rows = [Chunk("rows", (300, 2), (i, 0), entry(f"row{i}", "bfloat16", (1, 2))) for i in range(300)]
     folder = write_all(distcp.frames({**FILES, "__3_0.distcp": rows[::-1]}, OBJECTS), tmp_path)
-    state = {"w": torch.zeros(4, 3), "optimizer.step": torch.tensor(0), "100%": None}
+    state = {"w": torch.zeros(4, 3), "optimizer.step": torch.tensor(0), "100%": None, "equal": None}
     state["rows"] = torch.zeros(300, 2, dtype=torch.bfloat16)
     checkpoint.load(state, checkpoint_id=folder)
     assert tensor_bytes(state["w"]) == content(TOP) + content(BOTTOM)
     assert tensor_bytes(state["optimizer.step"]) == content(STEP)
     assert tensor_bytes(state["rows"]) == b"".join(content(row.entry) for row in rows)
-    assert state["100%"] == {"lr": 0.5}
+    assert state["100%"] == state["equal"] == {"lr": 0.5}
 
 
 @pytest.mark.torch

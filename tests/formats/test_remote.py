@@ -126,6 +126,11 @@ def test_an_unknown_scheme():
         storage.exists("nosuchstore://x")
 
 
+def test_a_chain_of_urls():
+    with pytest.raises(CheckpointError, match="chain"):
+        storage.exists("simplecache::memory://x")
+
+
 def test_part_sizes_keep_to_the_limits_of_s3():
     pytest.importorskip("fsspec")
     from neuronpar.formats.storage.s3 import part_size

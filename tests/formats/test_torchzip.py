@@ -127,6 +127,27 @@ def test_malformed(path, name):
         read(path, data)
 
 
+def test_look_alike_archives_read_as_they_would_alone(path):
+    """Archives of one tensor are recognized by their outline. No changed byte may slip past that."""
+
+    def outcome(data):
+        try:
+            return torchzip.read_item("item", store, 0, len(data), data, data)
+        except CheckpointError as error:
+            return str(error)
+
+    good = archive(tensor(), {"version": b"3"})
+    store = read(path, good).store
+    for at in range(len(good)):
+        data = good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]
+        torchzip._OUTLINES.clear()
+        alone = repr(outcome(data))
+        torchzip._OUTLINES.clear()
+        outcome(good)
+        assert torchzip._OUTLINES
+        assert repr(outcome(data)) == alone
+
+
 def test_pickle_past_the_limit(path, monkeypatch):
     monkeypatch.setattr(limits, "PICKLE_BYTES", 10)
     with pytest.raises(CheckpointError, match="limit is 10"):

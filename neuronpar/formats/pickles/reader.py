@@ -79,16 +79,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.credit = 2 * size  # elements that builders may copy: each is in the pickle, and is used once
-        self.builders: dict[Global, Builder] = {
-            ORDERED_DICT: self.build_dict,
-            SIZE: self.build_size,
-            ENCODE: self.build_bytes,
-            **builders,
-        }
-        for module in ("builtins", "__builtin__"):
-            self.builders[Global(module, "set")] = lambda args: set(self.members(args))
-            self.builders[Global(module, "frozenset")] = lambda args: frozenset(self.members(args))
-            self.builders[Global(module, "bytes")] = self.build_bytes
+        self.builders = builders
 
     def run(self, data: bytes) -> Any:
         """The opcodes that fill large indexes are inline, commonest first."""
@@ -225,6 +216,8 @@ class _Machine:
         if type(args) is not tuple:
             raise Malformed(f"it passes a {type(args).__name__} as the arguments of a call")
         if type(kind) is Global:
+            if kind in _PLAIN:
+                return _PLAIN[kind](self, args)
             builder = self.builders.get(kind)
             return Record(kind, args) if builder is None else builder(args)
         if isinstance(kind, Record):  # a method or a nested class, fetched by getattr
@@ -282,9 +275,6 @@ class _Machine:
             self.set_items(result, [key, value])
         return result
 
-    def build_size(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(self.only_list(args))
-
     def build_bytes(self, args: tuple[Any, ...]) -> bytes:
         if not args:
             return b""
@@ -292,6 +282,17 @@ class _Machine:
             raise Malformed("it builds bytes from something other than Latin-1 text")
         self.spend(len(args[0]))
         return args[0].encode("latin1")
+
+
+_PLAIN: dict[Global, Callable[[_Machine, tuple[Any, ...]], object]] = {
+    ORDERED_DICT: _Machine.build_dict,
+    SIZE: lambda machine, args: tuple(machine.only_list(args)),
+    ENCODE: _Machine.build_bytes,
+}
+for _module in ("builtins", "__builtin__"):
+    _PLAIN[Global(_module, "set")] = lambda machine, args: set(machine.members(args))
+    _PLAIN[Global(_module, "frozenset")] = lambda machine, args: frozenset(machine.members(args))
+    _PLAIN[Global(_module, "bytes")] = _Machine.build_bytes
 
 
 def _find(module: object, name: object) -> Global | dtypes.DType:

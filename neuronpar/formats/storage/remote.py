@@ -9,7 +9,7 @@ from typing import Any
 
 from neuronpar.errors import CheckpointError, OutputError
 from neuronpar.formats.storage.local import Kind
-from neuronpar.formats.storage.overlap import map_threads
+from neuronpar.formats.storage.overlap import THREADS, map_threads
 from neuronpar.formats.storage.ranged import RangedReader
 from neuronpar.formats.storage.retry import attempt
 from neuronpar.plan.stores import Writer
@@ -28,10 +28,17 @@ _VERSION_FIELDS = (
 
 def connect(url: str) -> Remote:
     """The backend of a URL. fsspec keeps one connection for each store and process."""
+    if "::" in url:
+        raise CheckpointError(f"{url} is a chain of URLs, which is not supported; name the store directly")
     try:
+        from fsspec.config import conf
         from fsspec.core import url_to_fs
 
-        fs, _ = url_to_fs(url, use_listings_cache=False)  # other processes write there too
+        options: dict[str, Any] = {"use_listings_cache": False}  # other processes write there too
+        if url.startswith("s3://"):  # botocore would keep requests to ten at a time
+            own = conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"max_pool_connections": 2 * THREADS, **own}
+        fs, _ = url_to_fs(url, **options)
     except ImportError as error:
         raise CheckpointError(
             f"{url} needs fsspec and its driver for that store ({error}); for s3://, install neuronpar[s3]"
