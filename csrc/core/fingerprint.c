@@ -1,30 +1,35 @@
-/* The fingerprint, as docs/fingerprint.md specifies it: the sum over a tensor's words of (word + 1) times a
- * key for the word's position. A key is the product of one for the block and one for the slot in the block,
- * so the inner loop is a dot product with a fixed table. */
+/* The fingerprint, as docs/fingerprint.md specifies it: the sum over a tensor's words of a value for the word
+ * times a key for its position. That key is the product of one for the block and one for the slot in the
+ * block, so the inner loop is a dot product with a fixed table. */
 #include "core/matrix.h"
 
 #include <pthread.h>
 
 #include "core/kernels.h"
 
-enum { TILE_BYTES = 16384, TILE_ROWS = 64 };
+enum {
+    TILE_BYTES = 16384,
+    TILE_ROWS = 64,
+    WORD_BIAS = 32769, /* brings a signed word into 1..65536, so that none counts as nothing */
+    SLOT_KEY_SHIFT = 17,
+};
 
 static npar_block_keys table;
 static pthread_once_t table_once = PTHREAD_ONCE_INIT;
 
-/* Output `index` of SplitMix64 from seed 0, made odd so that multiplying by it loses nothing. */
-static uint64_t key(uint64_t index) {
+/* Output `index` of SplitMix64 from seed 0. Keys are made odd, so that multiplying by one loses nothing. */
+static uint64_t splitmix(uint64_t index) {
     uint64_t bits = (index + 1) * 0x9E3779B97F4A7C15u;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
-    return (bits ^ bits >> 31) | 1;
+    return bits ^ bits >> 31;
 }
 
 static void fill_table(void) {
     for (int slot = 0; slot < NPAR_BLOCK_WORDS; slot++) {
-        uint64_t rest = table.keys[slot] = key((uint64_t)slot);
+        uint64_t rest = table.keys[slot] = splitmix((uint64_t)slot) >> SLOT_KEY_SHIFT | 1;
         table.sum_before[slot + 1] = table.sum_before[slot] + rest;
-        for (int place = 0; place < 4; place++) {
+        for (int place = 0; place < NPAR_KEY_DIGITS; place++) {
             table.digits[place][slot] = (int16_t)rest;
             rest = (rest + 0x8000) >> 16;
         }
@@ -38,9 +43,9 @@ static uint64_t run_share(const npar_kernels *kernels, const char *src, int64_t 
     uint64_t word = position * (uint64_t)words_per_element, sum = 0;
     for (int64_t left = count * words_per_element; left > 0;) {
         int64_t slot = (int64_t)(word % NPAR_BLOCK_WORDS), length = npar_min(left, NPAR_BLOCK_WORDS - slot);
-        uint64_t ones = table.sum_before[slot + length] - table.sum_before[slot];
-        uint64_t block_key = key(NPAR_BLOCK_WORDS + word / NPAR_BLOCK_WORDS);
-        sum += block_key * (kernels->weigh(src, length, word_size, &table, slot) + ones);
+        uint64_t bias = WORD_BIAS * (table.sum_before[slot + length] - table.sum_before[slot]);
+        uint64_t block_key = splitmix(NPAR_BLOCK_WORDS + word / NPAR_BLOCK_WORDS) | 1;
+        sum += block_key * (kernels->weigh(src, length, word_size, &table, slot) + bias);
         src += length * word_size;
         word += (uint64_t)length;
         left -= length;

@@ -18,14 +18,17 @@ typedef struct {
 } npar_rows;
 
 /* The keys of the words in one block of the fingerprint, in the forms that the kernels want. */
-enum { NPAR_BLOCK_WORDS = 1024 };
+enum { NPAR_BLOCK_WORDS = 2048, NPAR_KEY_DIGITS = 3 };
 typedef struct {
     /* Balanced base-65536 digits of each key, least significant first. */
-    _Alignas(64) int16_t digits[4][NPAR_BLOCK_WORDS];
+    _Alignas(64) int16_t digits[NPAR_KEY_DIGITS][NPAR_BLOCK_WORDS];
     uint64_t keys[NPAR_BLOCK_WORDS];
     uint64_t sum_before[NPAR_BLOCK_WORDS + 1];
 } npar_block_keys;
 
+enum { NPAR_LINE_BYTES = 64 };
+
+/* `stream` asks for stores that bypass the cache; each destination row must then be whole cache lines. */
 typedef struct {
     /* Copies rows of `cols` bytes. */
     void (*move)(npar_rows job, bool stream);
@@ -35,7 +38,7 @@ typedef struct {
     void (*transpose)(npar_rows job, int64_t size);
     /* Copies rows whose elements lie `dst_step` and `src_step` bytes apart. */
     void (*stride)(npar_rows job, int64_t dst_step, int64_t src_step, int64_t size);
-    /* The sum of word i times key `slot + i`, over `count` words of 1 or 2 bytes. */
+    /* The sum of word i times key `slot + i`, over `count` unsigned bytes or signed 16-bit words. */
     uint64_t (*weigh)(const char *src, int64_t count, int64_t size, const npar_block_keys *keys,
                       int64_t slot);
     /* Orders earlier streaming stores before every later store. */
@@ -91,5 +94,27 @@ NPAR_INLINE int64_t npar_min(int64_t a, int64_t b) { return a < b ? a : b; }
         call(16, __VA_ARGS__);                                                                               \
         break;                                                                                               \
     }
+
+NPAR_INLINE void npar_stride_loop(int64_t size, npar_rows job, int64_t dst_step, int64_t src_step) {
+    for (int64_t row = 0; row < job.rows; row++) {
+        char *restrict dst = job.dst + row * job.dst_pitch;
+        const char *restrict src = job.src + row * job.src_pitch;
+#pragma GCC unroll 4
+        for (int64_t col = 0; col < job.cols; col++)
+            memcpy(dst + col * dst_step, src + col * src_step, (size_t)size);
+    }
+}
+
+/* Makes the common steps constants, which lets the compiler vectorize for the caller's instruction set. */
+NPAR_INLINE void npar_stride_cases(int64_t size, npar_rows job, int64_t dst_step, int64_t src_step) {
+    if (dst_step == size && src_step == 0)
+        npar_stride_loop(size, job, size, 0);
+    else if (dst_step == size && src_step == 2 * size)
+        npar_stride_loop(size, job, size, 2 * size);
+    else if (dst_step == size && src_step == -size)
+        npar_stride_loop(size, job, size, -size);
+    else
+        npar_stride_loop(size, job, dst_step, src_step);
+}
 
 #endif

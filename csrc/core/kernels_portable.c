@@ -28,17 +28,8 @@ static void cast(npar_rows job, npar_dtype to, npar_dtype from, const float *fac
     NPAR_WITH_FLOAT_TYPE(to, cast_to, from, job, factors)
 }
 
-NPAR_INLINE void stride_sized(size_t size, npar_rows job, int64_t dst_step, int64_t src_step) {
-    for (int64_t row = 0; row < job.rows; row++) {
-        char *restrict dst = job.dst + row * job.dst_pitch;
-        const char *restrict src = job.src + row * job.src_pitch;
-#pragma GCC unroll 4
-        for (int64_t col = 0; col < job.cols; col++) memcpy(dst + col * dst_step, src + col * src_step, size);
-    }
-}
-
 static void stride(npar_rows job, int64_t dst_step, int64_t src_step, int64_t size) {
-    NPAR_WITH_SIZE(size, stride_sized, job, dst_step, src_step)
+    NPAR_WITH_SIZE(size, npar_stride_cases, job, dst_step, src_step)
 }
 
 static void transpose(npar_rows job, int64_t size) {
@@ -51,9 +42,9 @@ static uint64_t weigh(const char *src, int64_t count, int64_t size, const npar_b
                       int64_t slot) {
     uint64_t sum = 0;
     for (int64_t i = 0; i < count; i++) {
-        uint16_t word = (uint8_t)src[i];
+        int16_t word = (uint8_t)src[i];
         if (size == 2) memcpy(&word, src + 2 * i, 2);
-        sum += word * keys->keys[slot + i];
+        sum += (uint64_t)word * keys->keys[slot + i];
     }
     return sum;
 }

@@ -6,9 +6,10 @@
 
 enum {
     TILE_BYTES = 16384,
-    LINE_BYTES = 64,
+    LEAST_STREAMED_BYTES = 128,
     TRANSPOSED_RUN_BYTES = 128, /* of each source column, per tile */
     SHORT_ROW = 8,              /* elements: below this, looping over rows is what takes the time */
+    STREAMED_ROWS = 64,
     FACTOR_COLS = 4096,
 };
 
@@ -34,6 +35,26 @@ static npar_rows rows_of(npar_matrix dst, npar_matrix src, int64_t rows, int64_t
     return (npar_rows){dst.data, src.data, dst.row_stride, src.row_stride, rows, cols};
 }
 
+static void run_kernel(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                       int64_t cols, const float *factors, bool stream) {
+    if (cols == 0) return;
+    if (factors || dst.dtype != src.dtype)
+        kernels->cast(rows_of(dst, src, rows, cols), dst.dtype, src.dtype, factors, stream);
+    else
+        kernels->move(rows_of(dst, src, rows, cols * size_of(src)), stream);
+}
+
+/* Streams the whole cache lines of rows that all start at the same place in a line. The ends take ordinary
+ * stores, because a line that is streamed in part is written to memory in several slow pieces. */
+static void stream_rows(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                        int64_t cols) {
+    int64_t head = (int64_t)(-(uintptr_t)dst.data % NPAR_LINE_BYTES) / size_of(dst);
+    int64_t tail = (cols - head) % (NPAR_LINE_BYTES / size_of(dst)), end = cols - tail;
+    run_kernel(kernels, from_element(dst, 0, head), from_element(src, 0, head), rows, end - head, NULL, true);
+    run_kernel(kernels, dst, src, rows, head, NULL, false);
+    run_kernel(kernels, from_element(dst, 0, end), from_element(src, 0, end), rows, tail, NULL, false);
+}
+
 /* Both sides have dense rows. */
 static void convert(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
                     const float *factors, bool stream) {
@@ -41,10 +62,15 @@ static void convert(const npar_kernels *kernels, npar_matrix dst, npar_matrix sr
         cols *= rows;
         rows = 1;
     }
-    if (factors || dst.dtype != src.dtype)
-        kernels->cast(rows_of(dst, src, rows, cols), dst.dtype, src.dtype, factors, stream);
-    else
-        kernels->move(rows_of(dst, src, rows, cols * size_of(src)), stream);
+    bool aligned = (((uintptr_t)dst.data | (uintptr_t)dst.row_stride) & (uintptr_t)(size_of(dst) - 1)) == 0;
+    if (!stream || !aligned || cols * size_of(dst) < LEAST_STREAMED_BYTES) {
+        run_kernel(kernels, dst, src, rows, cols, factors, false);
+        return;
+    }
+    int64_t group = dst.row_stride % NPAR_LINE_BYTES == 0 ? STREAMED_ROWS : 1;
+    for (int64_t row = 0; row < rows; row += group)
+        stream_rows(kernels, from_element(dst, row, 0), from_element(src, row, 0),
+                    npar_min(group, rows - row), cols);
 }
 
 /* The types are equal. */
@@ -65,7 +91,7 @@ static bool is_column_major(npar_matrix matrix) {
 
 static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
                              int64_t cols, const float *factors, bool stream) {
-    _Alignas(LINE_BYTES) char gathered[TILE_BYTES], converted[TILE_BYTES];
+    _Alignas(NPAR_LINE_BYTES) char gathered[TILE_BYTES], converted[TILE_BYTES];
     int64_t widest = size_of(dst) > size_of(src) ? size_of(dst) : size_of(src);
     int64_t capacity = TILE_BYTES / (has_dense_rows(dst) ? size_of(src) : widest);
     int64_t least_rows =
@@ -76,7 +102,8 @@ static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst, npar_
         width = npar_min(tile_cols, cols - col);
         /* End on a cache line, so that the following tiles stream whole lines. */
         if (stream && has_dense_rows(dst) && width < cols - col)
-            width -= (int64_t)((uintptr_t)from_element(dst, 0, col + width).data % LINE_BYTES) / size_of(dst);
+            width -=
+                (int64_t)((uintptr_t)from_element(dst, 0, col + width).data % NPAR_LINE_BYTES) / size_of(dst);
         const float *tile_factors = factors ? factors + col : NULL;
         for (int64_t row = 0; row < rows; row += tile_rows) {
             int64_t height = npar_min(tile_rows, rows - row);
@@ -141,7 +168,7 @@ static void expand_factors(float *restrict out, const npar_scale *scale, int64_t
 static void dequantize(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
                        const npar_scale *scale) {
     const npar_kernels *kernels = npar_active_kernels();
-    _Alignas(LINE_BYTES) float factors[FACTOR_COLS];
+    _Alignas(NPAR_LINE_BYTES) float factors[FACTOR_COLS];
     for (int64_t row = 0, height = 0; row < rows; row += height) {
         height = npar_min(rows - row, scale->block_rows - (scale->row + row) % scale->block_rows);
         for (int64_t col = 0; col < cols; col += FACTOR_COLS) {

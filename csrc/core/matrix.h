@@ -1,5 +1,5 @@
 /* The kernels on one strided matrix, on the calling thread. None of them allocates or fails, assumes any
- * alignment, or touches a byte outside the elements. */
+ * alignment, writes a byte outside the elements, or reads one before or after a row. */
 #ifndef NPAR_MATRIX_H
 #define NPAR_MATRIX_H
 

@@ -1,0 +1,266 @@
+/* Reads and allocates NumPy arrays and torch tensors.
+ *
+ * neuronpar.ops.tensors.describe decides what is accepted and words the refusals. Calling it costs more than
+ * a small copy, so plain arrays and tensors, of a type that it has accepted before, are read here instead:
+ * through NumPy's C API, and through DLPack where torch offers that. */
+#include "python/arrays.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_25_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_25_API_VERSION /* also that of 1.26 */
+#include <numpy/arrayobject.h>
+
+#include "python/dlpack.h"
+
+enum { MAX_KNOWN_TYPES = 128, DLPACK_KEYS = 1 << 24, DTYPE_CODE_FIELD = 2 };
+
+/* Set by the bind functions, and kept for the life of the process, as NumPy's own API table is. */
+static PyObject *describe, *torch_types, *torch_mark_written;
+static PyObject *name_is_neg, *name_new_empty, *name_storage_offset;
+static const dlpack_api *dlpack;
+
+static struct {
+    long key;
+    PyObject *dtype;
+    npar_dtype code;
+} known_types[MAX_KNOWN_TYPES];
+static int known_type_count;
+
+static bool recall_type(npar_tensor *tensor, long key) {
+    for (int i = 0; i < known_type_count; i++) {
+        if (known_types[i].key != key) continue;
+        tensor->dtype = known_types[i].dtype;
+        tensor->view.dtype = known_types[i].code;
+        return true;
+    }
+    return false;
+}
+
+static void remember_type(npar_tensor *tensor, long key) {
+    if (key < 0 || known_type_count == MAX_KNOWN_TYPES || recall_type(tensor, key)) return;
+    known_types[known_type_count].key = key;
+    known_types[known_type_count].dtype = Py_NewRef(tensor->dtype);
+    known_types[known_type_count++].code = tensor->view.dtype;
+}
+
+/* Each of the two quick readers says whether it succeeded, and sets `key` if it could have, had it known the
+ * element type. Neither leaves an exception. */
+static bool read_array(npar_tensor *tensor, long *key) {
+    PyArrayObject *array = (PyArrayObject *)tensor->object;
+    if (!PyArray_ISNOTSWAPPED(array) || PyArray_NDIM(array) > NPAR_MAX_RANK) return false;
+    *key = PyArray_TYPE(array);
+    if (!recall_type(tensor, *key)) return false;
+    tensor->writable = PyArray_ISWRITEABLE(array);
+    tensor->view.data = PyArray_BYTES(array);
+    tensor->view.rank = PyArray_NDIM(array);
+    for (int axis = 0; axis < tensor->view.rank; axis++) {
+        tensor->view.shape[axis] = PyArray_DIM(array, axis);
+        tensor->view.strides[axis] = PyArray_STRIDE(array, axis);
+    }
+    return true;
+}
+
+/* What a method returns as an integer, or -1. */
+static long long ask(PyObject *object, PyObject *method) {
+    PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
+    long long value = answer ? PyLong_AsLongLong(answer) : -1;
+    Py_XDECREF(answer);
+    if (value == -1) PyErr_Clear();
+    return value;
+}
+
+/* A tensor whose storage was freed, as FSDP does, reports its offset from address zero. Only a low address
+ * can be such a one. */
+static bool has_memory(const npar_tensor *tensor) {
+    uint64_t address = (uintptr_t)tensor->view.data;
+    if (address >> 40) return true;
+    long long offset = ask(tensor->object, name_storage_offset);
+    return offset >= 0 && address != (uint64_t)offset * (uint64_t)npar_dtype_size(tensor->view.dtype);
+}
+
+static bool read_torch(npar_tensor *tensor, long *key) {
+    dlpack_tensor found;
+    if (dlpack->describe(tensor->object, &found) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    /* DLPack has no word for torch's lazy conjugation and negation. */
+    if (found.device_type != DLPACK_CPU || found.type_code == DLPACK_COMPLEX || found.type_lanes != 1 ||
+        found.rank > NPAR_MAX_RANK || (found.rank > 0 && !found.strides))
+        return false;
+    *key = DLPACK_KEYS | found.type_code << 8 | found.type_bits;
+    if (!recall_type(tensor, *key)) return false;
+    tensor->writable = true;
+    tensor->view.data = (char *)((uintptr_t)found.data + found.byte_offset);
+    tensor->view.rank = found.rank;
+    for (int axis = 0; axis < found.rank; axis++) {
+        tensor->view.shape[axis] = found.shape[axis];
+        if (__builtin_mul_overflow(found.strides[axis], npar_dtype_size(tensor->view.dtype),
+                                   &tensor->view.strides[axis]))
+            return false;
+    }
+    return ask(tensor->object, name_is_neg) == 0 && has_memory(tensor);
+}
+
+static int read_description(npar_tensor *tensor, PyObject *description) {
+    unsigned long long address = 0;
+    PyObject *shape = NULL, *strides = NULL;
+    int writable = 0;
+    if (!PyArg_ParseTuple(description, "KO!O!O!p", &address, &PyTuple_Type, &tensor->dtype, &PyTuple_Type,
+                          &shape, &PyTuple_Type, &strides, &writable))
+        return -1;
+    PyObject *code = PyTuple_GetItem(tensor->dtype, DTYPE_CODE_FIELD);
+    long number = code ? PyLong_AsLong(code) : -1;
+    if (number == -1) return -1;
+    Py_ssize_t rank = PyTuple_Size(shape);
+    if (rank > NPAR_MAX_RANK) {
+        PyErr_Format(PyExc_ValueError, "a tensor has %zd axes; the most is %d", rank, NPAR_MAX_RANK);
+        return -1;
+    }
+    tensor->writable = writable;
+    tensor->view.data = (char *)(uintptr_t)address;
+    tensor->view.dtype = (npar_dtype)number;
+    tensor->view.rank = (int)rank;
+    if (npar_read_integers(tensor->view.shape, rank, shape, "shape") < 0) return -1;
+    return npar_read_integers(tensor->view.strides, rank, strides, "strides");
+}
+
+static bool is_plain_torch(PyObject *object) {
+    for (Py_ssize_t i = 0; dlpack && i < PyTuple_Size(torch_types); i++)
+        if (PyTuple_GetItem(torch_types, i) == (PyObject *)Py_TYPE(object)) return true;
+    return false;
+}
+
+int npar_read_tensor(npar_tensor *tensor, PyObject *object) {
+    if (!describe) {
+        PyErr_SetString(PyExc_RuntimeError, "import neuronpar.ops before calling the array kernels");
+        return -1;
+    }
+    if (PyArray_ImportNumPyAPI() < 0) return -1;
+    long key = -1;
+    tensor->object = object;
+    bool plain_torch = is_plain_torch(object);
+    tensor->is_torch = plain_torch || !PyArray_Check(object);
+    if (!(plain_torch ? read_torch(tensor, &key) : PyArray_CheckExact(object) && read_array(tensor, &key))) {
+        PyObject *description = PyObject_CallFunctionObjArgs(describe, object, NULL);
+        int status = description ? read_description(tensor, description) : -1;
+        Py_XDECREF(description);
+        if (status < 0) return -1;
+        remember_type(tensor, key);
+    }
+    if (npar_view_is_countable(&tensor->view)) return 0;
+    PyErr_SetString(PyExc_ValueError, "a tensor's shape and strides span more than 2**59 bytes");
+    return -1;
+}
+
+static PyObject *new_array(const npar_tensor *model, const int64_t *shape) {
+    npy_intp dimensions[NPAR_MAX_RANK];
+    for (int axis = 0; axis < model->view.rank; axis++) dimensions[axis] = shape[axis];
+    PyArray_Descr *type = PyArray_DESCR((PyArrayObject *)model->object);
+    Py_INCREF((PyObject *)type); /* stolen by the call */
+    return PyArray_NewFromDescr(&PyArray_Type, type, model->view.rank, dimensions, NULL, NULL, 0, NULL);
+}
+
+static PyObject *new_torch(const npar_tensor *model, const int64_t *shape) {
+    PyObject *method = PyObject_GetAttr(model->object, name_new_empty);
+    PyObject *sizes = method ? npar_tuple_of(shape, model->view.rank) : NULL;
+    /* torch parses separate sizes faster than a tuple of them. */
+    PyObject *result = sizes ? PyObject_Call(method, sizes, NULL) : NULL;
+    Py_XDECREF(sizes);
+    Py_XDECREF(method);
+    return result;
+}
+
+PyObject *npar_new_tensor(npar_tensor *tensor, const npar_tensor *model, const int64_t *shape) {
+    PyObject *result = model->is_torch ? new_torch(model, shape) : new_array(model, shape);
+    if (!result || npar_read_tensor(tensor, result) < 0 ||
+        npar_check_destination(tensor, shape, model->view.rank) < 0 ||
+        npar_check_transfer(tensor, model) < 0) {
+        Py_XDECREF(result);
+        return NULL;
+    }
+    npar_view_advise_huge_pages(&tensor->view);
+    return result;
+}
+
+int npar_mark_written(const npar_tensor *tensor) {
+    if (!tensor->is_torch || !torch_mark_written) return 0;
+    PyObject *result = PyObject_CallFunction(torch_mark_written, "((O))", tensor->object);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+PyObject *npar_tuple_of(const int64_t *values, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) {
+        PyObject *item = PyLong_FromLongLong(values[i]);
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0) Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+int npar_read_integers(int64_t *values, Py_ssize_t count, PyObject *sequence, const char *name) {
+    if (!PySequence_Check(sequence)) {
+        PyErr_Format(PyExc_TypeError, "%s must be a sequence of integers, not %R", name, sequence);
+        return -1;
+    }
+    Py_ssize_t length = PySequence_Size(sequence);
+    if (length >= 0 && length != count)
+        PyErr_Format(PyExc_ValueError, "%s %R has %zd entries, but %zd are needed", name, sequence, length,
+                     count);
+    if (length != count) return -1;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *item = PySequence_GetItem(sequence, i);
+        values[i] = item ? PyNumber_AsSsize_t(item, PyExc_ValueError) : -1;
+        Py_XDECREF(item);
+        if (values[i] == -1 && PyErr_Occurred()) return -1;
+    }
+    return 0;
+}
+
+static void replace(PyObject **slot, PyObject *value) {
+    PyObject *old = *slot;
+    *slot = Py_NewRef(value);
+    Py_XDECREF(old);
+}
+
+static PyObject *bind_describe(PyObject *Py_UNUSED(module), PyObject *function) {
+    replace(&describe, function);
+    Py_RETURN_NONE;
+}
+
+static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *types = NULL, *capsule = NULL, *mark_written = NULL;
+    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &types, &capsule, &mark_written)) return NULL;
+    replace(&torch_types, types);
+    replace(&torch_mark_written, mark_written);
+    const dlpack_api *api = PyCapsule_IsValid(capsule, DLPACK_CAPSULE_NAME)
+                                ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE_NAME)
+                                : NULL;
+    dlpack = api && api->major == DLPACK_MAJOR && api->describe ? api : NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *object) {
+    npar_tensor tensor;
+    if (npar_read_tensor(&tensor, object) < 0) return NULL;
+    npar_view_advise_huge_pages(&tensor.view);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"bind_describe", bind_describe, METH_O,
+     "bind_describe($module, describe, /)\n--\n\nNames the function that describes or refuses any object."},
+    {"bind_torch", bind_torch, METH_VARARGS,
+     "bind_torch($module, plain_types, dlpack_api, mark_written, /)\n--\n\nOpens the quick path to torch."},
+    {"advise_huge_pages", advise_huge_pages, METH_O,
+     "advise_huge_pages($module, x, /)\n--\n\nAsks for huge pages under a new, contiguous tensor."},
+    {NULL, NULL, 0, NULL},
+};
+
+int npar_add_tensors(PyObject *module) {
+    if (!name_is_neg && !(name_is_neg = PyUnicode_InternFromString("is_neg"))) return -1;
+    if (!name_new_empty && !(name_new_empty = PyUnicode_InternFromString("new_empty"))) return -1;
+    if (!name_storage_offset && !(name_storage_offset = PyUnicode_InternFromString("storage_offset")))
+        return -1;
+    return PyModule_AddFunctions(module, methods);
+}
