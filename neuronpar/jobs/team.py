@@ -1,0 +1,166 @@
+"""The processes that share a job. torch is imported only where there is a process group."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from neuronpar.errors import SyncError
+
+T = TypeVar("T")
+TIMEOUT = 1800.0  # seconds that a rank waits for one that is alive but silent
+
+
+class Team:
+    """One process on its own, and the interface of a team of several.
+
+    Every rank must make the same calls in the same order.
+    """
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's small object, in rank order, on every rank."""
+        return [value]
+
+    def broadcast(self, value: T, root: int = 0) -> T:
+        return self.gather(value if self.rank == root else None)[root]  # type: ignore[return-value]
+
+    def collect(self, step: Callable[[], T]) -> list[T]:
+        """Runs `step` on every rank and gathers the results.
+
+        If it fails anywhere, the ranks where it did raise their own errors, and the others a SyncError
+        that quotes the first of those.
+        """
+        try:
+            result = step()
+        except Exception as error:
+            try:
+                self.gather((None, f"{type(error).__name__}: {error}"))
+            except SyncError:
+                raise error from None
+            raise
+        outcomes: list[tuple[T, str | None]] = self.gather((result, None))
+        if failed := [rank for rank, (_, message) in enumerate(outcomes) if message]:
+            others = f" (and {len(failed) - 1} more)" if failed[1:] else ""
+            raise SyncError(f"rank {failed[0]} of {self.size}{others} failed with {outcomes[failed[0]][1]}")
+        return [value for value, _ in outcomes]
+
+    def run(self, step: Callable[[], T]) -> T:
+        """`collect`, except that each rank keeps its own result, which may be anything."""
+        results = []
+        self.collect(lambda: results.append(step()))
+        return results[0]
+
+    def lead(self, step: Callable[[], T]) -> T:
+        """`collect`, except that only rank 0 runs `step`, and every rank gets that result."""
+        return self.collect(lambda: None if self.rank else step())[0]  # type: ignore[return-value]
+
+    def close(self) -> None:
+        """Leaves the team. Ranks that are still waiting for this one raise at once."""
+
+    def __enter__(self) -> Team:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Connected(Team):
+    """The ranks of a torch.distributed group of any back end, joined by gloo connections of their own.
+
+    Nothing travels on the group itself, so a team works from any thread, and its failure leaves the group
+    usable. A rank that dies is noticed at once, and one that hangs after `timeout` seconds.
+    """
+
+    def __init__(self, group: Any = None, timeout: float = TIMEOUT) -> None:
+        import torch.distributed as dist
+
+        if timeout <= 0:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(
+                "this process is in no such group; call torch.distributed.init_process_group first, and "
+                "pass a group only on its own ranks"
+            )
+        self.rank, self.size = group.rank(), group.size()
+        self._timeout = timedelta(seconds=timeout)
+        self._gloo: Any = None
+        store = dist.distributed_c10d._get_process_group_store(group)
+        with self._contact("the other ranks"):
+            number = store.add(f"neuronpar/teams/{self.rank}", 1)
+            own = dist.PrefixStore(f"neuronpar/team{number}", store)
+            # Connecting would wait for as long as the store does, which is the group's timeout.
+            own.set(f"joined/{self.rank}", "")
+            own.wait([f"joined/{rank}" for rank in range(self.size)], self._timeout)
+            self._gloo = dist.ProcessGroupGloo(own, self.rank, self.size, self._timeout)
+
+    def gather(self, value: T) -> list[T]:
+        import torch
+
+        data = bytearray(pickle.dumps(value))
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
+        padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)
+        return [pickle.loads(part.numpy().data) for part in self._all_gather(padded)]
+
+    def send(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
+        """Starts sending a contiguous NumPy array, and returns the function that waits for the end."""
+        return self._start("send", array, peer, tag)
+
+    def receive(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
+        """The other end of `send`. The message may be shorter than `array`."""
+        return self._start("recv", array, peer, tag)
+
+    def close(self) -> None:
+        self._gloo = None
+
+    def _start(self, operation: str, array: Any, peer: int, tag: int) -> Callable[[], None]:
+        import torch
+
+        with self._contact(f"rank {peer}"):
+            work = getattr(self._connections(), operation)([torch.from_numpy(array)], peer, tag)
+
+        def wait() -> None:
+            with self._contact(f"rank {peer}"):
+                work.wait(self._timeout)
+
+        return wait
+
+    def _all_gather(self, tensor: Any) -> list[Any]:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(self.size)]
+        with self._contact("another rank"):
+            self._connections().allgather([parts], [tensor]).wait()
+        return parts
+
+    def _connections(self) -> Any:
+        if self._gloo is None:
+            raise SyncError(f"rank {self.rank} has closed its connections to the other ranks")
+        return self._gloo
+
+    @contextmanager
+    def _contact(self, whom: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.close()
+            raise SyncError(
+                f"rank {self.rank} of {self.size} lost contact with {whom}: a process died, failed, or "
+                f"did not take part within {self._timeout.total_seconds():g} s"
+            ) from error
+
+
+def in_process_group() -> bool:
+    """Whether torch.distributed has a default group. Never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and dist.is_available() and dist.is_initialized()
+
+
+def join(group: Any = None, timeout: float = TIMEOUT) -> Team:
+    """The team of `group`, else of the default group, else of this process alone. All its ranks call this."""
+    return Connected(group, timeout) if group is not None or in_process_group() else Team()

@@ -1,0 +1,72 @@
+import os
+import time
+
+import pytest
+
+from neuronpar import SyncError
+from neuronpar.jobs import team
+from neuronpar.testing import run_on_ranks
+
+
+def test_a_process_alone_is_a_team():
+    with team.join() as alone:
+        assert (alone.rank, alone.size, alone.gather("a"), alone.broadcast("b")) == (0, 1, ["a"], "b")
+        assert (alone.run(lambda: 1), alone.lead(lambda: 2), alone.collect(lambda: 3)) == (1, 2, [3])
+        with pytest.raises(ZeroDivisionError):
+            alone.run(lambda: 1 / 0)
+
+
+def _together():
+    import torch.distributed as dist
+
+    with team.join(timeout=20) as all_:
+        rank = all_.rank
+        assert all_.gather("x" * rank * 100) == ["", "x" * 100, "x" * 200]
+        assert all_.broadcast(rank + 10, root=2) == 12
+        assert all_.lead(lambda: rank + 5) == 5
+        kind, text = (ZeroDivisionError, "by zero") if rank == 1 else (SyncError, "rank 1 of 3 .*by zero")
+        with pytest.raises(kind, match=text):
+            all_.run(lambda: 1 / (rank - 1))
+        assert all_.run(lambda: rank) == rank
+
+    pair = dist.new_group([0, 2])
+    if rank == 1:
+        with pytest.raises(ValueError, match="no such group"):
+            team.join(pair)
+    else:
+        with team.join(pair) as two:
+            assert two.gather(rank) == [0, 2]
+
+    dist.barrier()
+    with team.join(timeout=1) as impatient, pytest.raises(SyncError, match="within 1 s"):
+        impatient.run(lambda: time.sleep(1.5 if rank == 2 else 0))
+    dist.barrier()  # the group itself is unharmed
+
+    patient = team.join(timeout=100)
+    patient.gather(None)
+    if rank == 0:
+        patient.close()
+    else:
+        with pytest.raises(SyncError, match="lost contact"):
+            patient.gather(None)
+    dist.barrier()
+
+
+def _on_another_back_end():
+    import torch.distributed as dist
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+    with team.join(dist.new_group(backend="fake")) as both:  # whose own collectives move nothing
+        return both.gather(os.environ["RANK"])
+
+
+@pytest.mark.torch
+def test_ranks_share_results_and_failures():
+    pytest.importorskip("torch")
+    run_on_ranks(_together, 3, timeout=60)
+
+
+@pytest.mark.torch
+def test_the_group_need_not_be_gloo():
+    pytest.importorskip("torch")
+    assert run_on_ranks(_on_another_back_end, 2) == [["0", "1"]] * 2
