@@ -14,6 +14,7 @@ _EXPORTS = {
     "jobs.verify": ("verify",),
     "jobs.inspect": ("inspect",),
     "jobs.checkpoint": ("open_checkpoint",),
+    "jobs.live": ("load_shard", "load_into", "save_shard", "Sync", "verify_shards"),
     "models": ("Family", "Row", "Role", "register_family"),
     "compat.consolidate": (
         "consolidate_model_parallel_checkpoints", "consolidate_model_parallel_checkpoints_to_unified_checkpoint",

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from neuronpar.errors import OutputError, listing
 from neuronpar.formats import jsonfile, storage
@@ -13,11 +14,12 @@ from neuronpar.jobs import writing
 from neuronpar.jobs.blueprint import Blueprint, draw
 from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.destination import Destination
-from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.finding import PathLike, find
 from neuronpar.jobs.inspect import Inspection, summary
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.weights import Weights, digest, make_limits, open_weights
-from neuronpar.layouts import LAYOUTS, Layout, as_layout
+from neuronpar.layouts import LAYOUTS, HuggingFace, Layout, as_layout
+from neuronpar.models import Model
 from neuronpar.models.config import CONFIG, ConfigLike
 from neuronpar.plan import Limits
 
@@ -36,12 +38,13 @@ class Conversion(Report):
 
 def convert(
     src: PathLike,
-    dst: PathLike | None,
+    dst: PathLike,
     to: Layout | str = "hf",
     dtype: object = None,
     config: ConfigLike | None = None,
     *,
     overwrite: bool = False,
+    beside: bool = False,
     resume: bool = False,
     dry_run: bool = False,
     fsync: bool = True,
@@ -54,27 +57,21 @@ def convert(
 ) -> Conversion:
     """Writes the checkpoint at `src`, whose layout is detected, to the folder `dst` in the layout `to`.
 
-    A `dst` of None adds the new weights to the source's own folder, which must be in another layout.
+    `beside` adds the weights to a folder that has other content, and keeps its config and side files.
     `progress` is called with the bytes done and the bytes in all. The other options are the command's.
     """
     started = time.perf_counter()
     layout = as_layout(to)
     limits = make_limits(threads, max_memory, progress)
-    weights = open_weights(
-        src,
-        config,
-        drop=drop,
-        extras_from=extras_from,
-        kv_order=source_kv_order,
-        layouts=[other for other in LAYOUTS if dst is not None or not isinstance(layout, other)],
-    )
+    weights = open_weights(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
     report = convert_weights(
         weights,
-        None if dst is None else os.fspath(dst),
+        os.fspath(dst),
         layout,
         dtype,
         limits=limits,
         overwrite=overwrite,
+        beside=beside,
         resume=resume,
         dry_run=dry_run,
         fsync=fsync,
@@ -85,12 +82,13 @@ def convert(
 
 def convert_weights(
     weights: Weights,
-    dst: str | None,
+    dst: str,
     layout: Layout,
     dtype: object,
     *,
     limits: Limits | None = None,
     overwrite: bool = False,
+    beside: bool = False,
     resume: bool = False,
     dry_run: bool = False,
     fsync: bool = True,
@@ -102,19 +100,18 @@ def convert_weights(
         weights = weights.settle_tie(limits._replace(progress=None))
     casting = Casting(weights, dtype)
     blueprint = draw(casting, layout)
-    if dst is None:
-        blueprint = _without_what_is_there(blueprint, weights.root)
+    if beside:
+        blueprint = _without_what_is_there(blueprint, casting, dst)
     destination = Destination(
-        weights.root if dst is None else dst,
+        dst,
         [*blueprint.copies, *blueprint.files],
         blueprint.markers,
         overwrite=overwrite,
         flush=fsync,
-        beside=layout.owned if dst is None else None,
+        beside=layout.owned if beside else None,
     )
-    destination.check(
-        [*weights.files, *blueprint.copies.values(), *[storage.join(weights.root, CONFIG)] * bool(dst)]
-    )
+    sources = [*weights.files, *blueprint.copies.values()]
+    destination.check([*sources, storage.join(weights.root, CONFIG)])
 
     nbytes = blueprint.nbytes()
     warnings = [*weights.warnings, *blueprint.warnings]
@@ -153,15 +150,24 @@ def convert_weights(
     )
 
 
-def _without_what_is_there(blueprint: Blueprint, root: str) -> Blueprint:
-    """The blueprint for writing next to the source, whose config and side files must stay as they are."""
+def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> Conversion:
+    """`convert` from the shards in `src`, even if it has Hugging Face weights too; by default next to them."""
+    _, place, notes = find(src, [layout for layout in LAYOUTS if layout is not HuggingFace])
+    if dst is None or os.path.realpath(dst) == os.path.realpath(place.root):
+        dst, options["beside"] = place.root, True
+    report = convert(place.weights, dst, **options)
+    return replace(report, notes=[*notes, *report.notes])
+
+
+def _without_what_is_there(blueprint: Blueprint, casting: Casting, root: str) -> Blueprint:
     present = set(storage.listdir(root))
     copies = {name: path for name, path in blueprint.copies.items() if name.partition("/")[0] not in present}
     if CONFIG not in present:
         return replace(blueprint, copies=copies)
-    if jsonfile.dumps(jsonfile.read(storage.join(root, CONFIG))) != blueprint.files[CONFIG].data:
+    there = Model.from_config(root)
+    if casting.dtype or there.params != casting.weights.model.params:
         raise OutputError(
-            f"these weights need another config.json than the one in {root}; give an output folder"
+            f"these weights need another config.json than the one in {root}; write them elsewhere"
         )
     files = {name: frame for name, frame in blueprint.files.items() if name != CONFIG}
     return replace(

@@ -159,17 +159,20 @@ class Destination:
 
     def _replaced(self) -> list[str]:
         """What the new content displaces: the same names, and the parts of any earlier checkpoint."""
-        owned = self._beside
-        if owned is None:
-            owned = [
-                *(p for layout in LAYOUTS for p in layout.owned),
-                manifest.MANIFEST,
-                manifest.EXTRAS,
-                *side_files.LOADED,
-            ]
-        names = [n for n in storage.listdir(self.root) if n in self._entries or side_files.matches(n, owned)]
+        names = [name for name in storage.listdir(self.root) if name in self._entries or self._is_stale(name)]
         # The old markers go first, as the new ones come last.
         return sorted(names, key=lambda name: -self._entries.index(name) if name in self._entries else 1)
+
+    def _is_stale(self, name: str) -> bool:
+        if self._beside is not None:
+            return side_files.matches(name, self._beside)
+        if side_files.matches(name, side_files.LOADED):
+            # Two tokenizers' files must not mix, but one that nothing replaces is the user's to keep.
+            return any("tokenizer" in entry for entry in self._entries)
+        path = storage.join(self.root, name)
+        owners = (layout for layout in LAYOUTS if side_files.matches(name, layout.owned))
+        owned = any(not storage.is_dir(path) or layout.locate(path) for layout in owners)
+        return owned or name in (manifest.MANIFEST, manifest.EXTRAS)
 
     def _spare(self, sources: Iterable[str], doomed: Collection[str]) -> None:
         if not doomed:

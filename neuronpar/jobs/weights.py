@@ -13,7 +13,7 @@ from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.formats import jsonfile, storage
 from neuronpar.jobs import extras, manifest
 from neuronpar.jobs.finding import PathLike, find
-from neuronpar.layouts import LAYOUTS, Layout, scales
+from neuronpar.layouts import Layout, scales
 from neuronpar.layouts.base import Hints, require_choice, require_count
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model, Role
@@ -168,11 +168,10 @@ def open_weights(
     drop: Collection[str] = (),
     extras_from: PathLike | None = None,
     kv_order: str | None = None,
-    layouts: Sequence[type[Layout]] = LAYOUTS,
 ) -> Weights:
     """`config` replaces the checkpoint's own; `fallback_config` is used only if it has none."""
     require_choice("the source's kv_order", kv_order, (None, "tiled", "blocked", "mispaired"))
-    layout, place, notes = find(source, layouts)
+    layout, place, notes = find(source)
     own = storage.join(place.root, CONFIG)
     values, side_folders = None, [place.root]
     if config is None and storage.exists(own):
@@ -197,14 +196,12 @@ def open_weights(
             f"{len(original.extras)} tensors outside the language model are taken from {original.root}"
         )
     carried, dropped = extras.sort(unclaimed, model, spelling, [drop] if isinstance(drop, str) else drop)
-    had_none = layout.holds_extras and not any(extras.is_prediction_layer(name, model) for name in dropped)
-    if model.settings[extras.PREDICTION_LAYERS] and not had_none:
-        if not any(extras.is_prediction_layer(held.name, model) for held in carried):
-            model = Model(amended(model.config, **{extras.PREDICTION_LAYERS: 0}), model.causal)
-            notes.append(
-                f"there are no multi-token prediction layers, so {extras.PREDICTION_LAYERS} is set to 0; "
-                "--extras-from ORIGINAL restores them"
-            )
+    if _lost_prediction_layers(model, layout, carried, dropped):
+        model = Model(amended(model.config, **{extras.PREDICTION_LAYERS: 0}), model.causal)
+        notes.append(
+            f"there are no multi-token prediction layers, so {extras.PREDICTION_LAYERS} is set to 0; "
+            "--extras-from ORIGINAL restores them"
+        )
     return Weights(
         root=place.root,
         model=model,
@@ -222,3 +219,14 @@ def open_weights(
         notes=notes,
         warnings=opened.warnings,
     )
+
+
+def _lost_prediction_layers(
+    model: Model, layout: type[Layout], carried: Sequence[Held], dropped: Collection[str]
+) -> bool:
+    """Whether the config promises layers that were dropped, or that a trainer never had."""
+    if not model.settings[extras.PREDICTION_LAYERS] or any(
+        extras.is_prediction_layer(held.name, model) for held in carried
+    ):
+        return False
+    return not layout.holds_extras or any(extras.is_prediction_layer(name, model) for name in dropped)

@@ -1,5 +1,6 @@
 """What a parameter does in a decoder. Its role fixes its shape, its place and how trainers cut it."""
 
+# ruff: noqa: PIE796
 from __future__ import annotations
 
 from enum import Enum

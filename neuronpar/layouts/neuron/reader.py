@@ -221,7 +221,8 @@ def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tup
     if len(fitting) != 1:
         raise CheckpointError(
             f"{shards.folder} does not record the order of its copied KV heads, and the copies agree in "
-            f"{'both orders' if fitting else 'neither order'}. Give it with --source-kv-order tiled (trn1) or blocked (trn2)"
+            f"{'both orders' if fitting else 'neither order'}. Give it with --source-kv-order: "
+            "tiled (trn1) or blocked (trn2)"
         )
     warning = (
         "the KV heads are in the tiled order, as on trn1. If NxD's converter wrote these shards with "

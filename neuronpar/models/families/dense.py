@@ -71,7 +71,9 @@ _GEMMA = sizes(
 GEMMA2 = Family(
     "gemma2", "Gemma2ForCausalLM",
     rows=(*ENDS, *attention(), *mlp(), *_GEMMA_NORMS),
-    defaults=_GEMMA | {"max_position_embeddings": 8192, "final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
+    defaults=_GEMMA | {
+        "max_position_embeddings": 8192, "final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0,
+    },
     keys={"hidden_act": "hidden_activation"},
     traits=frozenset({"unit_offset_norm", "scaled_embedding"}),
 )  # fmt: skip

@@ -1,0 +1,5 @@
+import sys
+
+from neuronpar.cli import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""The `neuronpar` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from neuronpar.cli import parser
+from neuronpar.errors import NeuronparError, printable
+
+REFUSED = 2
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    options = vars(parser.build().parse_args(arguments))
+    try:
+        from neuronpar.cli import commands
+
+        status = commands.run(options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("neuronpar: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as after `| head`; the exit's own flush must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return REFUSED
+    except Exception as error:
+        return _report(error, as_json=options.get("json", False))
+    return status
+
+
+def _report(error: Exception, as_json: bool) -> int:
+    if not isinstance(error, (NeuronparError, ValueError, OSError, MemoryError, ImportError)):
+        import traceback
+
+        # A bug of ours. It must not exit with 1, which means that verify found a difference.
+        traceback.print_exception(error)
+    message = printable(str(error)) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
+    print(f"neuronpar: error: {message}", file=sys.stderr)
+    if as_json:
+        import json
+
+        print(json.dumps({"error": message}))
+    return REFUSED

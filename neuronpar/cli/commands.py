@@ -1,0 +1,68 @@
+"""From parsed options to a job, and from its report to the terminal."""
+
+from __future__ import annotations
+
+import json
+import sys
+import warnings
+from dataclasses import fields
+from typing import Any
+
+from neuronpar.cli import printing
+from neuronpar.cli.progress import progress_bar
+from neuronpar.errors import CheckpointWarning, LayoutError, printable
+from neuronpar.jobs.reports import Report
+from neuronpar.layouts import LAYOUTS, Layout
+
+
+def run(given: dict[str, Any]) -> int:
+    options = dict(given)
+    command = options.pop("command")
+    as_json, quiet, tensors = (options.pop(name, False) for name in ("json", "quiet", "tensors"))
+    status = 0
+    report: Report
+    with warnings.catch_warnings(), progress_bar(shown=not quiet) as progress:
+        warnings.simplefilter("ignore", CheckpointWarning)  # the report has them
+        if command == "inspect":
+            from neuronpar.jobs.inspect import inspect
+
+            report = inspect(**options)
+            text = printing.inspection(report, tensors)
+        elif command == "verify":
+            from neuronpar.jobs.verify import verify
+
+            report = verify(**options, progress=progress)
+            text, status = printing.verification(report), 0 if report else 1
+        else:
+            from neuronpar.jobs import convert
+
+            options["to"] = _take_layout(options)
+            report = getattr(convert, command)(**options, progress=progress)
+            text = printing.conversion(report)
+    for line in printing.remarks(report, quiet or as_json):
+        print(printable(line), file=sys.stderr)
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+    elif status or not quiet:
+        encoding = sys.stdout.encoding or "utf-8"  # a path may be in a script that the terminal lacks
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    return status
+
+
+def _take_layout(options: dict[str, Any]) -> Layout:
+    """Removes the layouts' options, and builds the one named by `to` from them."""
+    takers: dict[str, list[str]] = {}
+    for layout in LAYOUTS:
+        for option in fields(layout):
+            takers.setdefault(option.name, []).append(layout.name)
+    to = options["to"]
+    if "kv_order" in options and to not in takers["kv_order"]:  # it can only be the source's
+        options.setdefault("source_kv_order", options.pop("kv_order"))
+    given = {name: options.pop(name) for name in takers if name in options}
+    for name, value in given.items():
+        if to not in takers[name]:
+            flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+            raise LayoutError(
+                f"{flag} does not apply to --to {to}; it goes with --to {' or '.join(takers[name])}"
+            )
+    return next(layout for layout in LAYOUTS if layout.name == to)(**given)

@@ -1,0 +1,191 @@
+"""The command line's grammar and help. It imports none of the jobs, so that --help is instant."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from neuronpar import __version__
+
+_SOURCE = "a folder, a weight file, a run folder with checkpoint-N in it, an s3:// URL or a Hub id"
+
+
+def build() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="neuronpar",
+        description="Move model weights between Hugging Face, AWS Neuron and Megatron-Core layouts.",
+        epilog="example:\n  neuronpar convert my-model shards --to neuron --tp 8\n\n"
+        "exit status: 0 done or equal, 1 verify found a difference, 2 refused or failed, 130 interrupted",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"neuronpar {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary[0].upper() + summary[1:] + ".",
+            epilog="examples:\n" + "\n".join(f"  neuronpar {name} {example}" for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # Options that were not given stay absent, so that each default is written once, in the job.
+            argument_default=argparse.SUPPRESS,
+        )
+
+    convert = command(
+        "convert",
+        "write a checkpoint in another layout",
+        "my-model shards --to neuron --tp 8 --pp 2",
+        "my-model mcore --to megatron --tp 2 --ep 8",
+        "shards my-model --dtype bf16",
+    )
+    convert.usage = "%(prog)s SRC DST [--to {hf,neuron,megatron}] [options]"
+    convert.add_argument("src", metavar="SRC", help=f"{_SOURCE}; its layout is detected")
+    convert.add_argument("dst", metavar="DST", help="the folder or URL to write")
+    convert.add_argument(
+        "--to", choices=("hf", "neuron", "megatron"), default="hf", help="the layout (default: hf)"
+    )
+    _writing(convert)
+    _layouts(convert)
+
+    consolidate = command(
+        "consolidate",
+        "merge shards into Hugging Face files, as `optimum-cli neuron consolidate` does",
+        "run/checkpoint-500 my-model",
+    )
+    consolidate.usage = "%(prog)s DIR [OUT] [-f {safetensors,pytorch}] [options]"
+    consolidate.add_argument("src", metavar="DIR", help="the checkpoint's folder, or its shards/ folder")
+    consolidate.add_argument(
+        "dst", metavar="OUT", nargs="?", default=None, help="default: next to the shards"
+    )
+    consolidate.add_argument(
+        "-f", "--format", choices=("safetensors", "pytorch"), help="default: safetensors"
+    )
+    consolidate.set_defaults(to="hf")
+    _hugging_face(consolidate)
+    _writing(consolidate)
+
+    inspect = command(
+        "inspect",
+        "show a checkpoint's layout and sizes, and the layouts that would fit it",
+        "shards",
+        "my-model --fingerprint",
+    )
+    inspect.add_argument("path", metavar="PATH", help=_SOURCE)
+    _flag(inspect, "--tensors", "list every tensor")
+    _flag(inspect, "--fingerprint", "read the weights and print a hash per tensor and for the model")
+    _reading(inspect)
+
+    verify = command("verify", "compare two checkpoints byte for byte, in any layouts", "my-model shards")
+    verify.add_argument("a", metavar="A", help=_SOURCE)
+    verify.add_argument("b", metavar="B", help="likewise")
+    _reading(verify)
+    _running(verify)
+    return parser
+
+
+def _flag(parser: Any, name: str, help: str) -> None:
+    parser.add_argument(name, action="store_true", help=help)
+
+
+def _count(parser: Any, name: str, help: str) -> None:
+    parser.add_argument(name, type=int, metavar="N", help=help)
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="PATH",
+        help="config.json, or a folder or Hub id with one, for a source that has none",
+    )
+    parser.add_argument(
+        "--drop",
+        metavar="PATTERN",
+        action="append",
+        help="leave out matching tensors that are not part of the language model; may be repeated",
+    )
+    parser.add_argument(
+        "--source-kv-order",
+        choices=("tiled", "blocked", "mispaired"),
+        help="how a Neuron source's copied KV heads lie, if it neither records nor shows it",
+    )
+    _count(parser, "--threads", "default: one for each CPU that this process may use")
+    _flag(parser, "--json", "print the report as JSON")
+
+
+def _running(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-memory", metavar="SIZE", help="a bound on the buffers, such as 64MB")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+
+def _writing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=("bf16", "fp16", "fp32"),
+        help="cast the weights, and dequantize FP8 (default: keep every bit)",
+    )
+    _flag(parser, "--dry-run", "read only headers; check everything and show what would be written")
+    _flag(parser, "--overwrite", "replace a checkpoint in the destination once the new one is whole")
+    _flag(parser, "--resume", "keep the files that an interrupted run finished")
+    parser.add_argument("--no-fsync", dest="fsync", action="store_false", help="do not wait for the disk")
+    parser.add_argument(
+        "--extras-from",
+        metavar="ORIGINAL",
+        help="take a vision tower or prediction layers that the source lacks from here",
+    )
+    _reading(parser)
+    _running(parser)
+
+
+def _hugging_face(parser: Any) -> None:
+    parser.add_argument("--max-file-size", metavar="SIZE", help="default: 5GB")
+    parser.add_argument(
+        "--experts",
+        choices=("separate", "fused"),
+        help="a tensor per expert, or per layer (default: as the source)",
+    )
+
+
+def _layouts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        metavar="FORMAT",
+        help="hf: safetensors or pytorch; neuron: optimum or nxd; megatron: torch_dist or torch (default: the first)",
+    )
+    _hugging_face(parser.add_argument_group("with --to hf"))
+
+    both = parser.add_argument_group("with --to neuron or --to megatron (each size is 1 by default)")
+    _count(both, "--tp", "tensor-parallel size")
+    _count(both, "--pp", "pipeline-parallel size")
+    _count(both, "--vpp", "virtual pipeline chunks in each stage")
+    _count(both, "--ep", "expert-parallel size")
+
+    neuron = parser.add_argument_group("with --to neuron")
+    _flag(neuron, "--fuse-qkv", "store Q, K and V as one tensor where optimum-neuron would")
+    _count(neuron, "--kv-size-multiplier", "copies of each KV head (default: as few as --tp needs)")
+    neuron.add_argument(
+        "--kv-order",
+        choices=("tiled", "blocked"),
+        help="of those copies (default: tiled; NxD on trn2 wants blocked)",
+    )
+    neuron.add_argument(
+        "--no-xser", dest="xser", action="store_false", help="one file per rank, not one per tensor"
+    )
+    _flag(neuron, "--qkv-linear", "use NxD's grouped-query layer even if no KV head is copied")
+    neuron.add_argument(
+        "--names", choices=("hf", "megatron"), help="megatron: NxD's Megatron-style names, with --format nxd"
+    )
+
+    megatron = parser.add_argument_group("with --to megatron")
+    _count(megatron, "--etp", "tensor-parallel size of the experts (default: --tp)")
+    _count(megatron, "--first-stage-layers", "layers in the first pipeline stage")
+    _count(megatron, "--last-stage-layers", "layers in the last pipeline stage")
+    _count(megatron, "--padded-vocab-size", "default: the next multiple of 128 times --tp")
+    megatron.add_argument(
+        "--spec", choices=("te", "local"), help="the layer spec that will load it (default: te)"
+    )
+    megatron.add_argument(
+        "--grouped-gemm",
+        action=argparse.BooleanOptionalAction,
+        help="grouped or sequential experts (default: grouped with te)",
+    )
