@@ -1,6 +1,12 @@
 /* Grouping and numbering on the id map, behind `dedup` and the synchronizers' id tables. */
 #include "python/module.h"
 
+#include <stdbool.h>
+
+/* Only for the layout of an array, so NumPy's table of functions need not be imported. */
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/ndarraytypes.h>
+
 #include "core/idmap.h"
 #include "python/slice.h"
 
@@ -21,14 +27,45 @@ static int set_index(PyObject *list, Py_ssize_t at, int64_t index) {
     return number ? PyList_SetItem(list, at, number) : -1; /* steals `number` */
 }
 
-static PyObject *last_alike(PyObject *Py_UNUSED(module), PyObject *sequence) {
+/* NumPy's array type, or NULL with no exception if NumPy has not been imported. */
+static PyObject *array_type(void) {
+    PyObject *numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"); /* borrowed */
+    return numpy && numpy != Py_None ? PyObject_GetAttrString(numpy, "ndarray") : NULL;
+}
+
+static PyObject *address_of(PyObject *tensor, PyObject *ndarray, PyObject *data_ptr) {
+    if (ndarray && PyType_Check(ndarray) && PyObject_TypeCheck(tensor, (PyTypeObject *)ndarray))
+        return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject *)tensor));
+    PyObject *address = PyObject_CallMethodObjArgs(tensor, data_ptr, NULL);
+    if (address || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return address;
+    PyErr_Clear(); /* torch's answer for a tensor that has no storage */
+    return PyLong_FromLong(0);
+}
+
+static PyObject *addresses(PyObject *Py_UNUSED(module), PyObject *sequence) {
+    PyObject *tensors = PySequence_Tuple(sequence), *ndarray = tensors ? array_type() : NULL;
+    PyObject *data_ptr = PyErr_Occurred() ? NULL : PyUnicode_InternFromString("data_ptr");
+    Py_ssize_t count = data_ptr ? PyTuple_Size(tensors) : 0;
+    PyObject *result = data_ptr ? PyList_New(count) : NULL;
+    for (Py_ssize_t at = 0; result && at < count; at++) {
+        PyObject *address = address_of(PyTuple_GetItem(tensors, at), ndarray, data_ptr);
+        if (!address || PyList_SetItem(result, at, address) < 0) Py_CLEAR(result);
+    }
+    Py_XDECREF(data_ptr);
+    Py_XDECREF(ndarray);
+    Py_XDECREF(tensors);
+    return result;
+}
+
+static PyObject *find_lasts(PyObject *sequence, bool by_identity) {
     npar_idmap map = {0};
     PyObject *keys = PySequence_Tuple(sequence);
     if (!keys) return NULL;
     Py_ssize_t count = PyTuple_Size(keys);
     PyObject *lasts = allocate_map(&map, count) < 0 ? NULL : PyList_New(count);
     for (Py_ssize_t at = count - 1; lasts && at >= 0; at--) {
-        uint64_t key = PyLong_AsUnsignedLongLong(PyTuple_GetItem(keys, at));
+        PyObject *item = PyTuple_GetItem(keys, at); /* borrowed */
+        uint64_t key = by_identity ? (uintptr_t)item : PyLong_AsUnsignedLongLong(item);
         if ((key == UINT64_MAX && PyErr_Occurred()) ||
             set_index(lasts, at, npar_idmap_intern(&map, key, at)) < 0)
             Py_CLEAR(lasts);
@@ -36,6 +73,12 @@ static PyObject *last_alike(PyObject *Py_UNUSED(module), PyObject *sequence) {
     PyMem_Free(map.slots);
     Py_DECREF(keys);
     return lasts;
+}
+
+static PyObject *last_alike(PyObject *Py_UNUSED(module), PyObject *keys) { return find_lasts(keys, false); }
+
+static PyObject *last_identical(PyObject *Py_UNUSED(module), PyObject *objects) {
+    return find_lasts(objects, true);
 }
 
 /* Lists the names that lead a group, in code-point order. */
@@ -94,8 +137,12 @@ static PyObject *number_groups(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
+    {"addresses", addresses, METH_O,
+     "addresses(tensors, /)\n--\n\nWhere each array or torch tensor starts, or 0 if it has no memory."},
     {"last_alike", last_alike, METH_O,
      "last_alike(keys, /)\n--\n\nFor each unsigned 64-bit key, the position of the last key equal to it."},
+    {"last_identical", last_identical, METH_O,
+     "last_identical(objects, /)\n--\n\nFor each object, the last position of that very object."},
     {"number_groups", number_groups, METH_VARARGS,
      "number_groups(names, leaders, /)\n--\n\n"
      "Numbers groups in the order of their names: returns each entry's id and each id's name.\n\n"

@@ -20,6 +20,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+# For `run_on_ranks(..., preload=PRELOAD)`, so that all launches share one import of these.
+PRELOAD = ("tests.support.megatron_te", "transformers.models.llama.modeling_llama")
+
 
 def tokens(vocab):
     return torch.randint(vocab, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -117,10 +120,10 @@ class _Stream:
 def patch_cuda():
     """Imports megatron-core and answers its CUDA calls from the CPU."""
     warnings.filterwarnings("ignore", module="megatron")
-    torch.compile = lambda function=None, **options: function or (lambda function: function)
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer.moe import moe_utils
 
+    torch.compiler.set_stance("force_eager")
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda device=None: None
     torch.cuda.Stream = torch.cuda.current_stream = _Stream

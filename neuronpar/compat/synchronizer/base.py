@@ -53,11 +53,6 @@ class BaseSynchronizer(ABC):
 
     _transformer_impls: tuple[str, ...] = ("transformer_engine",)
 
-    # Subclasses define these. The first two take `mg_model` and `hf_model`, or nothing.
-    set_preprocess_state: Callable[..., None]
-    set_postprocess_state: Callable[..., None]
-    set_layer_state: Callable[..., None]
-
     def __init__(
         self,
         load_dir: str | os.PathLike[str],
@@ -98,8 +93,8 @@ class BaseSynchronizer(ABC):
     def build_hf_mapping(self) -> None:
         """Gives each tensor object of `_hfmodel` its last name, and an id in the order of those names."""
         state = self._hfmodel.state_dict(keep_vars=True)
-        keys, handles = tuple(state), list(state.values())
-        ids, names = _core.number_groups(keys, _core.last_alike(map(id, handles)))
+        keys, handles = tuple(state), tuple(state.values())
+        ids, names = _core.number_groups(keys, _core.last_identical(handles))
         self._hf_params_to_key = dict(zip(handles, keys, strict=True))
         self._hf_params_to_id = dict(zip(handles, ids, strict=True))
         self._hf_params_key_to_id = dict(zip(keys, ids, strict=True))
@@ -128,6 +123,16 @@ class BaseSynchronizer(ABC):
             if self.tp_rank == self.ep_rank == self.etp_rank == 0:
                 logger.info("layer %d", number)
             self.set_layer_state(mg_model.decoder.layers[local], hf_model.layers[number])
+
+    # Not abstract, since subclasses of Pai's first base class need not have them.
+    def set_preprocess_state(self, mg_model: Any, hf_model: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define set_preprocess_state")
+
+    def set_postprocess_state(self, mg_model: Any, hf_model: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define set_postprocess_state")
+
+    def set_layer_state(self, layer: Any, hf_layer: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define set_layer_state")
 
     def copy(self, src_tensor: Any, dst_tensor: Any, **kwargs: Any) -> Any:
         """Moves one tensor, given in the direction of the data. `param_type=` says how it is cut."""
