@@ -1,7 +1,10 @@
 """Pieces, the plans that intersect them, and the engine that runs those. Knows no model and no format."""
 
 from neuronpar.plan.boxes import Move, crop, moves, narrow
+from neuronpar.plan.engine import Output
+from neuronpar.plan.limits import Limits
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
+from neuronpar.plan.source import Difference, Outcome, Source, Transfer
 from neuronpar.plan.stores import (
     Checksum,
     Entry,
@@ -20,19 +23,25 @@ from neuronpar.plan.stores import (
 
 __all__ = [
     "Checksum",
+    "Difference",
     "Entry",
     "File",
     "Frame",
     "Held",
+    "Limits",
     "Memory",
     "Move",
+    "Outcome",
+    "Output",
     "Piece",
     "Reader",
     "Scale",
     "Shape",
     "Slot",
+    "Source",
     "Store",
     "Tensor",
+    "Transfer",
     "View",
     "Writer",
     "crop",

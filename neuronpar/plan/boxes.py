@@ -130,7 +130,8 @@ def moves(
     by_name: dict[str, list[tuple[int, Piece]]] = {}
     for index, source in enumerate(sources):
         for piece in source.pieces:
-            by_name.setdefault(piece.name, []).append((index, piece))
+            if piece.name in shapes:
+                by_name.setdefault(piece.name, []).append((index, piece))
     indexes = {name: _Index(pieces) for name, pieces in by_name.items()}
     found = []
     for target, tensor in enumerate(targets):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple, Protocol
 
 from neuronpar.dtypes import DType
@@ -30,7 +31,8 @@ class Memory:
 class Reader(Protocol):
     """Bytes that Python supplies: a remote object, or a tensor computed on demand.
 
-    The engine's threads call it concurrently.
+    The engine's threads call it concurrently. One for which each call is slow says, in an attribute
+    `request_size`, how many bytes are worth asking for at a time.
     """
 
     @property
@@ -40,7 +42,7 @@ class Reader(Protocol):
     def size(self) -> int: ...
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fills all of `buffer`, or raises."""
+        """Fills all of `buffer`, or raises. Keeps no view of it, since its memory is reused."""
 
 
 class Writer(Protocol):
@@ -49,7 +51,8 @@ class Writer(Protocol):
     @property
     def name(self) -> str: ...
 
-    def write(self, data: memoryview) -> None: ...
+    def write(self, data: memoryview) -> None:
+        """Takes all of `data`, or raises. Keeps no view of it, since its memory is reused."""
 
     def close(self) -> None: ...
 
@@ -111,6 +114,10 @@ class Entry(NamedTuple):
     shape: Shape
     pieces: Sequence[Piece]
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
 
 class Slot(NamedTuple):
     """The place of an entry's bytes in a frame."""
@@ -125,3 +132,8 @@ class Frame(NamedTuple):
 
     data: bytes
     slots: Sequence[Slot] = ()
+
+    @property
+    def size(self) -> int:
+        """The bytes of the whole file."""
+        return len(self.data) + sum(slot.entry.nbytes for slot in self.slots)

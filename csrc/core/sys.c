@@ -1,0 +1,147 @@
+#include "core/sys.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MOST_PER_CALL ((int64_t)1 << 30) /* macOS refuses more than INT_MAX */
+
+int (*npar_sys_fault)(npar_call call, size_t *size);
+
+static bool sized_fault(npar_call call, size_t *size) {
+    return npar_sys_fault && (errno = npar_sys_fault(call, size)) != 0;
+}
+
+static bool fault(npar_call call) { return sized_fault(call, &(size_t){0}); }
+
+void *npar_list_push(npar_list *list, size_t item_size) {
+    if (list->count == list->capacity) {
+        int64_t capacity = list->capacity ? 2 * list->capacity : 16;
+        void *items = fault(NPAR_CALL_ALLOCATE) ? NULL : realloc(list->items, (size_t)capacity * item_size);
+        if (!items) return NULL;
+        list->items = items;
+        list->capacity = capacity;
+    }
+    return (char *)list->items + (size_t)list->count++ * item_size;
+}
+
+void *npar_sys_zeroed(int64_t count, size_t item_size) {
+    return fault(NPAR_CALL_ALLOCATE) ? NULL : calloc(count ? (size_t)count : 1, item_size);
+}
+
+void *npar_sys_buffer(int64_t size) {
+    void *data;
+    return fault(NPAR_CALL_ALLOCATE) || posix_memalign(&data, 4096, size ? (size_t)size : 1) ? NULL : data;
+}
+
+int npar_sys_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
+    if (fault(NPAR_CALL_THREAD)) return errno;
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    int error = pthread_create(thread, NULL, function, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
+
+int64_t npar_sys_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static int open_as(npar_call call, const char *path, int flags, int *fd) {
+    do {
+        *fd = fault(call) ? -1 : open(path, flags | O_CLOEXEC, 0666);
+    } while (*fd < 0 && errno == EINTR);
+    return *fd < 0 ? errno : 0;
+}
+
+int npar_sys_open(const char *path, int *fd) { return open_as(NPAR_CALL_OPEN, path, O_RDONLY, fd); }
+
+int npar_sys_create(const char *path, int *fd) {
+    int flags = O_WRONLY | O_CREAT | O_EXCL;
+    int error = open_as(NPAR_CALL_CREATE, path, flags, fd);
+    if (error != EEXIST) return error;
+    return unlink(path) ? errno : open_as(NPAR_CALL_CREATE, path, flags, fd);
+}
+
+static ssize_t read_some(int fd, char *data, size_t size, int64_t offset, bool once) {
+#if defined(__linux__) && defined(RWF_NOWAIT)
+    enum { DONT_CACHE = 0x80 }; /* RWF_DONTCACHE, which is newer than most headers */
+    static atomic_bool unsupported;
+    if (once && !unsupported) {
+        ssize_t done = preadv2(fd, &(struct iovec){data, size}, 1, offset, DONT_CACHE);
+        if (done >= 0 || (errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL)) return done;
+        unsupported = true;
+    }
+#else
+    (void)once;
+#endif
+    return pread(fd, data, size, offset);
+}
+
+int npar_sys_read(int fd, char *data, int64_t size, int64_t offset, bool once) {
+    for (int64_t at = 0; at < size;) {
+        size_t wanted = (size_t)(size - at < MOST_PER_CALL ? size - at : MOST_PER_CALL);
+        ssize_t done =
+            sized_fault(NPAR_CALL_READ, &wanted) ? -1 : read_some(fd, data + at, wanted, offset + at, once);
+        if (done == 0) return NPAR_END_OF_FILE;
+        if (done < 0 && errno != EINTR) return errno;
+        if (done > 0) at += done;
+    }
+    return 0;
+}
+
+int npar_sys_write(int fd, const char *data, int64_t size) {
+    for (int64_t at = 0; at < size;) {
+        size_t wanted = (size_t)(size - at < MOST_PER_CALL ? size - at : MOST_PER_CALL);
+        ssize_t done = sized_fault(NPAR_CALL_WRITE, &wanted) ? -1 : write(fd, data + at, wanted);
+        if (done == 0) return ENOSPC;
+        if (done < 0 && errno != EINTR) return errno;
+        if (done > 0) at += done;
+    }
+    return 0;
+}
+
+/* A filesystem with nothing to flush, or no way to, is not a failed write. */
+static int flush_error(void) { return errno == EINVAL || errno == ENOSYS || errno == ENOTSUP ? 0 : errno; }
+
+int npar_sys_write_back(int fd, int64_t offset, int64_t size, bool wait) {
+#ifdef __linux__
+    unsigned flags = SYNC_FILE_RANGE_WRITE | (wait ? SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER : 0);
+    /* The kernel reports a failed write-back once, so an error here would not reach a later fsync. */
+    while (size > 0 && (fault(NPAR_CALL_FLUSH) || sync_file_range(fd, offset, size, flags)))
+        if (errno != EINTR) return flush_error();
+#else
+    (void)fd, (void)offset, (void)size, (void)wait;
+#endif
+    return 0;
+}
+
+void npar_sys_uncache(int fd, int64_t offset, int64_t size) {
+#ifdef POSIX_FADV_DONTNEED
+    if (size > 0) posix_fadvise(fd, offset, size, POSIX_FADV_DONTNEED);
+#else
+    (void)fd, (void)offset, (void)size;
+#endif
+}
+
+int npar_sys_flush(int fd) {
+#ifdef F_FULLFSYNC
+    if (fcntl(fd, F_FULLFSYNC) == 0) return 0;
+#endif
+    while (fault(NPAR_CALL_FLUSH) || fsync(fd))
+        if (errno != EINTR) return flush_error();
+    return 0;
+}
+
+int npar_sys_close(int fd) {
+    /* The descriptor is gone whatever close says, so it is never retried. */
+    return (close(fd) || fault(NPAR_CALL_CLOSE)) && errno != EINTR ? errno : 0;
+}

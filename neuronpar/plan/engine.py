@@ -1,0 +1,195 @@
+"""Has the core plan and run a job, serves its callbacks, and puts its failures into words."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import NamedTuple, cast
+
+from neuronpar import _core
+from neuronpar.errors import CheckpointError, OutputError, plain
+from neuronpar.plan.limits import LOCAL_GAP, Limits, divide, outgrows_cache
+from neuronpar.plan.stores import File, Frame, Memory, Reader, Store, Writer
+from neuronpar.plan.tables import Tables, pack
+
+Output = tuple[str | Callable[[], Writer], Frame]
+
+
+class Kind(IntEnum):
+    """npar_job_kind"""
+
+    FILL = 0
+    WRITE = 1
+    COMPARE = 2
+    CHECK_REPLICAS = 3
+    FINGERPRINT = 4
+
+
+class _Code(IntEnum):
+    """npar_code"""
+
+    DONE = 0
+    NO_MEMORY = 1
+    STOPPED = 2
+    BAD_TABLE = 3
+    BAD_TILING = 4
+    BAD_TYPE = 5
+    NO_SOURCE = 6
+    READ_FAILED = 7
+    READ_SHORT = 8
+    BAD_CHECKSUM = 9
+    WRITE_FAILED = 10
+
+
+class Finding(NamedTuple):
+    """npar_finding, with the name of its tensor."""
+
+    name: str
+    value: int
+    position: int
+    ours: int
+    theirs: int
+
+
+class Result(NamedTuple):
+    bytes_read: int
+    bytes_written: int
+    findings: list[Finding]  # those whose value is not zero
+
+
+def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[Output] = ()) -> None:
+    code, index, errno = result
+    if code == _Code.DONE:
+        return
+    if code == _Code.NO_MEMORY:
+        raise MemoryError("out of memory; a lower max_memory or fewer threads need less")
+    if code == _Code.WRITE_FAILED:
+        raise OutputError(f"cannot write {files[index][0]}: {os.strerror(errno)}")
+    if code == _Code.READ_FAILED:
+        raise CheckpointError(f"cannot read {tables.stores[index].name}: {os.strerror(errno)}")
+    if code == _Code.READ_SHORT:
+        file = cast(File, tables.stores[index])
+        raise CheckpointError(f"{file.name} was truncated after it was opened, when it had {file.size} bytes")
+    if code == _Code.BAD_CHECKSUM:
+        store, _, name = tables.checksums[index]
+        raise CheckpointError(
+            f"{tables.stores[store].name} is damaged: the bytes of {plain(name)} do not match their CRC-32"
+        )
+    if code == _Code.NO_SOURCE:
+        raise CheckpointError(
+            f"the source does not hold all that is needed of {plain([*tables.tensors][index])}"
+        )
+    if code == _Code.BAD_TYPE:
+        raise CheckpointError(
+            f"{plain([*tables.tensors][index])} has two types, and only floating-point types can be converted"
+        )
+    if code == _Code.BAD_TILING:
+        name = plain(tables.stored_names[index])
+        raise AssertionError(f"internal error: the pieces of {name} do not tile it exactly once")
+    raise AssertionError(f"internal error: the engine refused its tables ({_Code(code).name})")
+
+
+def _request_size(store: Store, limits: Limits) -> int:
+    if isinstance(store, Memory):
+        return 0
+    return max(limits.read_size or 0, getattr(store, "request_size", 0))
+
+
+def _store_table(tables: Tables, limits: Limits) -> bytes:
+    def row(store: Store) -> tuple[int, int, int]:
+        if isinstance(store, Memory):
+            return 0, 0, 0
+        gap = min(max(_request_size(store, limits) // 8, LOCAL_GAP), 1 << 28)
+        return 1 if isinstance(store, File) else 2, store.size, gap
+
+    return pack(map(row, tables.stores))
+
+
+def _place(store: Store) -> int | bytes | None:
+    if isinstance(store, File):
+        return os.fsencode(store.name)
+    return store.address if isinstance(store, Memory) else None
+
+
+def coverage(tables: Tables) -> dict[str, int]:
+    """How many elements of each tensor the sources hold."""
+    packed = (_store_table(tables, Limits()), *tables.packed())
+    result, elements = _core.coverage(Kind.FINGERPRINT, (16, 16, 1), packed)
+    _check(result, tables)
+    return dict(zip(tables.tensors, memoryview(elements).cast("q"), strict=True))
+
+
+class _Host:
+    """What the core calls back during one run."""
+
+    def __init__(self, job: Job, finished: Callable[[int], None] | None) -> None:
+        self.job = job
+        self.finished = finished
+        self.writers: dict[int, Writer] = {}  # open ones
+
+    def read(self, store: int, offset: int, buffer: memoryview) -> None:
+        cast(Reader, self.job.tables.stores[store]).read_into(offset, buffer)
+
+    def write(self, file: int, last: int, data: memoryview) -> None:
+        if file not in self.writers:
+            self.writers[file] = cast("Callable[[], Writer]", self.job.files[file][0])()
+        self.writers[file].write(data)
+        if last:
+            self.writers.pop(file).close()
+
+    def poll(self, done: int, finished: bytes) -> None:
+        if self.finished:
+            for file in memoryview(finished).cast("q"):
+                self.finished(file)
+        if self.job.limits.progress:
+            self.job.limits.progress(done, self.job.size)
+
+    def abort(self) -> None:
+        for writer in self.writers.values():
+            with suppress(Exception):  # what stopped the run is the error to report
+                writer.abort()
+
+
+class Job:
+    """A checked plan. It holds no address, so it can be run again after memory has moved."""
+
+    def __init__(self, kind: Kind, tables: Tables, limits: Limits, files: Sequence[Output] = ()) -> None:
+        self.kind, self.tables, self.limits, self.files = kind, tables, limits, files
+        self._budget = budget = divide(
+            limits,
+            request=max((_request_size(store, limits) for store in tables.stores), default=0),
+            buffers={Kind.FILL: 0, Kind.WRITE: 1}.get(kind, 2),
+            files=len(files) + sum(isinstance(store, File) for store in tables.stores),
+            writers=any(callable(where) for where, _ in files),
+        )
+        packed = (_store_table(tables, limits), *tables.packed())
+        if kind != Kind.WRITE:  # which lets a write's tables serve for checking its replicas
+            packed = (*packed[:-3], b"", b"", b"")
+        sizes = (budget.tile, budget.large_tile, budget.open_files)
+        result, self._plan, self.size = _core.make_plan(kind, sizes, packed)
+        _check(result, tables)
+
+    def run(self, *, flush: bool = False, finished: Callable[[int], None] | None = None) -> Result:
+        host, budget = _Host(self, finished), self._budget
+        try:
+            result, read, written, findings = _core.run_plan(
+                self._plan,
+                tuple(map(_place, self.tables.stores)),
+                tuple(None if callable(where) else os.fsencode(where) for where, _ in self.files),
+                tuple(bytes(frame.data) for _, frame in self.files),
+                host,
+                (budget.threads, budget.window, budget.open_reads),
+                flush,
+                # Ranks that load a model at once share what they read, so a fill leaves it cached.
+                self.kind != Kind.FILL and outgrows_cache(self.size),
+            )
+        finally:
+            host.abort()
+        _check(result, self.tables, self.files)
+        rows = memoryview(findings).cast("Q")
+        found = [
+            Finding(name, *rows[4 * i : 4 * i + 4]) for name, i in self.tables.tensors.items() if rows[4 * i]
+        ]
+        return Result(read, written, found)

@@ -1,0 +1,192 @@
+"""An index of pieces, and the jobs that read from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+from neuronpar.errors import CheckpointError, plain
+from neuronpar.plan import boxes
+from neuronpar.plan.engine import Job, Kind, Output, Result, coverage
+from neuronpar.plan.limits import DEFAULT_LIMITS, Limits
+from neuronpar.plan.piece import Piece, Shape, Tensor
+from neuronpar.plan.stores import Held, Memory, View, row_major
+from neuronpar.plan.tables import Tables
+
+
+class Difference(NamedTuple):
+    """Where two copies of a logical tensor disagree."""
+
+    name: str
+    index: Shape  # type: ignore[assignment]  # of the first differing element
+    count: int  # type: ignore[assignment]  # differing elements, over all the copies compared
+    ours: str  # the stored tensors that differ at `index`
+    theirs: str
+
+
+class Outcome(NamedTuple):
+    bytes_read: int
+    bytes_written: int
+    overflowed: list[str]  # tensors in which a narrowing cast made a finite value infinite
+    differences: list[Difference]  # between replicas; if there are any, nothing was written
+
+
+def _check_view(name: str, view: View) -> None:
+    store, shape, strides = view.store, view.shape, view.strides
+    if view.scale:
+        factors, block = view.scale
+        _check_view(name, factors)
+        blocks = ((1,) * len(shape) + block)[-len(shape) :]
+        needed = tuple(-(-n // max(size, 1)) for n, size in zip(shape, blocks, strict=False))
+        floats = view.dtype.castable and factors.dtype.castable
+        if not (shape and floats) or min(block) < 1 or factors.shape not in (needed, needed[-2:]):
+            raise CheckpointError(
+                f"{plain(name)}, {view.dtype} of shape {shape} in blocks of {block}, needs floating-point "
+                f"scales of shape {needed}, not {factors.dtype} of shape {factors.shape}"
+            )
+    if isinstance(store, Memory) or 0 in shape:
+        return
+    end = view.offset + sum(map(mul, shape, strides)) - sum(strides) + view.dtype.size
+    if min((view.offset, *strides)) < 0 or end > store.size:
+        raise CheckpointError(
+            f"{store.name} is truncated or damaged: it has {store.size} bytes, and {plain(name)}, with "
+            f"strides {strides}, is said to run from byte {view.offset} to byte {end}"
+        )
+
+
+def _differences(tables: Tables, result: Result) -> list[Difference]:
+    differences = []
+    for name, count, position, ours, theirs in result.findings:
+        shape = tables.shapes[name]
+        index = tuple(position // pitch % n for pitch, n in zip(row_major(shape, 1), shape, strict=True))
+        differences.append(
+            Difference(name, index, count, tables.stored_names[ours], tables.stored_names[theirs])
+        )
+    return differences
+
+
+class Transfer:
+    """A planned fill or write. Each run takes the `address` of every Memory afresh."""
+
+    def __init__(self, job: Job, check_replicas: bool) -> None:
+        self._job = job
+        quiet = job.limits._replace(progress=None)
+        self._check = Job(Kind.CHECK_REPLICAS, job.tables, quiet) if check_replicas else None
+
+    @property
+    def size(self) -> int:
+        """The bytes that a run writes."""
+        return self._job.size
+
+    def run(self, *, flush: bool = False, finished: Callable[[int], None] | None = None) -> Outcome:
+        checked = self._check.run() if self._check and self._check.size else Result(0, 0, [])
+        if checked.findings:
+            return Outcome(checked.bytes_read, 0, [], _differences(self._job.tables, checked))
+        read, written, overflows = self._job.run(flush=flush, finished=finished)
+        return Outcome(checked.bytes_read + read, written, [found.name for found in overflows], [])
+
+
+class Source:
+    """Stored tensors that hold the logical tensors `shapes`, or parts of them.
+
+    Of pieces that overlap, the first in `held` is read and the others are its replicas. Padding, and pieces
+    of other tensors, are ignored. A job costs in proportion to the tensors that it touches.
+    """
+
+    def __init__(self, shapes: Mapping[str, Shape], held: Iterable[Held]) -> None:
+        self.shapes = shapes
+        self.held = list(held)
+        self._pieces: dict[str, list[tuple[Held, Piece]]] = {name: [] for name in shapes}
+        for tensor in self.held:
+            _check_view(tensor.name, tensor.view)
+            for piece in tensor.pieces:
+                if piece.name in self._pieces:
+                    self._pieces[piece.name].append((tensor, piece))
+
+    def select(self, names: Iterable[str]) -> Source:
+        """The same source, for some of its tensors."""
+        selected = Source({}, ())
+        selected.shapes = {name: self.shapes[name] for name in names}
+        selected.held = self.held
+        selected._pieces = {name: self._pieces[name] for name in selected.shapes}
+        return selected
+
+    def missing(self) -> list[str]:
+        """The tensors with an element that no piece holds."""
+        held = coverage(self._with_sources(Tables(self.shapes), self.shapes))
+        return [name for name, shape in self.shapes.items() if held.get(name, 0) < prod(shape)]
+
+    def prepare_fill(
+        self, targets: Iterable[Held], limits: Limits = DEFAULT_LIMITS, check_replicas: bool = False
+    ) -> Transfer:
+        """Plans and checks `fill`."""
+        tables = Tables(self.shapes)
+        for target in targets:
+            tables.add_target(target)
+        return Transfer(Job(Kind.FILL, self._with_sources(tables, tables.tensors), limits), check_replicas)
+
+    def fill(
+        self, targets: Iterable[Held], limits: Limits = DEFAULT_LIMITS, check_replicas: bool = False
+    ) -> Outcome:
+        """Copies into views of Memory, of any strides and type, that overlap no source or other target."""
+        return self.prepare_fill(targets, limits, check_replicas).run()
+
+    def prepare_write(
+        self, files: Sequence[Output], limits: Limits = DEFAULT_LIMITS, *, check_replicas: bool = True
+    ) -> Transfer:
+        """Plans and checks `write`, touching no file."""
+        tables = Tables(self.shapes)
+        for _, frame in files:
+            tables.add_file(frame)
+        job = Job(Kind.WRITE, self._with_sources(tables, tables.tensors), limits, files)
+        return Transfer(job, check_replicas)
+
+    def write(
+        self,
+        files: Sequence[Output],
+        limits: Limits = DEFAULT_LIMITS,
+        *,
+        flush: bool,
+        check_replicas: bool = True,
+        finished: Callable[[int], None] | None = None,
+    ) -> Outcome:
+        """Writes each frame to a new local file, or to the Writer that a callable opens when its turn comes.
+
+        `finished(i)` is called on this thread once file `i` is whole and, with `flush`, on disk. It does not
+        vouch for the source, whose checksums may be complete only later.
+        """
+        transfer = self.prepare_write(files, limits, check_replicas=check_replicas)
+        return transfer.run(flush=flush, finished=finished)
+
+    def compare(self, other: Source, limits: Limits = DEFAULT_LIMITS) -> list[Difference]:
+        """Compares the bytes of every element that both hold; if their types differ, as float64."""
+        names = [name for name in self.shapes if name in other.shapes]
+        tables = self._with_sources(Tables(self.shapes), names)
+        for name in names:
+            if self.shapes[name] != other.shapes[name]:
+                raise ValueError(f"{plain(name)} has shapes {self.shapes[name]} and {other.shapes[name]}")
+            tables.add_inputs(tables.targets, other._pieces[name])
+        return _differences(tables, Job(Kind.COMPARE, tables, limits).run())
+
+    def check_replicas(self, limits: Limits = DEFAULT_LIMITS) -> list[Difference]:
+        """Compares each replica with the piece that is read in its place, unless it is the same bytes."""
+        names = [name for name, pieces in self._pieces.items() if len(pieces) > 1]
+        tables = self._with_sources(Tables(self.shapes), names)
+        for name in names:
+            tables.add_whole(name)
+        return _differences(tables, Job(Kind.CHECK_REPLICAS, tables, limits).run())
+
+    def fingerprints(self, limits: Limits = DEFAULT_LIMITS) -> dict[str, int]:
+        """For every tensor, the share of its fingerprint that this source holds."""
+        result = Job(Kind.FINGERPRINT, self._with_sources(Tables(self.shapes), self.shapes), limits).run()
+        return dict.fromkeys(self.shapes, 0) | {found.name: found.value for found in result.findings}
+
+    def moves(self, targets: Iterable[Held | Tensor], *, replicas: bool = False) -> list[boxes.Move]:
+        """`moves`, with `held` as the sources."""
+        return boxes.moves(self.shapes, self.held, targets, replicas=replicas)
+
+    def _with_sources(self, tables: Tables, names: Iterable[str]) -> Tables:
+        tables.add_inputs(tables.sources, [pair for name in names for pair in self._pieces[name]])
+        return tables
