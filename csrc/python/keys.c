@@ -27,58 +27,67 @@ static int set_index(PyObject *list, Py_ssize_t at, int64_t index) {
     return number ? PyList_SetItem(list, at, number) : -1; /* steals `number` */
 }
 
-/* NumPy's array type, or NULL with no exception if NumPy has not been imported. */
-static PyObject *array_type(void) {
-    PyObject *numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"); /* borrowed */
-    return numpy && numpy != Py_None ? PyObject_GetAttrString(numpy, "ndarray") : NULL;
-}
+/* An item's key, or UINT64_MAX with an exception set. */
+typedef uint64_t key_function(PyObject *item, const void *context);
 
-static PyObject *address_of(PyObject *tensor, PyObject *ndarray, PyObject *data_ptr) {
-    if (ndarray && PyType_Check(ndarray) && PyObject_TypeCheck(tensor, (PyTypeObject *)ndarray))
-        return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject *)tensor));
-    PyObject *address = PyObject_CallMethodObjArgs(tensor, data_ptr, NULL);
-    if (address || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return address;
-    PyErr_Clear(); /* torch's answer for a tensor that has no storage */
-    return PyLong_FromLong(0);
-}
-
-static PyObject *addresses(PyObject *Py_UNUSED(module), PyObject *sequence) {
-    PyObject *tensors = PySequence_Tuple(sequence), *ndarray = tensors ? array_type() : NULL;
-    PyObject *data_ptr = PyErr_Occurred() ? NULL : PyUnicode_InternFromString("data_ptr");
-    Py_ssize_t count = data_ptr ? PyTuple_Size(tensors) : 0;
-    PyObject *result = data_ptr ? PyList_New(count) : NULL;
-    for (Py_ssize_t at = 0; result && at < count; at++) {
-        PyObject *address = address_of(PyTuple_GetItem(tensors, at), ndarray, data_ptr);
-        if (!address || PyList_SetItem(result, at, address) < 0) Py_CLEAR(result);
-    }
-    Py_XDECREF(data_ptr);
-    Py_XDECREF(ndarray);
-    Py_XDECREF(tensors);
-    return result;
-}
-
-static PyObject *find_lasts(PyObject *sequence, bool by_identity) {
+static PyObject *find_lasts(PyObject *sequence, key_function *key_of, const void *context) {
     npar_idmap map = {0};
-    PyObject *keys = PySequence_Tuple(sequence);
-    if (!keys) return NULL;
-    Py_ssize_t count = PyTuple_Size(keys);
+    PyObject *items = PySequence_Tuple(sequence);
+    if (!items) return NULL;
+    Py_ssize_t count = PyTuple_Size(items);
     PyObject *lasts = allocate_map(&map, count) < 0 ? NULL : PyList_New(count);
     for (Py_ssize_t at = count - 1; lasts && at >= 0; at--) {
-        PyObject *item = PyTuple_GetItem(keys, at); /* borrowed */
-        uint64_t key = by_identity ? (uintptr_t)item : PyLong_AsUnsignedLongLong(item);
-        if ((key == UINT64_MAX && PyErr_Occurred()) ||
-            set_index(lasts, at, npar_idmap_intern(&map, key, at)) < 0)
-            Py_CLEAR(lasts);
+        uint64_t key = key_of(PyTuple_GetItem(items, at), context);
+        bool failed = key == UINT64_MAX && PyErr_Occurred();
+        if (failed || set_index(lasts, at, npar_idmap_intern(&map, key, at)) < 0) Py_CLEAR(lasts);
     }
     PyMem_Free(map.slots);
-    Py_DECREF(keys);
+    Py_DECREF(items);
     return lasts;
 }
 
-static PyObject *last_alike(PyObject *Py_UNUSED(module), PyObject *keys) { return find_lasts(keys, false); }
+static uint64_t value_of(PyObject *number, const void *Py_UNUSED(context)) {
+    return PyLong_AsUnsignedLongLong(number);
+}
+
+static PyObject *last_alike(PyObject *Py_UNUSED(module), PyObject *keys) {
+    return find_lasts(keys, value_of, NULL);
+}
+
+static uint64_t identity_of(PyObject *object, const void *Py_UNUSED(context)) { return (uintptr_t)object; }
 
 static PyObject *last_identical(PyObject *Py_UNUSED(module), PyObject *objects) {
-    return find_lasts(objects, true);
+    return find_lasts(objects, identity_of, NULL);
+}
+
+typedef struct {
+    PyObject *ndarray;  /* NumPy's array type, if NumPy has been imported */
+    PyObject *data_ptr; /* the name of torch's method */
+} Libraries;
+
+/* Where a tensor's elements start. One that has no memory gets the address of its object. */
+static uint64_t address_of(PyObject *tensor, const void *context) {
+    const Libraries *known = context;
+    if (known->ndarray && PyType_Check(known->ndarray) &&
+        PyObject_TypeCheck(tensor, (PyTypeObject *)known->ndarray))
+        return (uintptr_t)PyArray_DATA((PyArrayObject *)tensor);
+    PyObject *number = PyObject_CallMethodObjArgs(tensor, known->data_ptr, NULL);
+    if (!number && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return UINT64_MAX;
+    if (!number) PyErr_Clear(); /* torch's answer for a tensor without storage */
+    uint64_t address = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    return address ? address : (uintptr_t)tensor;
+}
+
+static PyObject *last_at_address(PyObject *Py_UNUSED(module), PyObject *tensors) {
+    Libraries known = {0};
+    PyObject *numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"); /* borrowed */
+    if (numpy && numpy != Py_None && !(known.ndarray = PyObject_GetAttrString(numpy, "ndarray"))) return NULL;
+    known.data_ptr = PyUnicode_InternFromString("data_ptr");
+    PyObject *lasts = known.data_ptr ? find_lasts(tensors, address_of, &known) : NULL;
+    Py_XDECREF(known.data_ptr);
+    Py_XDECREF(known.ndarray);
+    return lasts;
 }
 
 /* Lists the names that lead a group, in code-point order. */
@@ -137,8 +146,9 @@ static PyObject *number_groups(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"addresses", addresses, METH_O,
-     "addresses(tensors, /)\n--\n\nWhere each array or torch tensor starts, or 0 if it has no memory."},
+    {"last_at_address", last_at_address, METH_O,
+     "last_at_address(tensors, /)\n--\n\nFor each array or tensor, the last position of one that starts "
+     "there."},
     {"last_alike", last_alike, METH_O,
      "last_alike(keys, /)\n--\n\nFor each unsigned 64-bit key, the position of the last key equal to it."},
     {"last_identical", last_identical, METH_O,

@@ -28,7 +28,9 @@ def dedup(tensors: Mapping[str, Any], by: Literal["storage", "content"] = "stora
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a mapping from names to tensors, not {type(tensors).__name__}")
     names, values = tuple(tensors), tuple(tensors.values())
-    for kind, name in dict(zip(map(type, values), names, strict=True)).items():
+    kinds = list(map(type, values))
+    for kind in set(kinds):
+        name = names[kinds.index(kind)]
         try:
             framework_of(tensors[name])
         except TypeError:
@@ -44,8 +46,7 @@ def dedup(tensors: Mapping[str, Any], by: Literal["storage", "content"] = "stora
 
 def _by_storage(values: Sequence[Any]) -> list[int]:
     """For each tensor, the position of the last that is the same view. Few share even an address."""
-    addresses = _core.addresses(values)
-    leaders = _core.last_alike([address or id(x) for address, x in zip(addresses, values, strict=True)])
+    leaders = _core.last_at_address(values)
     last_of: dict[Hashable, int] = {}
     for at in [at for at, leader in enumerate(leaders) if leader != at][::-1]:
         last = leaders[at]
