@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from neuronpar.arithmetic import smallest_kv_multiplier
 from neuronpar.compat import runtime
 from neuronpar.compat.stored_config import StoredConfig
-
-if TYPE_CHECKING:
-    from neuronpar.layouts import Neuron, Rank
+from neuronpar.layouts import Neuron, Rank
+from neuronpar.models import Model
 
 C = TypeVar("C", bound=type)
 
@@ -103,10 +102,11 @@ class TrainingNeuronConfig(StoredConfig):
         return runtime.current().group(*self._sizes, axis)
 
     @property
-    def layout(self) -> "Neuron":
-        """The layout of the trainer's shards, for `convert`, `load_into` and `save_shard`."""
-        from neuronpar.layouts import Neuron
+    def layout(self) -> Neuron:
+        """The layout of the trainer's shards, for `convert`, `load_into` and `save_shard`.
 
+        `parallelize_embeddings` plays no part, since optimum-neuron's models do not read it.
+        """
         return Neuron(
             tp=self.tensor_parallel_size,
             pp=self.pipeline_parallel_size,
@@ -117,10 +117,8 @@ class TrainingNeuronConfig(StoredConfig):
         )
 
     @property
-    def rank(self) -> "Rank":
+    def rank(self) -> Rank:
         """This process's place in `layout`."""
-        from neuronpar.layouts import Rank
-
         backend = runtime.current()
         return Rank(tp=backend.index(*self._sizes, "tp"), pp=backend.index(*self._sizes, "pp"))
 
@@ -129,6 +127,4 @@ class TrainingNeuronConfig(StoredConfig):
 
         `model_config` is a transformers config, its dict, or the path of its file or folder.
         """
-        from neuronpar.models import Model
-
         self.layout.check(Model.from_config(model_config))

@@ -92,9 +92,15 @@ class Patch:
             return
         found: list[tuple[Target, str, contracts.Definition]] = []
         for target in targets:
-            if path := source_file(target.module):
-                defined = contracts.definitions(path.read_bytes())
-                found += [(target, name, defined[name]) for name in target.names if name in defined]
+            try:
+                path = source_file(target.module)
+                defined = contracts.definitions(path.read_bytes()) if path else {}
+            except (OSError, SyntaxError, ValueError) as error:
+                self.left[target.module] = (
+                    f"its source cannot be read, so nothing that uses it is swapped: {error}"
+                )
+                return
+            found += [(target, name, defined[name]) for name in target.names if name in defined]
         if not found:
             return
         self._considered.add(targets)

@@ -136,9 +136,7 @@ class XlaRuntime(TorchRuntime):
         if _has_other_backend():
             return super().process()
         xr = import_module("torch_xla.runtime")
-        # torch-xla 2.7 removed the older name.
-        local_rank = getattr(_xla_model(), "get_local_ordinal", None) or xr.local_ordinal
-        return Process("xla", xr.world_size(), xr.global_ordinal(), local_rank())
+        return Process("xla", xr.world_size(), xr.global_ordinal(), _xla_model().get_local_ordinal())
 
     def barrier(self) -> None:
         if _has_other_backend():

@@ -112,6 +112,46 @@ def test_groups_that_nxd_has_are_used_only_at_their_own_sizes(monkeypatch):
         other.process_group("dp")
 
 
+def test_it_gives_its_layout_and_this_processs_rank(pretend_world):
+    assert (TrainingNeuronConfig().layout, TrainingNeuronConfig().rank) == (
+        neuronpar.Neuron(),
+        neuronpar.Rank(),
+    )
+    pretend_world(32, rank=29)
+    config = TrainingNeuronConfig(
+        8, kv_size_multiplier=4, pipeline_parallel_size=2, virtual_pipeline_parallel_size=3, use_xser=False,
+        fuse_qkv=True,
+    )  # fmt: skip
+    assert config.layout == neuronpar.Neuron(
+        tp=8, pp=2, vpp=3, fuse_qkv=True, kv_size_multiplier=4, xser=False
+    )
+    assert (config.rank, config.data_parallel_rank) == (neuronpar.Rank(tp=5, pp=1), 1)
+
+
+def test_on_the_neuron_stack_the_rank_is_nxds(monkeypatch):
+    NeuronStack(monkeypatch, 8, rank=5)
+    assert TrainingNeuronConfig(4, pipeline_parallel_size=2).rank == neuronpar.Rank(tp=2, pp=1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "advice"),
+    [
+        ({"tensor_parallel_size": 8}, "tp can be 1, 2, 4, 7, 14 or 28"),
+        ({"tensor_parallel_size": 14, "kv_size_multiplier": 2}, "kv_size_multiplier can be 7"),
+        ({"pipeline_parallel_size": 8}, "can be 1 to 4"),
+    ],
+)
+def test_check_names_the_sizes_that_would_work(sizes, advice, pretend_world):
+    model = pytest.importorskip("transformers").Qwen2Config(
+        num_attention_heads=28, num_key_value_heads=4, num_hidden_layers=4, hidden_size=3584,
+        intermediate_size=28 * 64, vocab_size=28 * 1024,
+    )  # fmt: skip
+    pretend_world(56)
+    TrainingNeuronConfig(14, pipeline_parallel_size=2).check(model)
+    with pytest.raises(neuronpar.LayoutError, match=advice):
+        TrainingNeuronConfig(**sizes).check(model)
+
+
 def test_copies_are_equal_and_set_nothing_up(monkeypatch):
     stack = NeuronStack(monkeypatch, 8)
     config = TrainingNeuronConfig(8, checkpoint_dir="here")

@@ -145,6 +145,13 @@ def test_an_enum_with_other_numbers_is_left(install):
     assert "COLUMN = 7" in neuronpar.patch().left["general.synchronizer.ParamType"]
 
 
+def test_a_source_that_cannot_be_parsed_is_left(install):
+    install(STATE, "class ", "clas ")
+    report = neuronpar.patch()
+    assert "cannot be read" in report.left[STATE]
+    assert report.swapped == ["general.synchronizer.ParamType"]
+
+
 def test_a_module_that_cannot_be_imported_is_supplied(install):
     install(ARGUMENTS, "\n", "from transformers.utils import long_gone\n")
     with neuronpar.patch() as report:

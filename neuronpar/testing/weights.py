@@ -1,0 +1,34 @@
+"""Checkpoints to test with, and their comparison."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from neuronpar.jobs.generate import generate
+from neuronpar.jobs.verify import verify
+from neuronpar.layouts import Layout
+
+
+def tiny_checkpoint(
+    folder: str | os.PathLike[str],
+    model_type: Any = "llama",
+    *,
+    layout: Layout | None = None,
+    seed: int = 0,
+    dtype: str = "bf16",
+    **config: Any,
+) -> Path:
+    """Writes a small model with random weights and returns its folder.
+
+    `model_type` is an architecture's name or a whole config, and `config` changes entries of it. The
+    checkpoint is a Hugging Face one unless a `layout` is given. A seed gives the same weights in any layout.
+    """
+    return Path(generate(folder, model_type, seed=seed, dtype=dtype, layout=layout, **config))
+
+
+def assert_same_weights(a: Any, b: Any, config: Any = None) -> None:
+    """Fails, naming the tensors that differ, unless two checkpoints in any layouts hold the same bits."""
+    __tracebackhide__ = True
+    report = verify(a, b, config=config)
+    if not report:
+        raise AssertionError(f"{a} and {b} hold different weights:\n{report}")
