@@ -133,6 +133,9 @@ def _writing(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGINAL",
         help="take a vision tower or prediction layers that the source lacks from here",
     )
+    parser.add_argument(
+        "--merge-adapter", metavar="ADAPTER", help="fold this LoRA adapter (PEFT's, or Neuron shards) in"
+    )
     _reading(parser)
     _running(parser)
 

@@ -54,7 +54,8 @@ def conversion(report: Conversion) -> str:
     if report.dry_run:
         return f"{inspection(report.source)}\ndry run: would write {output}"
     if report.resumed_files:
-        return f"wrote {output} in {report.seconds:.2f} s, keeping {_files(report.resumed_files)} from the interrupted run"
+        kept = _files(report.resumed_files)
+        return f"wrote {output} in {report.seconds:.2f} s, keeping {kept} from the interrupted run"
     return f"wrote {output} {_speed(report.bytes, report.seconds)}"
 
 

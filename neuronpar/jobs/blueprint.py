@@ -8,13 +8,10 @@ from dataclasses import dataclass, replace
 from neuronpar.arithmetic import choices
 from neuronpar.errors import LayoutError
 from neuronpar.formats import jsonfile, storage
-from neuronpar.jobs import manifest
 from neuronpar.jobs.casting import Casting
-from neuronpar.layouts import Layout
-from neuronpar.layouts.base import Output
-from neuronpar.models import side_files
-from neuronpar.models.config import CONFIG
-from neuronpar.plan import Frame, frame_size, whole
+from neuronpar.layouts import Layout, scales
+from neuronpar.models import Model, side_files
+from neuronpar.plan import Frame, frame_size
 
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
@@ -37,52 +34,24 @@ class Blueprint:
 def draw(casting: Casting, layout: Layout) -> Blueprint:
     """Raises LayoutError if the layout cannot hold the model."""
     weights = casting.weights
-    layout.check(weights.model)
     keeps_fp8 = bool(weights.scaled) and not casting.dequantizes
     if keeps_fp8 and not layout.holds_scales:
         raise LayoutError(f"a {layout.name} checkpoint cannot hold block-scaled FP8 weights; {_DEQUANTIZE}")
-    extras = [
-        entry
-        for name, shape in weights.extras.items()
-        if name in casting.dtypes
-        for entry in casting.entries(whole(name, shape))
-    ]
-    recorded = weights.spelling.record(weights.model)
     try:
-        output = layout.output(
-            weights.model, casting.entries, extras if layout.holds_extras else (), recorded
-        )
-    except LayoutError as error:
-        if not keeps_fp8:
-            raise
+        output = weights.output(layout, casting.entries)
+    except scales.SplitBlock as error:
         working = _tp_keeping_blocks(casting, layout)
         raise LayoutError(
             f"{error}; {f'tp can be {choices(working)}, or ' if working else ''}{_DEQUANTIZE}"
         ) from None
-    return _complete(
-        casting,
-        layout,
-        output,
-        {} if layout.holds_extras else manifest.frames({**recorded, **output.recorded}, extras),
-    )
-
-
-def _complete(casting: Casting, layout: Layout, output: Output, aside: dict[str, Frame]) -> Blueprint:
-    weights = casting.weights
-    notes = list(output.notes)
-    if manifest.EXTRAS in aside:
-        notes.append(
-            f"{len(weights.extras)} tensors outside the language model, such as {next(iter(weights.extras))}, are "
-            f"kept whole in {manifest.EXTRAS} and return when this is converted back"
-        )
-    config = Frame(jsonfile.dumps({**casting.config(), **output.config}))
-    files = {**output.files, **aside, CONFIG: config}
-    markers = [*output.markers, CONFIG]
-    return Blueprint(files, side_files.find(weights.side_folders), markers, notes, output.warnings)
+    config = output.config_folder + weights.config_name
+    files = {**output.files, config: Frame(jsonfile.dumps({**casting.config(), **output.config}))}
+    markers = [*output.markers, config]
+    return Blueprint(files, side_files.find(weights.side_folders), markers, output.notes, output.warnings)
 
 
 def _tp_keeping_blocks(casting: Casting, layout: Layout) -> list[int]:
-    model = casting.weights.model
+    model = Model(casting.weights.config)
     working = []
     for tp in layout.sizes(model).get("tp", ()):
         other = replace(layout, tp=tp)

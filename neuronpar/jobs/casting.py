@@ -10,10 +10,8 @@ from typing import Any
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, plain
-from neuronpar.jobs.weights import Weights
+from neuronpar.jobs.contents import Contents
 from neuronpar.layouts import scales
-from neuronpar.models import Role
-from neuronpar.models.config import amended
 from neuronpar.plan import Entry, Held, Scale, Source, Tensor, View, crop
 
 TARGETS = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
@@ -28,13 +26,13 @@ class Casting:
     routing corrections are spared.
     """
 
-    def __init__(self, weights: Weights, dtype: object = None) -> None:
+    def __init__(self, weights: Contents, dtype: object = None) -> None:
         self.weights = weights
         self.dtype = None if dtype is None else dtypes.parse(dtype)
         if self.dtype is not None and self.dtype not in TARGETS:
             raise ValueError(f"cannot cast a model to {self.dtype}; use bf16, fp16 or fp32")
         self.dequantizes = self.dtype is not None and bool(weights.scaled)
-        self._block = None if self.dtype else scales.block_of(weights.model.config)
+        self._block = None if self.dtype else scales.block_of(weights.config)
         used_up = {name + scales.SUFFIX for name in weights.scaled} if self.dequantizes else set()
         self.dtypes = {
             name: self._target(name, dtype) for name, dtype in weights.dtypes.items() if name not in used_up
@@ -48,7 +46,9 @@ class Casting:
     def entries(self, tensor: Tensor) -> Sequence[Entry]:
         """What is delivered for a stored tensor: itself, and its scales if it stays FP8."""
         name = tensor.pieces[0].name
-        dtype = self.dtypes[name]
+        dtype = self.dtypes.get(name)
+        if dtype is None:  # scales that dequantizing has used up
+            return ()
         for piece in tensor.pieces:
             if self.dtypes[piece.name] is not dtype:
                 raise LayoutError(
@@ -61,11 +61,7 @@ class Casting:
         return (entry,)
 
     def config(self) -> Mapping[str, Any]:
-        """The model's config, stating a new type under the keys of both transformers 4 and 5."""
-        config = self.weights.model.config
-        if self.dtype is None:
-            return config
-        return amended(config, dtype=self.dtype.name, torch_dtype=self.dtype.name, quantization_config=None)
+        return self.weights.config if self.dtype is None else self.weights.config_after_cast(self.dtype)
 
     def bytes_by_dtype(self) -> dict[str, int]:
         sizes: Counter[str] = Counter()
@@ -74,9 +70,7 @@ class Casting:
         return dict(sizes.most_common())
 
     def _target(self, name: str, stored: DType) -> DType:
-        param = self.weights.model.params.get(name)
-        spared = param.role is Role.ROUTER_CORRECTION if param else name.endswith(_SPARED_ENDINGS)
-        if self.dtype is None or spared or not stored.castable:
+        if self.dtype is None or name.endswith(_SPARED_ENDINGS) or not stored.castable:
             return stored
         if stored.size == 1 and name not in self.weights.scaled:
             raise LayoutError(

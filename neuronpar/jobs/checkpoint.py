@@ -8,18 +8,19 @@ from math import prod
 from typing import Any
 
 from neuronpar.jobs.casting import Casting
+from neuronpar.jobs.contents import Contents
 from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.opening import open_contents
 from neuronpar.jobs.reports import warn
-from neuronpar.jobs.weights import Weights, open_weights
 from neuronpar.models.config import ConfigLike
 from neuronpar.ops.tensors import describe, empty
-from neuronpar.plan import Entry, Held, Limits, Memory, Shape, Source, View, crop, whole
+from neuronpar.plan import Entry, Held, Limits, Memory, Shape, Source, View, crop
 
 
 class LazyTensor:
     """A Hugging Face tensor that is read when it is indexed, and only as far as the index reaches."""
 
-    def __init__(self, entry: Entry, weights: Weights, source: Source, framework: str) -> None:
+    def __init__(self, entry: Entry, weights: Contents, source: Source, framework: str) -> None:
         self._entry = entry
         self._weights = weights
         self._source = source
@@ -68,14 +69,28 @@ class LazyTensor:
         return f"<lazy tensor {self._entry.name!r}, {self._entry.dtype} {list(self.shape)}>"
 
     def _read(self, offset: Shape, extent: Shape, framework: str) -> Any:
-        result = empty(extent, self._entry.dtype, framework)
-        pieces = crop(self._entry.pieces, offset, extent)
-        address, dtype, shape, strides, _ = describe(result)
-        view = View(Memory(self._entry.name, address, result), 0, dtype, shape, strides)
-        source = self._source.select({piece.name for piece in pieces})
-        outcome = source.fill([Held(self._entry.name, view, pieces)], Limits(), check_replicas=True)
-        self._weights.require_agreement(outcome.differences)
-        return result
+        return read_box(self._weights, self._source, self._entry, offset, extent, framework, Limits())
+
+
+def read_box(
+    weights: Contents,
+    source: Source,
+    entry: Entry,
+    offset: Shape,
+    extent: Shape,
+    framework: str,
+    limits: Limits,
+) -> Any:
+    """A new array with a box of a stored tensor."""
+    result = empty(extent, entry.dtype, framework)
+    pieces = crop(entry.pieces, offset, extent)
+    address, dtype, shape, strides, _ = describe(result)
+    view = View(Memory(entry.name, address, result), 0, dtype, shape, strides)
+    source = source.select({piece.name for piece in pieces})
+    weights.require_agreement(
+        source.fill([Held(entry.name, view, pieces)], limits, check_replicas=True).differences
+    )
+    return result
 
 
 def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
@@ -109,9 +124,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self._weights = weights = casting.weights
         self._source = casting.source()
         self._framework = framework
-        tensors = [*weights.spelling.tensors(weights.model, tied_head=False)]
-        tensors += [whole(name, shape) for name, shape in weights.extras.items() if name in casting.dtypes]
-        self._entries = {entry.name: entry for tensor in tensors for entry in casting.entries(tensor)}
+        self._entries = {
+            entry.name: entry for tensor in weights.tensors() for entry in casting.entries(tensor)
+        }
         self.config = dict(casting.config())
         self.layout = weights.layout
 
@@ -144,6 +159,6 @@ def open_checkpoint(
     source_kv_order: str | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors."""
-    weights = open_weights(path, config, drop=drop, kv_order=source_kv_order).settle_tie(Limits())
+    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order).settle_tie(Limits())
     warn(weights.warnings)
     return Checkpoint(Casting(weights, dtype), framework)

@@ -8,19 +8,23 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from neuronpar.errors import OutputError, listing
+from neuronpar.errors import CheckpointError, OutputError, listing
 from neuronpar.formats import jsonfile, storage
 from neuronpar.jobs import writing
+from neuronpar.jobs.adapter import AdapterWeights
 from neuronpar.jobs.blueprint import Blueprint, draw
 from neuronpar.jobs.casting import Casting
+from neuronpar.jobs.contents import Contents, digest, make_limits
 from neuronpar.jobs.destination import Destination
-from neuronpar.jobs.finding import PathLike, find
+from neuronpar.jobs.finding import SHARDED, PathLike, find
 from neuronpar.jobs.inspect import Inspection, summary
+from neuronpar.jobs.opening import open_contents, open_weights
 from neuronpar.jobs.reports import Report, warn
-from neuronpar.jobs.weights import Weights, digest, make_limits, open_weights
-from neuronpar.layouts import LAYOUTS, HuggingFace, Layout, as_layout
+from neuronpar.jobs.weights import Weights
+from neuronpar.layouts import Layout, as_layout
+from neuronpar.layouts.adapters.neuron import AdapterShards
 from neuronpar.models import Model
-from neuronpar.models.config import CONFIG, ConfigLike
+from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Limits
 
 
@@ -52,6 +56,7 @@ def convert(
     max_memory: int | str | None = None,
     drop: Collection[str] = (),
     extras_from: PathLike | None = None,
+    merge_adapter: PathLike | None = None,
     source_kv_order: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Conversion:
@@ -63,7 +68,10 @@ def convert(
     started = time.perf_counter()
     layout = as_layout(to)
     limits = make_limits(threads, max_memory, progress)
-    weights = open_weights(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
+    opener = open_contents if merge_adapter is None else open_weights
+    weights = opener(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
+    if merge_adapter is not None and isinstance(weights, Weights):
+        weights = _merged(weights, merge_adapter, dtype)
     report = convert_weights(
         weights,
         os.fspath(dst),
@@ -80,8 +88,19 @@ def convert(
     return replace(report, seconds=time.perf_counter() - started)
 
 
+def _merged(base: Weights, path: PathLike, dtype: object) -> Weights:
+    from neuronpar.jobs.merging import merged  # only this needs NumPy
+
+    adapter = open_contents(path)
+    if not isinstance(adapter, AdapterWeights):
+        raise CheckpointError(
+            f"{adapter.root} is a model, not a LoRA adapter; the base goes first, as the source"
+        )
+    return merged(base, adapter, dtype)
+
+
 def convert_weights(
-    weights: Weights,
+    weights: Contents,
     dst: str,
     layout: Layout,
     dtype: object,
@@ -96,7 +115,6 @@ def convert_weights(
     """`convert`, for weights that are open already."""
     limits = limits or Limits()
     if not dry_run:
-        layout.check(weights.model)  # before settling the tie reads any weights
         weights = weights.settle_tie(limits._replace(progress=None))
     casting = Casting(weights, dtype)
     blueprint = draw(casting, layout)
@@ -108,10 +126,10 @@ def convert_weights(
         blueprint.markers,
         overwrite=overwrite,
         flush=fsync,
-        beside=layout.owned if beside else None,
+        beside=weights.replaces(layout) if beside else None,
     )
     sources = [*weights.files, *blueprint.copies.values()]
-    destination.check([*sources, storage.join(weights.root, CONFIG)])
+    destination.check([*sources, storage.join(weights.root, weights.config_name)])
 
     nbytes = blueprint.nbytes()
     warnings = [*weights.warnings, *blueprint.warnings]
@@ -124,7 +142,7 @@ def convert_weights(
     else:
         identity = {
             "source": weights.stamp(),
-            "config": digest([jsonfile.dumps(weights.model.config)]),
+            "config": digest([jsonfile.dumps(weights.config)]),
             "layout": str(layout),
             "dtype": str(casting.dtype),
             "number of tensors": len(casting.dtypes),
@@ -151,25 +169,43 @@ def convert_weights(
 
 
 def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> Conversion:
-    """`convert` from the shards in `src`, even if it has Hugging Face weights too; by default next to them."""
-    _, place, notes = find(src, [layout for layout in LAYOUTS if layout is not HuggingFace])
-    if dst is None or os.path.realpath(dst) == os.path.realpath(place.root):
-        dst, options["beside"] = place.root, True
-    report = convert(place.weights, dst, **options)
+    """`convert` from the shards in `src`, even if it has Hugging Face weights too; by default next to them.
+
+    As in optimum-neuron, an adapter that is not the default one goes to a subfolder with its name.
+    """
+    kind, place, notes = find(src, SHARDED)
+    home, places = place.root, {"default": place}
+    below = os.path.realpath(home).startswith(os.path.realpath(src) + os.sep)
+    if kind is AdapterShards and below and storage.basename(home).startswith("adapter_"):
+        home = storage.parent(home)
+        places = AdapterShards.every(home)
+    if dst is None or _same(dst, home):
+        dst, options["beside"] = home, True
+    for name, place in places.items():
+        report = convert(
+            place.weights, dst if name == "default" else storage.join(os.fspath(dst), name), **options
+        )
+        notes += [f"the adapter {name} is in {report.path}"] * (len(places) > 1)
     return replace(report, notes=[*notes, *report.notes])
 
 
+def _same(a: PathLike, b: PathLike) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
 def _without_what_is_there(blueprint: Blueprint, casting: Casting, root: str) -> Blueprint:
-    present = set(storage.listdir(root))
+    weights, present = casting.weights, set(storage.listdir(root))
     copies = {name: path for name, path in blueprint.copies.items() if name.partition("/")[0] not in present}
-    if CONFIG not in present:
+    config = weights.config_name
+    if config not in present:
         return replace(blueprint, copies=copies)
-    there = Model.from_config(root)
-    if casting.dtype or there.params != casting.weights.model.params:
-        raise OutputError(
-            f"these weights need another config.json than the one in {root}; write them elsewhere"
-        )
-    files = {name: frame for name, frame in blueprint.files.items() if name != CONFIG}
+    if isinstance(weights, Weights):
+        fits = not casting.dtype and Model.from_config(root).params == weights.model.params
+    else:
+        fits = jsonfile.read(storage.join(root, config)) == weights.config
+    if not fits:
+        raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
+    files = {name: frame for name, frame in blueprint.files.items() if name != config}
     return replace(
-        blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != CONFIG]
+        blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != config]
     )

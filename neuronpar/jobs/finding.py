@@ -9,40 +9,46 @@ from collections.abc import Sequence
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.formats import storage
 from neuronpar.jobs import destination
-from neuronpar.layouts import LAYOUTS, Layout
+from neuronpar.layouts import LAYOUTS, HuggingFace, Layout
+from neuronpar.layouts.adapters.neuron import AdapterShards
+from neuronpar.layouts.adapters.peft import PeftFolder
 from neuronpar.layouts.base import Place
 from neuronpar.models import hub
 
 PathLike = str | os.PathLike[str]
+Kind = type[Layout] | type[AdapterShards] | type[PeftFolder]
+KINDS: tuple[Kind, ...] = (*LAYOUTS, PeftFolder, AdapterShards)
+SHARDED = tuple(kind for kind in KINDS if kind not in (HuggingFace, PeftFolder))
 _STEP = re.compile(r"(?:checkpoint|step)[-_](\d+)")
 
 
-def find(
-    source: PathLike, layouts: Sequence[type[Layout]] = LAYOUTS
-) -> tuple[type[Layout], Place, list[str]]:
-    """The checkpoint's layout and place, and notes on any choice that had to be made."""
+def find(source: PathLike, kinds: Sequence[Kind] = KINDS) -> tuple[Kind, Place, list[str]]:
+    """The checkpoint's kind and place, and notes on any choice that had to be made."""
     path = hub.resolve(source)
     destination.require_finished(path)
-    found = [(layout, place) for layout in layouts if (place := layout.locate(path))]
+    found: dict[str, tuple[Kind, Place]] = {}
+    for kind in kinds:
+        if place := kind.locate(path):
+            found.setdefault(place.weights, (kind, place))
     if found:
-        (layout, place), *others = found
+        (kind, place), *others = found.values()
         destination.require_finished(place.root)
-        notes = [
-            f"{path} also has {other.name} weights, in {at.weights}; they were not read"
-            for other, at in others
-        ]
-        return layout, place, notes
+        return (
+            kind,
+            place,
+            [f"there are also {other.name} weights in {at.weights}, not read" for other, at in others],
+        )
     names = storage.listdir(path) if storage.is_dir(path) else []
     if steps := sorted((int(match[1]), name) for name in names if (match := _STEP.fullmatch(name))):
-        layout, place, notes = find(storage.join(path, steps[-1][1]), layouts)
+        kind, place, notes = find(storage.join(path, steps[-1][1]), kinds)
         return (
-            layout,
+            kind,
             place,
             [f"reading {steps[-1][1]}, the latest of {len(steps)} checkpoints in {path}", *notes],
         )
     if destination.WORK in names:
         raise destination.unfinished(path)
     raise CheckpointError(
-        f"{path} is not a checkpoint in the {' or '.join(layout.name for layout in layouts)} layout: "
-        + (f"it has {listing(names)}, but no weights" if names else "no weights were found there")
+        f"{path} has no weights of a kind that is read here ({', '.join(kind.name for kind in kinds)})"
+        + (f"; it has {listing(names)}" if names else "")
     )

@@ -97,6 +97,6 @@ def generate(
         )
         for name, param in built.params.items()
     ]
-    weights = Weights("", built, HuggingFace(), held, Spelling.usual(built))
+    weights = Weights(root="", layout=HuggingFace(), held=held, model=built, spelling=Spelling.usual(built))
     convert_weights(weights, os.fspath(folder), layout or HuggingFace(), dtype, fsync=False)
     return os.fspath(folder)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 from neuronpar.jobs.casting import Casting
+from neuronpar.jobs.contents import Contents, digest, make_limits
 from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.opening import open_contents
 from neuronpar.jobs.reports import Report, warn
-from neuronpar.jobs.weights import Weights, make_limits, open_weights
-from neuronpar.layouts import LAYOUTS, Layout
+from neuronpar.jobs.weights import Weights
+from neuronpar.layouts import LAYOUTS, Layout, scales
+from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Shape
 
@@ -50,7 +52,7 @@ def inspect(
     threads: int | None = None,
 ) -> Inspection:
     """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
-    weights = open_weights(path, config, drop=drop, kv_order=source_kv_order)
+    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order)
     prints: dict[str, int] = {}
     if fingerprint:
         limits = make_limits(threads)
@@ -64,19 +66,47 @@ def inspect(
         for name, shape in weights.shapes.items()
     }
     warn(weights.warnings)
-    return summary(weights, tensors, f"{combined(prints):016x}" if fingerprint else None)
+    return summary(weights, tensors, _combined(tensors) if fingerprint else None)
 
 
-def combined(fingerprints: Mapping[str, int]) -> int:
-    """A model's fingerprint. The odd factor from each name tells tensors apart and keeps the sum additive."""
-    return sum(value * (2 * zlib.crc32(name.encode()) + 1) for name, value in fingerprints.items()) % 2**64
+def _combined(tensors: Mapping[str, TensorInfo]) -> str:
+    """A model's fingerprint, as docs/fingerprint.md specifies it."""
+    lines = (
+        f"{name} {t.dtype} {'x'.join(map(str, t.shape))} {t.fingerprint}\n"
+        for name, t in sorted(tensors.items())
+    )
+    return digest(line.encode(errors="surrogatepass") for line in lines)[:16]
 
 
 def summary(
-    weights: Weights, tensors: dict[str, TensorInfo] | None = None, fingerprint: str | None = None
+    weights: Contents, tensors: dict[str, TensorInfo] | None = None, fingerprint: str | None = None
 ) -> Inspection:
-    model = weights.model
-    dimensions = {
+    model = weights.model if isinstance(weights, Weights) else None
+    by_dtype = Casting(weights).bytes_by_dtype()
+    return Inspection(
+        path=weights.root,
+        layout=weights.layout,
+        model_type=model.family.model_type if model else "lora",
+        dimensions=_dimensions(model) if model else {"rank": weights.config.get("r", 0)},
+        tied=model is not None and model.head is model.embedding,
+        parameters=sum(
+            prod(shape) for name, shape in weights.shapes.items() if not name.endswith(scales.SUFFIX)
+        ),
+        tensor_count=len(weights.shapes),
+        file_count=len(weights.files),
+        bytes=sum(by_dtype.values()),
+        bytes_by_dtype=by_dtype,
+        works={layout.name: sizes for layout in LAYOUTS if model and (sizes := layout.sizes(model))},
+        tensors=tensors,
+        fingerprint=fingerprint,
+        left_out=weights.left_out,
+        notes=list(weights.notes),
+        warnings=list(weights.warnings),
+    )
+
+
+def _dimensions(model: Model) -> dict[str, int]:
+    return {
         "layers": model.layers,
         "hidden": model.settings.size("hidden_size"),
         "heads": model.heads,
@@ -84,22 +114,3 @@ def summary(
         "vocab": model.vocab,
         "experts": model.experts,
     }
-    by_dtype = Casting(weights).bytes_by_dtype()
-    return Inspection(
-        path=weights.root,
-        layout=weights.layout,
-        model_type=model.family.model_type,
-        dimensions=dimensions,
-        tied=model.head is model.embedding,
-        parameters=sum(prod(param.shape) for param in model.params.values()),
-        tensor_count=len(weights.shapes),
-        file_count=len(weights.files),
-        bytes=sum(by_dtype.values()),
-        bytes_by_dtype=by_dtype,
-        works={layout.name: sizes for layout in LAYOUTS if (sizes := layout.sizes(model))},
-        tensors=tensors,
-        fingerprint=fingerprint,
-        left_out=weights.left_out,
-        notes=list(weights.notes),
-        warnings=list(weights.warnings),
-    )

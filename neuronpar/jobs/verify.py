@@ -9,13 +9,15 @@ from math import prod
 from typing import NamedTuple
 
 from neuronpar.errors import CheckpointError, plain
+from neuronpar.jobs.contents import Contents, make_limits
 from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.opening import open_contents
 from neuronpar.jobs.reports import Report, warn
-from neuronpar.jobs.weights import Weights, make_limits, open_weights, renamed
+from neuronpar.jobs.weights import Weights
 from neuronpar.layouts.binder import NoConfig
-from neuronpar.models import Model, Role
-from neuronpar.models.config import ConfigLike, amended
-from neuronpar.plan import Difference, Limits, Shape
+from neuronpar.models import Role
+from neuronpar.models.config import ConfigLike
+from neuronpar.plan import Difference, Held, Limits, Shape
 
 
 class Mismatch(NamedTuple):
@@ -71,16 +73,16 @@ def verify(
     started = time.perf_counter()
     limits = make_limits(threads, max_memory, progress)
 
-    def opened(path: PathLike, fallback: ConfigLike | None) -> Weights:
-        return open_weights(path, fallback_config=fallback, drop=drop, kv_order=source_kv_order)
+    def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
+        return open_contents(path, fallback_config=fallback, drop=drop, kv_order=source_kv_order)
 
     try:
         first = opened(a, config)
     except NoConfig:
         second = opened(b, None)
-        first = opened(a, second.model.config)
+        first = opened(a, second.config)
     else:
-        second = opened(b, first.model.config if config is None else config)
+        second = opened(b, first.config if config is None else config)
 
     damage = []
     try:
@@ -107,7 +109,7 @@ def verify(
     )
 
 
-def _compare(a: Weights, b: Weights, limits: Limits) -> tuple[Weights, Weights, list[Mismatch]]:
+def _compare(a: Contents, b: Contents, limits: Limits) -> tuple[Contents, Contents, list[Mismatch]]:
     quiet = limits._replace(progress=None)
     a, b = a.settle_tie(quiet), b.settle_tie(quiet)
     a, b = _untied_like(a, b), _untied_like(b, a)
@@ -149,22 +151,18 @@ def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[
     ]
 
 
-def _untied_like(weights: Weights, other: Weights) -> Weights:
+def _untied_like(weights: Contents, other: Contents) -> Contents:
     """Gives a tied model a head of its own if the other has one, so that the two are compared."""
-    model = weights.model
-    if model.head is not model.embedding or Role.HEAD not in other.model.roles:
-        return weights
-    embedding = [held for held in weights.held if held.pieces[0].name == model.embedding.name]
-    return replace(
-        weights,
-        model=Model(amended(model.config, tie_word_embeddings=False), with_head=True),
-        held=[*weights.held, *renamed(embedding, model.row(Role.HEAD).name)],
-    )
+    if isinstance(weights, Weights) and isinstance(other, Weights):
+        tied = weights.model.head is weights.model.embedding
+        return weights.untied() if tied and Role.HEAD in other.model.roles else weights
+    return weights
 
 
-def _unchecked(weights: Weights) -> Weights:
-    held, head_copies = (
-        [one._replace(view=one.view._replace(checksum=None)) for one in group]
-        for group in (weights.held, weights.head_copies)
-    )
-    return replace(weights, held=held, head_copies=head_copies)
+def _unchecked(weights: Contents) -> Contents:
+    def stripped(group: Sequence[Held]) -> list[Held]:
+        return [held._replace(view=held.view._replace(checksum=None)) for held in group]
+
+    if isinstance(weights, Weights):
+        weights = replace(weights, head_copies=stripped(weights.head_copies))
+    return replace(weights, held=stripped(weights.held))

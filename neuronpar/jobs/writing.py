@@ -11,9 +11,9 @@ from neuronpar.formats import limits as format_limits
 from neuronpar.formats import storage
 from neuronpar.jobs.blueprint import Blueprint
 from neuronpar.jobs.casting import Casting
+from neuronpar.jobs.contents import Inconsistent
 from neuronpar.jobs.destination import Destination
 from neuronpar.jobs.journal import Journal
-from neuronpar.jobs.weights import Inconsistent
 from neuronpar.plan import Limits, frame_size
 from neuronpar.units import format_size
 

@@ -71,6 +71,7 @@ class Output:
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     config: Mapping[str, Any] = field(default_factory=dict)  # keys to add to config.json
+    config_folder: str = ""  # where the config goes, with a final slash
     recorded: Mapping[str, Any] = field(default_factory=dict)  # facts that the files cannot hold
 
 

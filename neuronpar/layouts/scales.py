@@ -12,6 +12,10 @@ SUFFIX = "_scale_inv"
 Block = tuple[int, int]
 
 
+class SplitBlock(LayoutError):
+    """A cut or a joint lies inside a block, whose one scale cannot be divided."""
+
+
 def block_of(config: Mapping[str, Any]) -> Block | None:
     """The block size of a block-scaled FP8 model, or None for a plain one. Other methods are refused."""
     nested = config.get("text_config")
@@ -48,7 +52,7 @@ def blocks(shape: Shape, block: Block) -> Shape:
 
 
 def scales_of(tensor: Tensor, shapes: Mapping[str, Shape], block: Block) -> Tensor:
-    """The scales that go with a stored weight. Raises LayoutError if a cut or a joint splits a block."""
+    """The scales that go with a stored weight."""
     shape = list(tensor.shape)
     pieces = []
     for piece in tensor.pieces:
@@ -57,7 +61,7 @@ def scales_of(tensor: Tensor, shapes: Mapping[str, Shape], block: Block) -> Tens
             start, stop = piece.offset[i], piece.offset[i] + piece.extent[i]
             short_edge = stop == shapes[piece.name][i] and at[axis] + piece.extent[i] == tensor.shape[axis]
             if start % step or at[axis] % step or piece.steps[i] != 1 or (stop % step and not short_edge):
-                raise LayoutError(
+                raise SplitBlock(
                     f"{piece.name}: {('rows', 'columns')[i]} {start} to {stop} of {shapes[piece.name][i]}, placed "
                     f"at {at[axis]} in {tensor.name}, cut through its FP8 blocks of {block[0]} x {block[1]}"
                 )

@@ -74,7 +74,9 @@ class HuggingFace(Layout):
     def locate(cls, path: str) -> Place | None:
         if storage.is_dir(path):
             return Place(path, path) if files.choose(storage.listdir(path)) else None
-        if path.endswith((".safetensors", ".bin", ".pt", ".pth", files.INDEX)):
+        if path.endswith((".safetensors", ".bin", ".pt", ".pth", files.INDEX)) and not any(
+            other in storage.basename(path) for other in ("adapter_model", "_rank_", "model_optim_rng")
+        ):
             folder = storage.parent(path)
             # One part of an indexed set stands for the set.
             start = files.choose(storage.listdir(folder)) if "-of-" in storage.basename(path) else []

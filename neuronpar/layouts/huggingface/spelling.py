@@ -24,13 +24,19 @@ class Spelling(NamedTuple):
         return cls(wrapper + _body(model), wrapper)
 
     @classmethod
+    def variants(cls, model: Model) -> list[Spelling]:
+        """Alone, inside a multimodal model of either transformers generation, or saved with no head."""
+        body = _body(model)
+        prefixes = ((body, ""), (body + _WRAPPER, ""), (_WRAPPER + body, _WRAPPER), (_WRAPPER, ""), ("", ""))
+        return [cls(*prefix) for prefix in prefixes]
+
+    @classmethod
     def of(cls, model: Model, names: Collection[str]) -> Spelling:
         """The spelling that a set of tensor names uses."""
-        usual, body = cls.usual(model), _body(model)
+        body = _body(model)
         embedding = model.embedding.name.removeprefix(body)
-        prefixes = (usual.body, body, body + _WRAPPER, _WRAPPER + body, _WRAPPER, "")
-        found = next((prefix for prefix in prefixes if prefix + embedding in names), usual.body)
-        spelling = cls(found, _WRAPPER if found == _WRAPPER + body else "")
+        spelling = next((s for s in cls.variants(model) if s.body + embedding in names), cls.usual(model))
+        found = spelling.body
         fused = (row.name for row in model.family.fused_experts if row.roles[0].scope == "expert")
         probes = (name.replace("{layer}", str(i)) for name in fused for i in model.sparse_layers)
         return spelling._replace(

@@ -11,6 +11,7 @@ from neuronpar.layouts.base import Place, Rank
 
 SHARDS = "shards"
 OLD_SHARDS = "tensor_parallel_shards"
+ADAPTER_SHARDS = "adapter_shards"
 MODEL = "model"
 TRN_CONFIG = "trn_config.json"
 STARTED, DONE = "checkpoint", "done"
@@ -46,6 +47,8 @@ def locate(path: str) -> Place | None:
         marked = parts[-1:] == (MODEL,) and storage.is_file(storage.join(storage.parent(files), STARTED))
         if any(map(_RANK.match, names)) or (marked and parts[0] == SHARDS):
             root = storage.parent(files) if storage.basename(files) == MODEL else files
+            if storage.basename(root) == ADAPTER_SHARDS:
+                return None
             # NxD's trainer calls this level a tag; only optimum-neuron's tags have the config above them.
             above = storage.basename(root) in (SHARDS, OLD_SHARDS) and not storage.exists(
                 storage.join(root, "config.json")

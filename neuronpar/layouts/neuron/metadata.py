@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +13,20 @@ from neuronpar.layouts.neuron.cut import Cutter
 from neuronpar.models import Role
 from neuronpar.plan import Tensor
 
-_SPECS = "model_weight_transformation_specs"
-_GROUPED_SPEC = "GQAQKVColumnParallelLinearSpec"
+SPECS = "model_weight_transformation_specs"
+GROUPED_SPEC = "GQAQKVColumnParallelLinearSpec"
+
+_ADAPTER_NAME = re.compile(r"(?:(\.lora_\w+)|\.modules_to_save)\.[^.]+")
 
 
 class Stage(NamedTuple):
     """What a stage's metadata settles."""
 
-    owned: frozenset[str] | None = None  # None where the rank files hold nothing of other stages
-    tp: int | None = None
-    heads: tuple[int, int] | None = None  # query heads and KV heads, given only if KV heads are copied
+    owned: frozenset[str] | None  # None where the rank files hold nothing of other stages
+    tp: int | None
+    heads: tuple[int, int] | None  # query heads and KV heads, given only if KV heads are copied
+    axes: dict[str, int]  # of the tensors that are cut
+    specs: dict[str, list[tuple[str, Mapping[str, Any]]]]  # by module
 
 
 def read(tag: str, stage: int) -> Stage:
@@ -29,19 +34,32 @@ def read(tag: str, stage: int) -> Stage:
     path += ".json" if storage.exists(path + ".json") else ".pt"
     metadata = jsonfile.read(path) if path.endswith(".json") else torchzip.read(path)
     try:
-        return _parse(metadata)
+        return parse(metadata)
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is not optimum-neuron's metadata: {error!r}") from error
 
 
-def _parse(metadata: Any) -> Stage:
+def parse(metadata: Any) -> Stage:
     if "sharded_metadata" in metadata:
-        return Stage(heads=_heads(metadata.get("gqa_qkv_metadata") or {}))
-    parameters = metadata["parameters"]
-    specs = [spec for module in metadata[_SPECS] for spec in module["specs"]]
-    sizes = {int(p["num_partitions"]) for p in parameters.values() if p["tensor_model_parallel"]}
-    heads = next((_heads(fields) for kind, fields in specs if kind == _GROUPED_SPEC), None)
-    return Stage(frozenset(parameters), max(sizes, default=None), heads)
+        listed = metadata["sharded_metadata"].items()
+        axes = {_as_saved(name): int(p["partition_dim"]) for name, p in listed if p["kind"] == "sharded"}
+        return Stage(None, None, _heads(metadata.get("gqa_qkv_metadata") or {}), axes, {})
+    parameters = {_as_saved(name): fields for name, fields in metadata["parameters"].items()}
+    parallel = {name: fields for name, fields in parameters.items() if fields["tensor_model_parallel"]}
+    specs = {m["module_fully_qualified_name"]: [(k, dict(f)) for k, f in m["specs"]] for m in metadata[SPECS]}
+    grouped = (fields for module in specs.values() for kind, fields in module if kind == GROUPED_SPEC)
+    return Stage(
+        owned=frozenset(parameters),
+        tp=max((int(fields["num_partitions"]) for fields in parallel.values()), default=None),
+        heads=next(map(_heads, grouped), None),
+        axes={name: int(fields["partition_dim"]) for name, fields in parallel.items()},
+        specs=specs,
+    )
+
+
+def _as_saved(name: str) -> str:
+    """PEFT's parameters have the adapter's name in theirs, and lose it when they are saved."""
+    return _ADAPTER_NAME.sub(r"\1", name)
 
 
 def _heads(fields: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -68,7 +86,7 @@ def describe(cutter: Cutter, tensors: Sequence[Tensor], layers: Sequence[int]) -
                     "specs": specs(cutter, layer) if layer in layers else [],
                 }
             )
-    return {"parameters": parameters, _SPECS: modules}
+    return {"parameters": parameters, SPECS: modules}
 
 
 def _partition(cutter: Cutter, tensor: Tensor) -> dict[str, Any]:
@@ -106,7 +124,7 @@ def _attention_specs(cutter: Cutter, layer: int) -> list[Any]:
         "tp_size": tp,
         "peft_type": None,
     }
-    return [[_GROUPED_SPEC, fields]]
+    return [[GROUPED_SPEC, fields]]
 
 
 def _mlp_specs(cutter: Cutter, layer: int) -> list[Any]:

@@ -28,14 +28,7 @@ def output(layout: Neuron, model: Model, typing: Typing) -> Output:
         tensors = cutter.stage(rank, layers)
         if rank.ep:  # NxD stores all but the experts on the first expert rank alone
             tensors = [tensor for tensor in tensors if model.params[tensor.pieces[0].name].expert is not None]
-        state = _state_dict(tensors, typing, model)
-        name = folder.file_name(rank, layout.ep > 1)
-        frames = (
-            xser.frames(state, name)
-            if layout.xser
-            else {name: torchzip.frame(state, name.removesuffix(".pt"))}
-        )
-        files.update((f"{tag}{folder.MODEL}/{path}", frame) for path, frame in frames.items())
+        files |= rank_frames(layout, tag, rank, _state_dict(tensors, typing, model))
         if optimum and rank == Rank(pp=rank.pp):
             described = metadata.describe(cutter, tensors, layers)
             files[f"{tag}{folder.metadata_name(rank.pp)}.json"] = Frame(jsonfile.dumps(described))
@@ -55,6 +48,14 @@ def output(layout: Neuron, model: Model, typing: Typing) -> Output:
         config={} if model.multimodal else older_rope_spelling(model.config),
         recorded={"kv_order": layout.kv_order} if blocked or (cutter.multiplier > 1 and not optimum) else {},
     )
+
+
+def rank_frames(layout: Neuron, tag: str, rank: Rank, state: dict[str, Entry]) -> dict[str, Frame]:
+    name = folder.file_name(rank, layout.ep > 1)
+    frames = (
+        xser.frames(state, name) if layout.xser else {name: torchzip.frame(state, name.removesuffix(".pt"))}
+    )
+    return {f"{tag}{folder.MODEL}/{path}": frame for path, frame in frames.items()}
 
 
 def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str, Entry]:

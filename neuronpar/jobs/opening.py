@@ -1,0 +1,114 @@
+"""From a path to opened weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from neuronpar.errors import CheckpointError
+from neuronpar.formats import jsonfile, storage
+from neuronpar.jobs import extras, manifest
+from neuronpar.jobs.adapter import AdapterWeights
+from neuronpar.jobs.contents import Contents, files_of
+from neuronpar.jobs.finding import PathLike, find
+from neuronpar.jobs.weights import Weights
+from neuronpar.layouts import Layout, scales
+from neuronpar.layouts.base import Hints, require_choice
+from neuronpar.layouts.huggingface.spelling import Spelling
+from neuronpar.models import Model
+from neuronpar.models.config import CONFIG, ConfigLike, amended, load_config
+from neuronpar.plan import Held
+
+
+def open_weights(source: PathLike, config: ConfigLike | None = None, **options: Any) -> Weights:
+    """`open_contents`, for jobs that need a whole model."""
+    contents = open_contents(source, config, **options)
+    if not isinstance(contents, Weights):
+        raise CheckpointError(
+            f"{contents.root} is a LoRA adapter, not a model; merge it first with convert's --merge-adapter"
+        )
+    return contents
+
+
+def open_contents(
+    source: PathLike,
+    config: ConfigLike | None = None,
+    *,
+    fallback_config: ConfigLike | None = None,
+    drop: Collection[str] = (),
+    extras_from: PathLike | None = None,
+    kv_order: str | None = None,
+) -> Contents:
+    """`config` replaces the checkpoint's own; `fallback_config` is used only if it has none."""
+    require_choice("the source's kv_order", kv_order, (None, "tiled", "blocked", "mispaired"))
+    layout, place, notes = find(source)
+    if not issubclass(layout, Layout):
+        settings, found, shapes, held, left_out = layout.read(place)
+        return AdapterWeights(
+            root=place.root,
+            layout=found,
+            held=held,
+            extras=shapes,
+            files=files_of(held),
+            side_folders=[place.root],
+            left_out=left_out,
+            notes=notes,
+            settings=settings,
+            base_config=config,
+        )
+    own = storage.join(place.root, CONFIG)
+    values, side_folders = None, [place.root]
+    if config is None and storage.exists(own):
+        values = jsonfile.read(own)
+    elif (given := fallback_config if config is None else config) is not None:
+        values, folder = load_config(given)
+        side_folders += [folder] if folder else []
+    if values is not None:
+        scales.block_of(values)  # refuses packed formats by name, before their shapes can confuse a reader
+    recorded, kept_aside = ({}, {}) if layout.holds_extras else manifest.read(place.root)
+    opened = layout.read(place, Hints(values, recorded, kv_order))
+    model, spelling = opened.model, Spelling.recalled(opened.model, recorded | opened.recorded)
+
+    unclaimed = {name: [view] for name, view in kept_aside.items()} | opened.unclaimed
+    if extras_from is not None:
+        original = open_weights(extras_from)
+        unclaimed = {
+            held.name: [held.view] for held in original.held if held.name in original.extras
+        } | unclaimed
+        spelling = original.spelling
+        notes.append(
+            f"{len(original.extras)} tensors outside the language model are taken from {original.root}"
+        )
+    carried, dropped = extras.sort(unclaimed, model, spelling, [drop] if isinstance(drop, str) else drop)
+    if _lost_prediction_layers(model, layout, carried, dropped):
+        model = Model(amended(model.config, **{extras.PREDICTION_LAYERS: 0}), model.causal)
+        notes.append(
+            f"there are no multi-token prediction layers, so {extras.PREDICTION_LAYERS} is set to 0; "
+            "--extras-from ORIGINAL restores them"
+        )
+    return Weights(
+        root=place.root,
+        model=model,
+        layout=opened.layout,
+        held=[*opened.held, *carried],
+        head_copies=opened.head_copies,
+        extras={held.name: held.view.shape for held in carried},
+        spelling=spelling,
+        files=files_of([*opened.held, *opened.head_copies, *carried]),
+        side_folders=side_folders,
+        kv_order=kv_order,
+        left_out=opened.left_out | dropped,
+        notes=notes,
+        warnings=opened.warnings,
+    )
+
+
+def _lost_prediction_layers(
+    model: Model, layout: type[Layout], carried: Sequence[Held], dropped: Collection[str]
+) -> bool:
+    """Whether the config promises layers that were dropped, or that a trainer never had."""
+    if not model.settings[extras.PREDICTION_LAYERS] or any(
+        extras.is_prediction_layer(held.name, model) for held in carried
+    ):
+        return False
+    return not layout.holds_extras or any(extras.is_prediction_layer(name, model) for name in dropped)
