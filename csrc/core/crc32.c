@@ -13,7 +13,7 @@
 
 static struct {
     uint32_t slices[8][256];
-    uint32_t squares[67];               /* x^(2^i) */
+    uint32_t squares[67];              /* x^(2^i) */
     uint64_t fold_128[2], fold_256[2]; /* the multipliers that move a lane that many bytes ahead */
 } tables;
 
@@ -60,7 +60,8 @@ static uint32_t update_portable(uint32_t state, const uint8_t *data, int64_t siz
     for (; size >= 8; size -= 8, data += 8) {
         uint32_t next = 0;
         for (int i = 0; i < 4; i++)
-            next ^= tables.slices[7 - i][(uint8_t)(data[i] ^ state >> 8 * i)] ^ tables.slices[3 - i][data[4 + i]];
+            next ^=
+                tables.slices[7 - i][(uint8_t)(data[i] ^ state >> 8 * i)] ^ tables.slices[3 - i][data[4 + i]];
         state = next;
     }
     for (; size; size--) state = state >> 8 ^ tables.slices[0][(uint8_t)(state ^ *data++)];
@@ -77,15 +78,16 @@ __attribute__((target("avx2,pclmul"))) static uint32_t update_pclmul(uint32_t st
     lanes[0] = _mm_xor_si128(lanes[0], _mm_cvtsi32_si128((int)state));
     for (data += 128, size -= 128; size >= 128; data += 128, size -= 128)
         for (int64_t i = 0; i < 8; i++)
-            lanes[i] = _mm_clmulepi64_si128(lanes[i], fold, 0x00) ^ _mm_clmulepi64_si128(lanes[i], fold, 0x11) ^
+            lanes[i] = _mm_clmulepi64_si128(lanes[i], fold, 0x00) ^
+                       _mm_clmulepi64_si128(lanes[i], fold, 0x11) ^
                        _mm_loadu_si128((const void *)(data + 16 * i));
     uint8_t rest[sizeof lanes];
     for (int64_t i = 0; i < 8; i++) _mm_storeu_si128((void *)(rest + 16 * i), lanes[i]);
     return update_portable(update_portable(0, rest, sizeof rest), data, size);
 }
 
-__attribute__((target("avx512f,vpclmulqdq"))) static uint32_t update_vpclmul(uint32_t state, const uint8_t *data,
-                                                                             int64_t size) {
+__attribute__((target("avx512f,vpclmulqdq"))) static uint32_t
+update_vpclmul(uint32_t state, const uint8_t *data, int64_t size) {
     __m512i lanes[4], fold = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)tables.fold_256));
     for (int64_t i = 0; i < 4; i++) lanes[i] = _mm512_loadu_si512(data + 64 * i);
     lanes[0] ^= _mm512_maskz_set1_epi32(1, (int)state);
@@ -100,12 +102,13 @@ __attribute__((target("avx512f,vpclmulqdq"))) static uint32_t update_vpclmul(uin
 
 static uint32_t update(uint32_t state, const uint8_t *data, int64_t size) {
     npar_cpu level = size < 256 ? NPAR_CPU_PORTABLE : npar_cpu_level();
-    if (level == NPAR_CPU_AVX512 && __builtin_cpu_supports("vpclmulqdq")) return update_vpclmul(state, data, size);
+    if (level == NPAR_CPU_AVX512 && __builtin_cpu_supports("vpclmulqdq"))
+        return update_vpclmul(state, data, size);
     return level == NPAR_CPU_PORTABLE ? update_portable(state, data, size) : update_pclmul(state, data, size);
 }
 
-#elif defined(__aarch64__) && defined(__ORDER_LITTLE_ENDIAN__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ &&     \
-    (defined(__linux__) || defined(__APPLE__))
+#elif defined(__aarch64__) && defined(__ORDER_LITTLE_ENDIAN__) &&                                            \
+    __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && (defined(__linux__) || defined(__APPLE__))
 #include <arm_neon.h>
 #ifdef __linux__
 #include <sys/auxv.h>

@@ -30,7 +30,9 @@ static bool any_special(const char *data, int64_t count, npar_dtype dtype) {
     ANY_MASKED(uint64_t)
 }
 
-static npar_matrix transposed(npar_matrix m) { return (npar_matrix){m.data, m.col_stride, m.row_stride, m.dtype}; }
+static npar_matrix transposed(npar_matrix m) {
+    return (npar_matrix){m.data, m.col_stride, m.row_stride, m.dtype};
+}
 
 static bool overflowed(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols) {
     int64_t size = npar_dtype_size(dst.dtype);

@@ -3,7 +3,8 @@
 
 #include "core/runner.h"
 
-#define STREAM_FROM ((int64_t)32 << 20) /* bytes in a fill, past which its targets would not stay in cache */
+#define STREAM_FROM ((int64_t)32 << 20) /* bytes in a fill, past which its targets would not stay in cache   \
+                                         */
 #define PADDING 256                     /* bytes between stored tensors that are always worth reading over */
 /* So many reads in a row, each so long, show a slow filesystem rather than a busy processor. */
 #define SLOW_READS 6
@@ -21,10 +22,14 @@ static bool load_scale(npar_worker *worker, const npar_factors *factors, npar_bo
     npar_runner *runner = worker->runner;
     const npar_stored *stored = &runner->job->stored.at[factors->stored];
     npar_grid grid = npar_factors_grid(runner->job, factors, box);
-    *scale = (npar_scale){{0}, factors->block_rows, factors->block_cols, (factors->row + box.row) % factors->block_rows,
+    *scale = (npar_scale){{0},
+                          factors->block_rows,
+                          factors->block_cols,
+                          (factors->row + box.row) % factors->block_rows,
                           (factors->col + box.col) % factors->block_cols};
     if (runner->job->stores.at[stored->store].kind == NPAR_IN_MEMORY) {
-        scale->factors = npar_grid_matrix(grid, runner->run->places[stored->store], 0, (npar_dtype)stored->dtype);
+        scale->factors =
+            npar_grid_matrix(grid, runner->run->places[stored->store], 0, (npar_dtype)stored->dtype);
         return true;
     }
     int64_t size = npar_grid_end(grid) - grid.start;
@@ -74,13 +79,14 @@ bool npar_want(npar_worker *worker, const npar_rect *rect, npar_box box, npar_ma
 /* Whether each line can be read straight to its destination. */
 static bool lines_go_straight(const npar_job *job, const want *w, npar_lines lines) {
     int64_t step = lines.columns ? w->dst.row_stride : w->dst.col_stride;
-    return w->rect->factors < 0 && w->dst.dtype == npar_rect_dtype(job, w->rect) && lines.step == w->grid.size &&
-           (lines.length == 1 || step == w->grid.size);
+    return w->rect->factors < 0 && w->dst.dtype == npar_rect_dtype(job, w->rect) &&
+           lines.step == w->grid.size && (lines.length == 1 || step == w->grid.size);
 }
 
 static bool goes_straight(const npar_job *job, const want *w, npar_lines lines) {
     int64_t stride = lines.columns ? w->dst.col_stride : w->dst.row_stride;
-    return lines_go_straight(job, w, lines) && lines.stride == lines.span && (lines.count == 1 || stride == lines.span);
+    return lines_go_straight(job, w, lines) && lines.stride == lines.span &&
+           (lines.count == 1 || stride == lines.span);
 }
 
 /* Wants that lie close together in one store. */
@@ -130,7 +136,8 @@ static bool read_range(npar_worker *worker, const want *wants, int64_t count, in
 
 /* The boxes of a want whose elements start in [low, high). */
 static int clip(const want *w, int64_t low, int64_t high, npar_box boxes[3]) {
-    if (w->grid.start < low || npar_grid_end(w->grid) > high) return npar_grid_clip(w->grid, low, high, boxes);
+    if (w->grid.start < low || npar_grid_end(w->grid) > high)
+        return npar_grid_clip(w->grid, low, high, boxes);
     boxes[0] = w->grid.box;
     return 1;
 }
@@ -151,7 +158,8 @@ static bool fetch_span(npar_worker *worker, const cluster *c) {
         for (const want *w = c->wants; w < c->wants + c->count; w++)
             for (int i = 0, n = clip(w, low, low + step, boxes); i < n; i++) {
                 npar_dtype dtype = npar_rect_dtype(worker->runner->job, w->rect);
-                npar_matrix src = npar_grid_matrix(npar_grid_narrow(w->grid, boxes[i]), worker->window, start, dtype);
+                npar_matrix src =
+                    npar_grid_matrix(npar_grid_narrow(w->grid, boxes[i]), worker->window, start, dtype);
                 if (!deliver(worker, w, boxes[i], src)) return false;
             }
     }
@@ -198,7 +206,8 @@ static bool probe(npar_worker *worker, const cluster *c) {
         return true;
     for (int64_t i = 0; i < SLOW_READS; i++) {
         int64_t before = npar_sys_nanoseconds();
-        if (!npar_input_read(worker, w->store, w->grid.start + i * lines.stride, worker->window, 1)) return false;
+        if (!npar_input_read(worker, w->store, w->grid.start + i * lines.stride, worker->window, 1))
+            return false;
         worker->bytes_read--;
         if (npar_sys_nanoseconds() - before < SLOW_NANOSECONDS) return true;
     }

@@ -36,7 +36,8 @@ static inline npar_grid npar_grid_narrow(npar_grid grid, npar_box box) {
 /* The rest is for grids with no negative stride. */
 
 static inline int64_t npar_grid_end(npar_grid grid) {
-    return grid.start + (grid.box.rows - 1) * grid.row_stride + (grid.box.cols - 1) * grid.col_stride + grid.size;
+    return grid.start + (grid.box.rows - 1) * grid.row_stride + (grid.box.cols - 1) * grid.col_stride +
+           grid.size;
 }
 
 /* A grid seen as `count` lines, `stride` apart, of `length` elements that are `step` apart. Lines run

@@ -40,7 +40,8 @@ bool npar_input_read(npar_worker *worker, int64_t store, int64_t offset, char *d
     if (!npar_proceed(worker)) return false;
     worker->bytes_read += size;
     if (runner->job->stores.at[store].kind == NPAR_IN_HOST)
-        return run->host.read(run->host.context, store, offset, data, size) || npar_fail(runner, NPAR_STOPPED, 0, 0);
+        return run->host.read(run->host.context, store, offset, data, size) ||
+               npar_fail(runner, NPAR_STOPPED, 0, 0);
     int fd, error = descriptor(worker, store, &fd);
     if (!error) error = npar_sys_read(fd, data, size, offset, run->uncached);
     if (error == NPAR_END_OF_FILE) return npar_fail(runner, NPAR_READ_SHORT, store, 0);
@@ -92,7 +93,8 @@ bool npar_input_verify(npar_worker *worker, int64_t stored, int64_t offset, cons
     const npar_checksum *sum = &runner->job->checksums.at[index];
     npar_ledger *ledger = &runner->ledgers[index];
     int64_t end = sum->offset + sum->size, stop = npar_min(offset + size, end);
-    for (interval part = {npar_max(offset, sum->offset), stop}; part.low < stop; part = (interval){part.high, stop}) {
+    for (interval part = {npar_max(offset, sum->offset), stop}; part.low < stop;
+         part = (interval){part.high, stop}) {
         pthread_mutex_lock(&runner->lock);
         bool whole = ledger->summed == sum->size, allocated = whole || claim(&ledger->claimed, &part);
         pthread_mutex_unlock(&runner->lock);

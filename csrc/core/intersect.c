@@ -27,7 +27,8 @@ static void sort_index(npar_list *index) {
     if (index->count) qsort(entries, (size_t)index->count, sizeof *entries, by_row);
     for (int64_t i = 0; i < index->count; i++) {
         bool follows = i && entries[i - 1].rect->tensor == entries[i].rect->tensor;
-        entries[i].reach = npar_max(follows ? entries[i - 1].reach : 0, entries[i].box.row + entries[i].box.rows);
+        entries[i].reach =
+            npar_max(follows ? entries[i - 1].reach : 0, entries[i].box.row + entries[i].box.rows);
     }
 }
 
@@ -78,7 +79,8 @@ static bool punch(npar_list *index, int64_t first, npar_box hole) {
 static bool index_primaries(npar_list *primaries, const npar_rect *rects, int64_t count) {
     npar_list all = {0};
     bool ok = true;
-    for (int64_t i = 0; ok && i < count; i++) ok = rects[i].tensor < 0 || add_entry(&all, &rects[i], rects[i].box);
+    for (int64_t i = 0; ok && i < count; i++)
+        ok = rects[i].tensor < 0 || add_entry(&all, &rects[i], rects[i].box);
     sort_index(&all);
     for (int64_t i = 0; ok && i < count; i++) {
         if (rects[i].tensor < 0) continue;
@@ -98,7 +100,8 @@ static bool same_bytes(const npar_job *job, const npar_rect *a, const npar_rect 
     const npar_stored *x = &job->stored.at[a->stored], *y = &job->stored.at[b->stored];
     return x->store == y->store && x->dtype == y->dtype && a->factors == b->factors &&
            npar_rect_grid(job, a, box).start == npar_rect_grid(job, b, box).start &&
-           (box.rows == 1 || a->row_stride == b->row_stride) && (box.cols == 1 || a->col_stride == b->col_stride);
+           (box.rows == 1 || a->row_stride == b->row_stride) &&
+           (box.cols == 1 || a->col_stride == b->col_stride);
 }
 
 static bool add_move(npar_plan *plan, const npar_rect *from, const npar_rect *to, npar_box box) {
@@ -150,7 +153,8 @@ static bool pair_with_replicas(npar_plan *plan, const npar_list *primaries) {
     for (int64_t i = 0; ok && i < plan->job->sources.count; i++) {
         const npar_rect *rect = &plan->job->sources.at[i];
         search s = begin_search(&wanted, rect->tensor, rect->box);
-        for (npar_box common; ok && next_overlap(&s, &common);) ok = supply(plan, primaries, rect, common) >= 0;
+        for (npar_box common; ok && next_overlap(&s, &common);)
+            ok = supply(plan, primaries, rect, common) >= 0;
     }
     free(wanted.items);
     return ok;
@@ -163,7 +167,9 @@ static bool take_all(npar_plan *plan, const npar_list *primaries) {
     return true;
 }
 
-static npar_result done_if(bool allocated) { return npar_result_of(allocated ? NPAR_DONE : NPAR_NO_MEMORY, 0); }
+static npar_result done_if(bool allocated) {
+    return npar_result_of(allocated ? NPAR_DONE : NPAR_NO_MEMORY, 0);
+}
 
 npar_result npar_plan_intersect(npar_plan *plan) {
     const npar_job *job = plan->job;
@@ -190,7 +196,8 @@ npar_result npar_plan_coverage(const npar_job *job, int64_t *elements) {
     result = done_if(index_primaries(&primaries, job->sources.at, job->sources.count));
     const entry *entries = primaries.items;
     for (int64_t i = 0; i < job->tensors.count; i++) elements[i] = 0;
-    for (int64_t i = 0; i < primaries.count; i++) elements[entries[i].rect->tensor] += npar_box_area(entries[i].box);
+    for (int64_t i = 0; i < primaries.count; i++)
+        elements[entries[i].rect->tensor] += npar_box_area(entries[i].box);
     free(primaries.items);
     return result;
 }

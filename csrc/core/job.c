@@ -64,13 +64,15 @@ static bool valid_box(const npar_job *job, const npar_rect *rect, bool may_pad) 
     npar_box box = rect->box;
     if (box.rows < 1 || box.cols < 1 || !moderate_product(box.rows, box.cols)) return false;
     if (rect->tensor == -1) return may_pad && box.row == 0 && box.col == 0;
-    return below(rect->tensor, job->tensors.count) && within(box.row, box.rows, job->tensors.at[rect->tensor].rows) &&
+    return below(rect->tensor, job->tensors.count) &&
+           within(box.row, box.rows, job->tensors.at[rect->tensor].rows) &&
            within(box.col, box.cols, job->tensors.at[rect->tensor].cols);
 }
 
 static bool valid_place(const npar_job *job, const npar_rect *rect) {
     return below(rect->stored, job->stored.count) && moderate(rect->start) &&
-           moderate_product(rect->box.rows, rect->row_stride) && moderate_product(rect->box.cols, rect->col_stride);
+           moderate_product(rect->box.rows, rect->row_stride) &&
+           moderate_product(rect->box.cols, rect->col_stride);
 }
 
 static bool valid_input(const npar_job *job, const npar_rect *rect) {
@@ -96,14 +98,14 @@ static bool valid_files(const npar_job *job) {
     int64_t slot = 0, patch = 0, total = 0;
     for (int64_t i = 0; i < job->files.count; i++) {
         const npar_file *file = &job->files.at[i];
-        if (!within(slot, file->slots, job->slots.count) || !within(patch, file->patches, job->patches.count) ||
-            !within(total, file->frame_size, HUGE_SIZE))
+        if (!within(slot, file->slots, job->slots.count) ||
+            !within(patch, file->patches, job->patches.count) || !within(total, file->frame_size, HUGE_SIZE))
             return false;
         int64_t first = slot, data = 0, position = 0;
         for (; slot < first + file->slots; slot++) {
             const npar_slot *s = &job->slots.at[slot];
-            if (!below(s->stored, job->stored.count) || s->position < position || s->position > file->frame_size ||
-                !within(data, s->size, HUGE_SIZE))
+            if (!below(s->stored, job->stored.count) || s->position < position ||
+                s->position > file->frame_size || !within(data, s->size, HUGE_SIZE))
                 return false;
             const npar_stored *stored = &job->stored.at[s->stored];
             if (stored->store != i || stored->offset != s->position + data) return false;
@@ -126,11 +128,13 @@ static bool valid_files(const npar_job *job) {
 static bool valid_tables(const npar_job *job) {
     const npar_sizes *sizes = &job->sizes;
     if (!below(job->kind, NPAR_JOB_KINDS) || sizes->tile < 16 || !below(sizes->large_tile, 1 << 30) ||
-        sizes->large_tile < sizes->tile || sizes->open_files < 1 || (job->kind != NPAR_WRITE && job->files.count))
+        sizes->large_tile < sizes->tile || sizes->open_files < 1 ||
+        (job->kind != NPAR_WRITE && job->files.count))
         return false;
     for (int64_t i = 0; i < job->stores.count; i++) {
         const npar_store *store = &job->stores.at[i];
-        if (!below(store->kind, NPAR_STORE_KINDS) || !below(store->size, HUGE_SIZE) || !below(store->gap, 1 << 30))
+        if (!below(store->kind, NPAR_STORE_KINDS) || !below(store->size, HUGE_SIZE) ||
+            !below(store->gap, 1 << 30))
             return false;
     }
     for (int64_t i = 0; i < job->checksums.count; i++) {
@@ -139,7 +143,8 @@ static bool valid_tables(const npar_job *job) {
     }
     for (int64_t i = 0; i < job->tensors.count; i++) {
         const npar_tensor *tensor = &job->tensors.at[i];
-        if (tensor->rows < 0 || tensor->cols < 0 || !moderate_product(tensor->rows, tensor->cols)) return false;
+        if (tensor->rows < 0 || tensor->cols < 0 || !moderate_product(tensor->rows, tensor->cols))
+            return false;
     }
     for (int64_t i = 0; i < job->stored.count; i++) {
         const npar_stored *stored = &job->stored.at[i];
@@ -205,7 +210,8 @@ static npar_result check_tiling(const npar_job *job) {
             bad = rect->stored;
             break;
         }
-        uint64_t terms = times(series(grid.box.rows, grid.row_stride), series(grid.box.cols, grid.col_stride));
+        uint64_t terms =
+            times(series(grid.box.rows, grid.row_stride), series(grid.box.cols, grid.col_stride));
         tally->sum = plus(tally->sum, times(power(grid.start - offset), terms));
         tally->bytes += (uint64_t)(npar_box_area(grid.box) * grid.size);
     }

@@ -110,7 +110,9 @@ typedef struct {
     int error; /* errno */
 } npar_result;
 
-static inline npar_result npar_result_of(npar_code code, int64_t index) { return (npar_result){code, index, 0}; }
+static inline npar_result npar_result_of(npar_code code, int64_t index) {
+    return (npar_result){code, index, 0};
+}
 
 static inline npar_dtype npar_rect_dtype(const npar_job *job, const npar_rect *rect) {
     return (npar_dtype)job->stored.at[rect->stored].dtype;
@@ -118,7 +120,8 @@ static inline npar_dtype npar_rect_dtype(const npar_job *job, const npar_rect *r
 
 static inline npar_grid npar_rect_grid(const npar_job *job, const npar_rect *rect, npar_box box) {
     int64_t size = npar_dtype_size(npar_rect_dtype(job, rect));
-    return npar_grid_narrow((npar_grid){rect->box, rect->start, rect->row_stride, rect->col_stride, size}, box);
+    return npar_grid_narrow((npar_grid){rect->box, rect->start, rect->row_stride, rect->col_stride, size},
+                            box);
 }
 
 static inline bool npar_rect_in_memory(const npar_job *job, const npar_rect *rect) {

@@ -19,7 +19,9 @@ static int64_t slot_start(const npar_job *job, int64_t slot) {
     return job->stored.at[job->slots.at[slot].stored].offset;
 }
 
-static int64_t slot_end(const npar_job *job, int64_t slot) { return slot_start(job, slot) + job->slots.at[slot].size; }
+static int64_t slot_end(const npar_job *job, int64_t slot) {
+    return slot_start(job, slot) + job->slots.at[slot].size;
+}
 
 static int64_t file_size(const npar_runner *runner, int64_t file) {
     return runner->plan->extents[file].end - runner->plan->extents[file].start;
@@ -27,8 +29,8 @@ static int64_t file_size(const npar_runner *runner, int64_t file) {
 
 static chunk make_chunk(const npar_runner *runner, int64_t file, int64_t low, int64_t high, char *data) {
     const npar_extent *extent = &runner->plan->extents[file];
-    chunk c = {file, low - extent->start, high - extent->start, data, extent->slot,
-               extent->slot + runner->job->files.at[file].slots};
+    chunk c = {file, low - extent->start, high - extent->start,
+               data, extent->slot,        extent->slot + runner->job->files.at[file].slots};
     for (int64_t stop = c.stop; c.slot < stop;) {
         int64_t middle = (c.slot + stop) / 2;
         if (slot_end(runner->job, middle) <= c.low)
@@ -75,7 +77,8 @@ static void add_frame(const npar_runner *runner, const chunk *c) {
         bool last = slot == c->stop;
         int64_t end = last ? file_size(runner, c->file) : slot_start(job, slot);
         int64_t shift = end - (last ? job->files.at[c->file].frame_size : job->slots.at[slot].position);
-        if (at < end) copy_frame(runner, c->file, at - shift, npar_min(end, c->high) - shift, c->data + (at - c->low));
+        if (at < end)
+            copy_frame(runner, c->file, at - shift, npar_min(end, c->high) - shift, c->data + (at - c->low));
         at = last ? c->high : slot_end(job, slot);
     }
 }
@@ -106,7 +109,8 @@ static bool send(npar_runner *runner, const chunk *c) {
     const npar_host *host = &runner->run->host;
     const char *path = runner->run->destinations[c->file].path;
     if (!path)
-        return host->write(host->context, c->file, c->data, c->high - c->low, c->high == file_size(runner, c->file)) ||
+        return host->write(host->context, c->file, c->data, c->high - c->low,
+                           c->high == file_size(runner, c->file)) ||
                npar_fail(runner, NPAR_STOPPED, 0, 0);
     int *fd = &runner->outputs[c->file].fd;
     return (c->low || checked(runner, c->file, npar_sys_create(path, fd))) &&
@@ -120,7 +124,8 @@ static bool write_back(npar_runner *runner, const chunk *c) {
     int64_t high = c->high == file_size(runner, c->file) ? c->high : c->high - c->high % WRITE_BACK;
     if (!checked(runner, c->file, npar_sys_write_back(fd, low, high - low, false))) return false;
     if (!runner->run->uncached || low < CACHED_BEHIND) return true;
-    if (!checked(runner, c->file, npar_sys_write_back(fd, low - CACHED_BEHIND, high - low, true))) return false;
+    if (!checked(runner, c->file, npar_sys_write_back(fd, low - CACHED_BEHIND, high - low, true)))
+        return false;
     npar_sys_uncache(fd, low - CACHED_BEHIND, high - low);
     return true;
 }
@@ -148,14 +153,16 @@ bool npar_output_append(npar_worker *worker, int64_t file, int64_t low, int64_t 
 /* Waits in slices, since a flush itself cannot be interrupted. */
 static bool await_disk(npar_runner *runner, int64_t file) {
     for (int64_t at = 0; at < file_size(runner, file) && !runner->cancelled; at += WRITE_BACK)
-        if (!checked(runner, file, npar_sys_write_back(runner->outputs[file].fd, at, WRITE_BACK, true))) return false;
+        if (!checked(runner, file, npar_sys_write_back(runner->outputs[file].fd, at, WRITE_BACK, true)))
+            return false;
     return !runner->cancelled;
 }
 
 static void close_file(npar_runner *runner, int64_t file, bool whole) {
     int *fd = &runner->outputs[file].fd;
     if (*fd >= 0) {
-        if (whole && runner->run->flush) whole = !runner->cancelled && checked(runner, file, npar_sys_flush(*fd));
+        if (whole && runner->run->flush)
+            whole = !runner->cancelled && checked(runner, file, npar_sys_flush(*fd));
         if (runner->run->uncached) npar_sys_uncache(*fd, 0, file_size(runner, file));
         whole &= checked(runner, file, npar_sys_close(*fd));
         *fd = -1;

@@ -17,7 +17,8 @@ npar_dtype npar_move_dtype(const npar_job *job, const npar_move *move) {
 }
 
 static bool converts(const npar_job *job, const npar_rect *rect, npar_dtype dtype) {
-    return !rect || npar_rect_dtype(job, rect) == dtype || (npar_rect_dtype(job, rect) >= NPAR_F64 && dtype >= NPAR_F64);
+    return !rect || npar_rect_dtype(job, rect) == dtype ||
+           (npar_rect_dtype(job, rect) >= NPAR_F64 && dtype >= NPAR_F64);
 }
 
 static bool place_in_files(npar_plan *plan) {
@@ -52,7 +53,8 @@ static npar_code place_in_tensors(npar_plan *plan) {
     for (int64_t i = 0; i < plan->moves.count && plan->bytes < LONGEST_STREAM; i++) {
         int64_t size = moves[i].place.size = npar_dtype_size(npar_move_dtype(job, &moves[i]));
         plan->bytes += npar_box_area(moves[i].place.box) * size;
-        if (moves[i].from) spans[moves[i].from->tensor].size = npar_max(spans[moves[i].from->tensor].size, size);
+        if (moves[i].from)
+            spans[moves[i].from->tensor].size = npar_max(spans[moves[i].from->tensor].size, size);
     }
     int64_t end = 0;
     for (int64_t i = 0; i < job->tensors.count && end < LONGEST_STREAM; i++) {
@@ -66,8 +68,8 @@ static npar_code place_in_tensors(npar_plan *plan) {
             const npar_tensor *tensor = &job->tensors.at[moves[i].from->tensor];
             struct span span = spans[moves[i].from->tensor];
             npar_box whole = {0, 0, tensor->rows, tensor->cols};
-            *place = npar_grid_narrow((npar_grid){whole, span.start, tensor->cols * span.size, span.size, span.size},
-                                      place->box);
+            *place = npar_grid_narrow(
+                (npar_grid){whole, span.start, tensor->cols * span.size, span.size, span.size}, place->box);
         } else {
             *place = (npar_grid){place->box, end, place->box.cols * place->size, place->size, place->size};
             end = npar_grid_end(*place);
@@ -96,13 +98,15 @@ static bool choose_checksums(npar_plan *plan) {
     const npar_job *job = plan->job;
     int64_t *wanted = npar_sys_zeroed(job->checksums.count, sizeof *wanted);
     plan->verified = npar_sys_zeroed(job->checksums.count, sizeof *plan->verified);
-    bool ok = wanted && plan->verified, compares = job->kind == NPAR_COMPARE || job->kind == NPAR_CHECK_REPLICAS;
+    bool ok = wanted && plan->verified,
+         compares = job->kind == NPAR_COMPARE || job->kind == NPAR_CHECK_REPLICAS;
     const npar_move *moves = plan->moves.items;
     for (int64_t i = 0; ok && i < plan->moves.count; i++) {
         if (moves[i].from) count_wanted(job, moves[i].from, moves[i].place.box, wanted);
         if (compares) count_wanted(job, moves[i].to, moves[i].place.box, wanted);
     }
-    for (int64_t i = 0; ok && i < job->checksums.count; i++) plan->verified[i] = wanted[i] >= job->checksums.at[i].size;
+    for (int64_t i = 0; ok && i < job->checksums.count; i++)
+        plan->verified[i] = wanted[i] >= job->checksums.at[i].size;
     free(wanted);
     return ok;
 }

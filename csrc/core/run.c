@@ -144,7 +144,8 @@ static void *work(void *argument) {
     worker->stores = npar_sys_zeroed(runner->run->open_reads, sizeof *worker->stores);
     if (!worker->buffer || !worker->stores) npar_fail(runner, NPAR_NO_MEMORY, 0, 0);
     const npar_task *task;
-    for (int64_t tile; npar_proceed(worker) && (task = take(worker, &tile)) && npar_tile_run(worker, task, tile);)
+    for (int64_t tile;
+         npar_proceed(worker) && (task = take(worker, &tile)) && npar_tile_run(worker, task, tile);)
         retire(runner, task);
     npar_input_close(worker);
     void *owned[] = {worker->buffer, worker->window,      worker->factors,
@@ -172,13 +173,16 @@ static bool start(npar_runner *runner, int64_t *running, pthread_t *thread, void
 static void run_threads(npar_runner *runner, npar_worker *workers, int64_t count) {
     pthread_t flushers[FLUSHERS];
     int64_t flushing = 0, working = 1;
-    int64_t wanted = runner->run->flush || runner->run->uncached ? npar_min(runner->job->files.count, FLUSHERS) : 0;
+    int64_t wanted =
+        runner->run->flush || runner->run->uncached ? npar_min(runner->job->files.count, FLUSHERS) : 0;
     runner->working = 1;
-    while (flushing < wanted && start(runner, &runner->flushing, &flushers[flushing], npar_output_flusher, runner))
+    while (flushing < wanted &&
+           start(runner, &runner->flushing, &flushers[flushing], npar_output_flusher, runner))
         flushing++;
     for (int64_t i = 0; i < count; i++)
         workers[i] = (npar_worker){.runner = runner, .caller = !i, .polled = npar_sys_nanoseconds()};
-    while (working < count && start(runner, &runner->working, &workers[working].thread, work, &workers[working]))
+    while (working < count &&
+           start(runner, &runner->working, &workers[working].thread, work, &workers[working]))
         working++;
 
     work(workers);
@@ -235,7 +239,8 @@ npar_result npar_plan_run(const npar_plan *plan, npar_run *run) {
         runner.result.code = NPAR_NO_MEMORY;
     run->bytes_written = runner.bytes_written;
 
-    for (int64_t i = 0; runner.ledgers && i < plan->job->checksums.count; i++) free(runner.ledgers[i].claimed.items);
+    for (int64_t i = 0; runner.ledgers && i < plan->job->checksums.count; i++)
+        free(runner.ledgers[i].claimed.items);
     void *owned[] = {workers,        (void *)runner.crcs, runner.needs_crc, runner.ledgers,
                      runner.outputs, runner.unflushed,    runner.finished,  runner.pending};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);

@@ -37,7 +37,7 @@ typedef struct {
     bool flush;
     bool uncached; /* leave as little as possible in the page cache */
 
-    npar_finding *findings; /* out: per tensor, zeroed by the caller */
+    npar_finding *findings;            /* out: per tensor, zeroed by the caller */
     int64_t bytes_read, bytes_written; /* out */
 } npar_run;
 

@@ -50,7 +50,8 @@ static draft gather(const npar_plan *plan, int64_t *next, int64_t file) {
         const npar_move *move = &moves[(*next)++];
         d.high = move->reach;
         d.bytes += npar_box_area(move->place.box) * move->place.size;
-        d.crosswise |= crosses(job, move, move->from) || (job->kind != NPAR_WRITE && crosses(job, move, move->to));
+        d.crosswise |=
+            crosses(job, move, move->from) || (job->kind != NPAR_WRITE && crosses(job, move, move->to));
     } while (*next < plan->moves.count && moves[*next].place.start < d.high);
     return d;
 }
@@ -123,7 +124,8 @@ static bool draft_files(scheduler *s) {
             if ((at < d.low && !add_frame(s, file, at, d.low)) || !add_draft(s, d)) return false;
             at = d.high;
         }
-        if ((at < end || s->files[file].next == s->drafts.count) && !add_frame(s, file, at, end)) return false;
+        if ((at < end || s->files[file].next == s->drafts.count) && !add_frame(s, file, at, end))
+            return false;
         s->files[file].stop = s->drafts.count;
     }
     return true;
@@ -148,9 +150,11 @@ static bool link_twins(scheduler *s) {
         if (drafts[i].key.stored >= 0) sorted[count++] = &drafts[i];
     qsort(sorted, (size_t)count, sizeof *sorted, by_key);
     for (int64_t first = 0, stop; first < count; first = stop) {
-        for (stop = first + 1; stop < count && !compare_keys(&sorted[first]->key, &sorted[stop]->key);) stop++;
+        for (stop = first + 1; stop < count && !compare_keys(&sorted[first]->key, &sorted[stop]->key);)
+            stop++;
         if (sorted[first]->file == sorted[stop - 1]->file) continue;
-        for (int64_t i = first; i < stop; i++) sorted[i]->next_twin = sorted[i + 1 < stop ? i + 1 : first] - drafts;
+        for (int64_t i = first; i < stop; i++)
+            sorted[i]->next_twin = sorted[i + 1 < stop ? i + 1 : first] - drafts;
     }
     free(sorted);
     return true;
@@ -160,7 +164,8 @@ static bool link_twins(scheduler *s) {
 static bool add_alone(scheduler *s, const draft *d) {
     npar_plan *plan = s->plan;
     int64_t step = d->crosswise ? plan->job->sizes.large_tile : plan->job->sizes.tile;
-    npar_band band = {d->file, d->low, d->high, d->low - (d->low - plan->extents[d->file].start) % step, step};
+    npar_band band = {d->file, d->low, d->high, d->low - (d->low - plan->extents[d->file].start) % step,
+                      step};
     if (plan->tasks.count) {
         const npar_task *task = (npar_task *)plan->tasks.items + plan->tasks.count - 1;
         const npar_band *last = (npar_band *)plan->bands.items + task->first;
@@ -222,8 +227,14 @@ static bool advance(scheduler *s, progress *file, int64_t stop, int depth) {
             members[count++] = &drafts[twin];
         }
         if (!(count == 1 ? add_alone(s, members[0]) : add_together(s, members, count))) return false;
-        for (int64_t i = 1; i < count; i++) s->files[members[i]->file].busy = false;
-        for (int64_t i = 0; i < count; i++) pass(s, &s->files[members[i]->file]);
+        pass(s, file);
+        for (int64_t i = 1; i < count; i++) {
+            /* The others go on until they need company again, so that none stays open just for its tail. */
+            progress *other = &s->files[members[i]->file];
+            for (pass(s, other); other->next < other->stop && drafts[other->next].next_twin < 0; pass(s, other))
+                if (!add_alone(s, &drafts[other->next])) return false;
+            other->busy = false;
+        }
     }
     return true;
 }

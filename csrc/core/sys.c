@@ -114,7 +114,8 @@ static int flush_error(void) { return errno == EINVAL || errno == ENOSYS || errn
 
 int npar_sys_write_back(int fd, int64_t offset, int64_t size, bool wait) {
 #ifdef __linux__
-    unsigned flags = SYNC_FILE_RANGE_WRITE | (wait ? SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER : 0);
+    unsigned flags =
+        SYNC_FILE_RANGE_WRITE | (wait ? SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER : 0);
     /* The kernel reports a failed write-back once, so an error here would not reach a later fsync. */
     while (size > 0 && (fault(NPAR_CALL_FLUSH) || sync_file_range(fd, offset, size, flags)))
         if (errno != EINTR) return flush_error();

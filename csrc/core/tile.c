@@ -23,7 +23,11 @@ static parts find_parts(const npar_plan *plan, int64_t low, int64_t high, bool s
         else
             stop = middle;
     }
-    return (parts){.next = moves + first, .stop = moves + plan->moves.count, .low = low, .high = high, .straddling = straddling};
+    return (parts){.next = moves + first,
+                   .stop = moves + plan->moves.count,
+                   .low = low,
+                   .high = high,
+                   .straddling = straddling};
 }
 
 static bool next_part(parts *p) {
@@ -52,7 +56,8 @@ static bool supply(npar_worker *worker, const parts *p, npar_matrix dst) {
 static bool fill(npar_worker *worker, int64_t low, int64_t high) {
     npar_runner *runner = worker->runner;
     int64_t bytes = 0;
-    for (parts p = find_parts(runner->plan, low, high, false); next_part(&p); bytes += part_bytes(runner->job, &p))
+    for (parts p = find_parts(runner->plan, low, high, false); next_part(&p);
+         bytes += part_bytes(runner->job, &p))
         if (!supply(worker, &p, npar_memory_matrix(runner, p.move->to, p.box))) return false;
     if (!npar_fetch(worker)) return false;
     runner->bytes_written += bytes;
@@ -70,7 +75,8 @@ static bool write_files(npar_worker *worker, const npar_band *bands, int64_t cou
         used += (npar_ceil_div(high - low, NPAR_SLACK) + 2) * NPAR_SLACK;
         for (parts p = find_parts(runner->plan, low, high, true); next_part(&p);) {
             npar_dtype dtype = npar_rect_dtype(runner->job, p.move->to);
-            if (!supply(worker, &p, npar_grid_matrix(npar_grid_narrow(p.move->place, p.box), data[i], low, dtype)))
+            if (!supply(worker, &p,
+                        npar_grid_matrix(npar_grid_narrow(p.move->place, p.box), data[i], low, dtype)))
                 return false;
         }
     }
@@ -78,7 +84,8 @@ static bool write_files(npar_worker *worker, const npar_band *bands, int64_t cou
     for (int64_t i = 0; i < count; i++) {
         int64_t low = npar_band_cut(&bands[i], tile), high = npar_band_cut(&bands[i], tile + 1);
         /* A band that has run out has nothing to add, but an empty file still has to be made. */
-        if ((low < high || !tile) && !npar_output_append(worker, bands[i].file, low, high, data[i])) return false;
+        if ((low < high || !tile) && !npar_output_append(worker, bands[i].file, low, high, data[i]))
+            return false;
     }
     return true;
 }
@@ -94,11 +101,13 @@ static void examine(npar_runner *runner, const pair *p) {
     const npar_rect *from = p->move->from;
     int64_t pitch = runner->job->tensors.at[from->tensor].cols;
     npar_box first = p->box;
-    uint64_t value = p->move->to ? (uint64_t)npar_count_differences(p->ours, p->theirs, p->box, &first)
-                                 : npar_matrix_fingerprint(&p->ours, first.rows, first.cols,
-                                                           (uint64_t)(first.row * pitch + first.col), (uint64_t)pitch);
+    uint64_t value =
+        p->move->to ? (uint64_t)npar_count_differences(p->ours, p->theirs, p->box, &first)
+                    : npar_matrix_fingerprint(&p->ours, first.rows, first.cols,
+                                              (uint64_t)(first.row * pitch + first.col), (uint64_t)pitch);
     if (!value) return;
-    npar_finding found = {0, first.row * pitch + first.col, from->stored, p->move->to ? p->move->to->stored : -1};
+    npar_finding found = {0, first.row * pitch + first.col, from->stored,
+                          p->move->to ? p->move->to->stored : -1};
     pthread_mutex_lock(&runner->lock);
     npar_finding *finding = &runner->run->findings[from->tensor];
     found.value = finding->value + value;
@@ -111,14 +120,16 @@ static void examine(npar_runner *runner, const pair *p) {
 
 static bool examine_pairs(npar_worker *worker, int64_t bytes) {
     if (!npar_fetch(worker)) return false;
-    for (int64_t i = 0; i < worker->pairs.count; i++) examine(worker->runner, (pair *)worker->pairs.items + i);
+    for (int64_t i = 0; i < worker->pairs.count; i++)
+        examine(worker->runner, (pair *)worker->pairs.items + i);
     worker->pairs.count = 0;
     worker->runner->done += bytes;
     return npar_proceed(worker);
 }
 
 /* Uses the elements where they are if that is in rows in memory, and otherwise has them packed at `data`. */
-static bool locate(npar_worker *worker, const npar_rect *rect, const parts *p, char *data, npar_matrix *matrix) {
+static bool locate(npar_worker *worker, const npar_rect *rect, const parts *p, char *data,
+                   npar_matrix *matrix) {
     const npar_job *job = worker->runner->job;
     npar_dtype dtype = npar_move_dtype(job, p->move);
     if (npar_rect_in_memory(job, rect) && rect->factors < 0 && npar_rect_dtype(job, rect) == dtype &&
