@@ -4,7 +4,7 @@
 #include "core/crc32.h"
 #include "core/runner.h"
 
-#define SPIN_NANOSECONDS 300000 /* a turn usually comes sooner than a sleeping thread would wake */
+#define SPIN_NANOSECONDS 150000 /* a turn usually comes sooner than a sleeping thread would wake */
 #define WRITE_BACK ((int64_t)8 << 20)
 #define CACHED_BEHIND (4 * WRITE_BACK)
 
@@ -113,7 +113,7 @@ static bool send(npar_runner *runner, const chunk *c) {
                            c->high == file_size(runner, c->file)) ||
                npar_fail(runner, NPAR_STOPPED, 0, 0);
     int *fd = &runner->outputs[c->file].fd;
-    return (c->low || checked(runner, c->file, npar_sys_create(path, fd))) &&
+    return (c->low || checked(runner, c->file, npar_sys_create(path, file_size(runner, c->file), fd))) &&
            checked(runner, c->file, npar_sys_write(*fd, c->data, c->high - c->low));
 }
 

@@ -8,6 +8,9 @@
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/vfs.h>
+#endif
 
 #define MOST_PER_CALL ((int64_t)1 << 30) /* macOS refuses more than INT_MAX */
 
@@ -64,11 +67,25 @@ static int open_as(npar_call call, const char *path, int flags, int *fd) {
 
 int npar_sys_open(const char *path, int *fd) { return open_as(NPAR_CALL_OPEN, path, O_RDONLY, fd); }
 
-int npar_sys_create(const char *path, int *fd) {
+/* Writes into blocks that are already allocated skip the bookkeeping for each. Other filesystems may do this
+ * by writing zeros, or stop compressing. A failure is left for the writes to report. */
+static void reserve(int fd, int64_t size) {
+#ifdef __linux__
+    enum { EXT4 = 0xEF53, XFS = 0x58465342 };
+    struct statfs about;
+    if (size >= 1 << 18 && !fstatfs(fd, &about) && (about.f_type == EXT4 || about.f_type == XFS))
+        (void)fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, size);
+#else
+    (void)fd, (void)size;
+#endif
+}
+
+int npar_sys_create(const char *path, int64_t size, int *fd) {
     int flags = O_WRONLY | O_CREAT | O_EXCL;
     int error = open_as(NPAR_CALL_CREATE, path, flags, fd);
-    if (error != EEXIST) return error;
-    return unlink(path) ? errno : open_as(NPAR_CALL_CREATE, path, flags, fd);
+    if (error == EEXIST) error = unlink(path) ? errno : open_as(NPAR_CALL_CREATE, path, flags, fd);
+    if (!error) reserve(*fd, size);
+    return error;
 }
 
 static ssize_t read_some(int fd, char *data, size_t size, int64_t offset, bool once) {

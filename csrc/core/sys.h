@@ -45,8 +45,9 @@ int npar_sys_open(const char *path, int *fd);
 /* May also return NPAR_END_OF_FILE. `once` asks not to keep what this read brings into the page cache. */
 int npar_sys_read(int fd, char *data, int64_t size, int64_t offset, bool once);
 
-/* Makes a new file. Whatever had the name is unlinked, so a link is never written through. */
-int npar_sys_create(const char *path, int *fd);
+/* Makes an empty file that is to grow to `size`. Whatever had the name is unlinked, so a link is never
+ * written through. */
+int npar_sys_create(const char *path, int64_t size, int *fd);
 int npar_sys_write(int fd, const char *data, int64_t size);
 /* Starts writing a range to disk and, with `wait`, waits for that. Does nothing where there is no way to. */
 int npar_sys_write_back(int fd, int64_t offset, int64_t size, bool wait);
