@@ -19,10 +19,9 @@ _EXPORTS = {
     "compat.consolidate": (
         "consolidate_model_parallel_checkpoints", "consolidate_model_parallel_checkpoints_to_unified_checkpoint",
     ),
-    "ops.dedup": ("dedup",),
     "ops": (
         "copy", "shard", "shard_of", "unshard", "fuse_qkv", "split_qkv", "fuse_gate_up", "split_gate_up",
-        "replicate_kv", "pad_vocab", "fingerprint", "set_num_threads", "get_num_threads",
+        "replicate_kv", "pad_vocab", "fingerprint", "dedup", "set_num_threads", "get_num_threads",
     ),
     "layouts": ("HuggingFace", "Neuron", "Megatron", "Rank"),
     "compat.config": ("TrainingNeuronConfig",),

@@ -11,7 +11,7 @@ from neuronpar.formats import jsonfile, storage
 from neuronpar.jobs.casting import Casting
 from neuronpar.layouts import Layout, scales
 from neuronpar.models import Model, side_files
-from neuronpar.plan import Frame, frame_size
+from neuronpar.plan import Frame
 
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
@@ -28,7 +28,7 @@ class Blueprint:
 
     def nbytes(self) -> int:
         copied = sum(storage.open_store(path).size for path in self.copies.values())
-        return copied + sum(map(frame_size, self.files.values()))
+        return copied + sum(frame.size for frame in self.files.values())
 
 
 def draw(casting: Casting, layout: Layout) -> Blueprint:

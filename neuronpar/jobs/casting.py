@@ -15,8 +15,6 @@ from neuronpar.layouts import scales
 from neuronpar.plan import Entry, Held, Scale, Source, Tensor, View, crop
 
 TARGETS = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
-# Routing corrections differ by less than bfloat16 resolves, and scales are not weights.
-_SPARED_ENDINGS = ("e_score_correction_bias", "_scale", scales.SUFFIX)
 
 
 class Casting:
@@ -70,7 +68,7 @@ class Casting:
         return dict(sizes.most_common())
 
     def _target(self, name: str, stored: DType) -> DType:
-        if self.dtype is None or name.endswith(_SPARED_ENDINGS) or not stored.castable:
+        if self.dtype is None or self.weights.keeps_type(name) or not stored.castable:
             return stored
         if stored.size == 1 and name not in self.weights.scaled:
             raise LayoutError(

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.formats import storage
-from neuronpar.layouts import Layout
+from neuronpar.layouts import Layout, scales
 from neuronpar.layouts.base import Output, Typing, require_count
 from neuronpar.plan import Difference, Held, Limits, Shape, Source, Tensor
 from neuronpar.units import parse_size
@@ -63,6 +63,10 @@ class Contents(ABC):
     @abstractmethod
     def replaces(self, layout: Layout) -> Sequence[str]:
         """The patterns of the names that an earlier `output` in that layout may have left in a folder."""
+
+    def keeps_type(self, name: str) -> bool:
+        """Whether a cast spares a tensor: scales are not weights, and routing corrections are too fine."""
+        return name.endswith(("_scale", scales.SUFFIX, "e_score_correction_bias"))
 
     def settle_tie(self: _Self, limits: Limits) -> _Self:
         return self

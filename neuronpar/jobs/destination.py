@@ -86,8 +86,8 @@ class Destination:
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Creates the folder, and keeps other runs on this machine out of it."""
+    def locked(self, wait: bool = False) -> Iterator[None]:
+        """Creates the folder, and keeps other runs on this machine out of it, or with `wait` in line."""
         storage.makedirs(self.root)
         if storage.is_remote(self.root):
             yield
@@ -97,7 +97,7 @@ class Destination:
         descriptor = os.open(self.root, os.O_RDONLY)
         try:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:
                 raise OutputError(f"another run is writing to {self.root}") from None
             except OSError:  # many network file systems cannot lock a folder

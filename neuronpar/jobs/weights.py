@@ -72,6 +72,10 @@ class Weights(Contents):
     def replaces(self, layout: Layout) -> Sequence[str]:
         return layout.owned
 
+    def keeps_type(self, name: str) -> bool:
+        param = self.model.params.get(name)
+        return param.role is Role.ROUTER_CORRECTION if param else super().keeps_type(name)
+
     def settle_tie(self, limits: Limits) -> Weights:
         """Compares a tied model's stored head with its embedding, and unties the model if they differ."""
         if not self.head_copies:

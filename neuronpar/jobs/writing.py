@@ -14,7 +14,7 @@ from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import Inconsistent
 from neuronpar.jobs.destination import Destination
 from neuronpar.jobs.journal import Journal
-from neuronpar.plan import Limits, frame_size
+from neuronpar.plan import Limits
 from neuronpar.units import format_size
 
 _WORTH_A_BATCH = 64 << 20  # bytes
@@ -40,20 +40,20 @@ def write(
         journal.has_progress = resuming
         try:
             destination.prepare(keep=resuming)
-            done = _intact(journal.finished(), blueprint, destination) if resuming else set()
+            done = intact(journal.finished(), blueprint, destination) if resuming else set()
             if not resuming:
                 journal.start(identity)
             names = [name for name, frame in blueprint.files.items() if frame.slots and name not in done]
             if resuming:
                 for name in names:
                     storage.remove(destination.path(name))
-            require_space(destination.root, sum(frame_size(blueprint.files[name]) for name in names))
+            require_space(destination.root, sum(blueprint.files[name].size for name in names))
             overflowed = _write_tensors(casting, blueprint, names, destination, journal, limits)
             if identity["source"] != casting.weights.stamp():
                 raise Inconsistent(
                     f"the files in {casting.weights.root} changed while they were read; run again"
                 )
-            _write_the_rest(blueprint, destination)
+            write_the_rest(blueprint, destination)
             destination.publish()
         except BaseException as error:
             with suppress(OutputError):
@@ -72,15 +72,15 @@ def require_space(root: str, needed: int) -> None:
         )
 
 
-def _intact(names: Iterable[str], blueprint: Blueprint, destination: Destination) -> set[str]:
+def intact(names: Iterable[str], blueprint: Blueprint, destination: Destination) -> set[str]:
     """Those of the journal's files that are still there at their full size."""
 
     def whole(name: str) -> bool:
         path = destination.path(name)
-        return storage.is_file(path) and storage.open_store(path).size == frame_size(blueprint.files[name])
+        return storage.is_file(path) and storage.open_store(path).size == blueprint.files[name].size
 
     known = [name for name in names if name in blueprint.files]
-    return {name for name, intact in zip(known, storage.map_io(whole, known), strict=True) if intact}
+    return {name for name, ok in zip(known, storage.map_io(whole, known), strict=True) if ok}
 
 
 def _write_tensors(
@@ -92,7 +92,7 @@ def _write_tensors(
     limits: Limits,
 ) -> list[str]:
     frames = [blueprint.files[name] for name in names]
-    sizes = [frame_size(frame) for frame in frames]
+    sizes = [frame.size for frame in frames]
     sinks = [storage.sink(destination.path(name), size) for name, size in zip(names, sizes, strict=True)]
     outcome = casting.source().write(
         list(zip(sinks, frames, strict=True)),
@@ -104,7 +104,7 @@ def _write_tensors(
     return list(outcome.overflowed)
 
 
-def _write_the_rest(blueprint: Blueprint, destination: Destination) -> None:
+def write_the_rest(blueprint: Blueprint, destination: Destination) -> None:
     """Side files, metadata, and last of all the markers."""
 
     def put(name: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 from neuronpar.errors import CheckpointError, listing, plain
@@ -107,7 +106,7 @@ def frames(entries: Sequence[Entry], format: str, single: str, limit: int) -> tu
     parts: list[list[Entry]] = [[]]
     size = total = 0
     for entry in entries:
-        nbytes = prod(entry.shape) * entry.dtype.size
+        nbytes = entry.nbytes
         if parts[-1] and size + nbytes > limit:
             parts.append([])
             size = 0
