@@ -200,6 +200,8 @@ def build_model(args, pre_process=None, post_process=None):
             position_embedding_type="rope",
             rotary_base=args.rotary_base,
         )
+    for parameter in model.parameters():  # torch's norms ignore params_dtype
+        parameter.data = parameter.data.to(args.params_dtype)
     for tensor in weights(model).values():
         tensor.fill_(torch.nan)
     return model.eval()
