@@ -2,12 +2,13 @@
 
 from neuronpar.layouts.base import Layout, Rank
 from neuronpar.layouts.huggingface import HuggingFace
+from neuronpar.layouts.megatron import Megatron
 from neuronpar.layouts.neuron import Neuron
 
 # In the order in which they are tried on a folder.
-LAYOUTS: tuple[type[Layout], ...] = (HuggingFace, Neuron)
+LAYOUTS: tuple[type[Layout], ...] = (HuggingFace, Neuron, Megatron)
 
-__all__ = ["LAYOUTS", "HuggingFace", "Layout", "Neuron", "Rank", "as_layout"]
+__all__ = ["LAYOUTS", "HuggingFace", "Layout", "Megatron", "Neuron", "Rank", "as_layout"]
 
 
 def as_layout(value: Layout | str) -> Layout:

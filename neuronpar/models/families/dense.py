@@ -54,7 +54,7 @@ PHI3 = Family(
         Row(LAYER + "mlp.down_proj.weight", Role.DOWN),
         *NORMS,
     ),
-    defaults=sizes(32064, 3072, 8192, 32, 32, max_position_embeddings=4096, rms_norm_eps=1e-5),
+    defaults=sizes(32064, 3072, 8192, 32, 32, max_position_embeddings=4096, rms_norm_eps=1e-5, sliding_window=None),
 )  # fmt: skip
 
 _GEMMA_NORMS = (
@@ -66,6 +66,7 @@ _GEMMA_NORMS = (
 _GEMMA = sizes(
     256000, 2304, 9216, 26, 8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True,
     hidden_activation="gelu_pytorch_tanh", query_pre_attn_scalar=256, sliding_window=4096,
+    sliding_window_pattern=2,
 )  # fmt: skip
 
 GEMMA2 = Family(
@@ -81,7 +82,10 @@ GEMMA2 = Family(
 GEMMA3 = Family(
     "gemma3_text", "Gemma3ForCausalLM",
     rows=(*ENDS, *attention(), *head_norms(), *mlp(), *_GEMMA_NORMS),
-    defaults=_GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
+    defaults=_GEMMA | {
+        "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6,
+        "rope_local_base_freq": 10000.0, "sliding_window_pattern": 6,
+    },
     keys=GEMMA2.keys,
     traits=GEMMA2.traits,
 )  # fmt: skip

@@ -55,7 +55,7 @@ MIXTRAL = Family(
     ),
     defaults=sizes(
         32000, 4096, 14336, 32, 32, num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5,
-        rope_theta=1e6, num_local_experts=8, num_experts_per_tok=2,
+        rope_theta=1e6, num_local_experts=8, num_experts_per_tok=2, sliding_window=None,
     ),
     keys={"num_experts": "num_local_experts", "moe_intermediate_size": "intermediate_size"},
     sparse=_every_layer,
@@ -65,7 +65,7 @@ MIXTRAL = Family(
 
 _QWEN = {
     "max_position_embeddings": 32768, "decoder_sparse_step": 1, "norm_topk_prob": False,
-    "use_sliding_window": False, "sliding_window": 4096,
+    "use_sliding_window": False, "sliding_window": 4096, "mlp_only_layers": None,
 }  # fmt: skip
 
 QWEN2_MOE = Family(
@@ -78,6 +78,7 @@ QWEN2_MOE = Family(
     defaults=_QWEN | sizes(
         151936, 2048, 5632, 24, 16, num_key_value_heads=16, qkv_bias=True, num_experts=60,
         num_experts_per_tok=4, moe_intermediate_size=1408, shared_expert_intermediate_size=5632,
+        sliding_window_pattern=2, max_window_layers=28,
     ),
     sparse=_by_step,
     fused_experts=_FUSED_EXPERTS,
@@ -148,8 +149,8 @@ GPT_OSS = Family(
     ),
     defaults=sizes(
         201088, 2880, 2880, 36, 64, num_key_value_heads=8, head_dim=64, max_position_embeddings=131072,
-        rms_norm_eps=1e-5, attention_bias=True, sliding_window=128, num_local_experts=128,
-        num_experts_per_tok=4, swiglu_limit=7.0, rope_theta=150000.0,
+        rms_norm_eps=1e-5, attention_bias=True, sliding_window=128, sliding_window_pattern=2,
+        num_local_experts=128, num_experts_per_tok=4, swiglu_limit=7.0, rope_theta=150000.0,
         rope_scaling={
             "rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False,
             "original_max_position_embeddings": 4096,

@@ -1,0 +1,172 @@
+"""Whether Megatron can hold a model, and at which sizes."""
+
+from __future__ import annotations
+
+from math import isclose
+from typing import TYPE_CHECKING
+
+from neuronpar import arithmetic
+from neuronpar.arithmetic import choices, divisors
+from neuronpar.errors import LayoutError
+from neuronpar.models import Model, Role
+
+if TYPE_CHECKING:
+    from neuronpar.layouts.megatron import Megatron
+
+# Megatron has one switch for the biases of all of these, one for those of Q, K and V, and one for norms'.
+_LINEAR = {
+    Role.OUT, Role.GATE, Role.UP, Role.DOWN, Role.ROUTER, Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_DOWN,
+}  # fmt: skip
+_SHARED = {Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN}
+_QKV = {Role.Q, Role.K, Role.V}
+_POST_NORMS = {Role.POST_ATTENTION_NORM, Role.POST_MLP_NORM}
+_ALWAYS = {Role.ATTENTION_NORM, Role.OUT, Role.MLP_NORM, Role.FINAL_NORM}
+_TOGETHER = (_QKV, {Role.Q_NORM, Role.K_NORM}, {Role.KV_DOWN, Role.KV_DOWN_NORM, Role.KV_UP})
+
+
+def biased(model: Model) -> set[Role]:
+    """The roles that have a bias."""
+    dense = next((i for i in range(model.layers) if i not in model.sparse_layers), None)
+    sparse = min(model.sparse_layers, default=None)
+    places = ((None, None), (dense, None), (sparse, None), (sparse, 0))
+    return {role for role in model.roles if any(model.find(role, *place, True) for place in places)}
+
+
+def _words(roles: set[Role] | frozenset[Role]) -> str:
+    return ", ".join(sorted(role.name.lower() for role in roles))
+
+
+def inexpressible(model: Model) -> str | None:
+    """What the model has that no known Megatron model does, in words."""
+    roles, settings = model.roles, model.settings
+    required = _ALWAYS.union(*(group for group in _TOGETHER if group & roles))
+    if absent := required - roles:
+        return f"its layers always have {_words(absent)} tensors"
+    if Role.POST_MLP_NORM in roles and model.experts:
+        return "it has no norm after the experts"
+    has, wanted = biased(model), set[Role]()
+    if has & _LINEAR:
+        wanted |= _LINEAR | _QKV
+    if has & _QKV:
+        wanted |= _QKV
+    if "layer_norm" in model.family.traits:
+        wanted |= {role for role in roles if role.name.endswith("NORM")}
+    if odd := (has ^ (wanted & roles)) or (has & _LINEAR and roles & _SHARED):
+        keys = " ".join(sorted({key for role in has | odd if isinstance(key := model.row(role).bias, str)}))
+        return (
+            "it has biases on no linear layer, on Q, K and V alone, or on all of them and then no shared "
+            f"experts, but this model has them on {_words(has) or 'nothing'}"
+            + (f" ({settings.explain(keys)})" if keys else "")
+        )
+    neutral = {
+        "embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0,
+        "attention_multiplier": model.head_dim**-0.5,
+    }  # fmt: skip
+    changed = {
+        key: value
+        for key, value in neutral.items()
+        if isinstance(settings[key], (int, float)) and not isclose(settings[key], value, rel_tol=1e-6)
+    }
+    if changed:
+        works = ", ".join(f"{key}={value:.7g}" for key, value in changed.items())
+        return f"it has no setting for {settings.explain(' '.join(changed))}; only {works} would work"
+    return None
+
+
+def sizes(model: Model) -> dict[str, list[int]]:
+    if inexpressible(model):
+        return {}
+    found = {"tp": _working_tp(model), "pp": divisors(model.layers)}
+    return {**found, "ep": divisors(model.experts), "etp": _working_etp(model)} if model.experts else found
+
+
+def check(layout: Megatron, model: Model) -> None:
+    if problem := inexpressible(model):
+        raise LayoutError(f"Megatron cannot express this {model.family.model_type} model: {problem}")
+    if layout.spec == "local":
+        _check_local_spec(layout, model)
+    check_cuts(layout, model)
+    if layout.vpp > 1 and layout.pp == 1:
+        raise LayoutError(
+            f"Megatron's virtual pipeline, vpp={layout.vpp}, needs pp of 2 or more; vpp can be 1"
+        )
+    layout.stages(model)
+    if layout.format == "torch" and model.experts:
+        _check_rank_folders(layout, model)
+
+
+def check_cuts(layout: Megatron, model: Model) -> None:
+    """Every tensor divides over the ranks that share it."""
+    tp, etp, rows = layout.tp, layout.expert_tp, layout.vocab_rows(model)
+    if problem := _tp_problem(model, tp):
+        raise LayoutError(f"{problem}; tp can be {choices(_working_tp(model))}")
+    if rows < model.vocab or rows % tp:
+        raise LayoutError(
+            f"padded_vocab_size={rows} must be at least vocab_size={model.vocab} and divide over tp={tp}; it "
+            f"can be {arithmetic.padded_vocab(max(rows, model.vocab), tp, 1)}"
+        )
+    if not model.experts:
+        if layout.ep > 1:
+            raise LayoutError(f"ep={layout.ep} needs a model with experts; ep can be 1")
+        return
+    arithmetic.local_experts(model.experts, layout.ep, 0)
+    if etp not in (works := _working_etp(model)):
+        why = model.settings.explain("moe_intermediate_size") + " does not divide"
+        if Role.EXPERT_UP in biased(model):
+            why = "Megatron does not cut experts that have biases"
+        raise LayoutError(f"{why} over etp={etp}{' (as tp)' * (not layout.etp)}; etp can be {choices(works)}")
+
+
+def _check_local_spec(layout: Megatron, model: Model) -> None:
+    lacks = {
+        "latent attention": Role.KV_UP in model.roles,
+        "norms after attention or the MLP": bool(_POST_NORMS & model.roles),
+        "zero-centered norms": "unit_offset_norm" in model.family.traits,
+    }
+    if missing := [what for what, needed in lacks.items() if needed]:
+        raise LayoutError(
+            f"the local spec cannot build {model.family.model_type}'s {' or '.join(missing)}; spec can be te"
+        )
+    if layout.grouped and model.experts:
+        raise LayoutError(
+            "grouped_gemm with the local spec means the old grouped GEMM, which Megatron 0.17 removed; use "
+            "spec te, or sequential experts"
+        )
+
+
+def _check_rank_folders(layout: Megatron, model: Model) -> None:
+    """Their names leave out the ETP rank, and Megatron saves from `etp * ep` ranks of each stage."""
+    tp, etp, ep = layout.tp, layout.expert_tp, layout.ep
+    if tp % etp or etp * ep % tp:
+        lost = (
+            "ranks would overwrite one another's experts" if tp % etp else "some TP ranks would save nothing"
+        )
+        works = [size for size in _working_etp(model) if tp % size == 0 and size * ep % tp == 0]
+        raise LayoutError(
+            f"in the format torch with tp={tp}, ep={ep} and etp={etp}, {lost}; etp can be {choices(works)}, "
+            "or use the format torch_dist"
+        )
+
+
+def _working_tp(model: Model) -> list[int]:
+    return [tp for tp in divisors(model.heads) if not _tp_problem(model, tp)]
+
+
+def _working_etp(model: Model) -> list[int]:
+    return [1] if Role.EXPERT_UP in biased(model) else divisors(model.settings.size("moe_intermediate_size"))
+
+
+def _tp_problem(model: Model, tp: int) -> str | None:
+    if model.heads % tp:
+        return f"{model.heads} attention heads (num_attention_heads) do not divide over tp={tp}"
+    if Role.K in model.roles:
+        if model.kv_heads % tp and tp % model.kv_heads:
+            return (
+                f"{model.kv_heads} KV heads (num_key_value_heads) neither divide over tp={tp} nor divide it"
+            )
+        if (rows := (model.heads + 2 * model.kv_heads) * model.head_dim) % tp:
+            return f"the {rows} rows of the fused Q, K and V do not divide over tp={tp}"
+    for role, key in ((Role.UP, "intermediate_size"), (Role.SHARED_UP, "shared_expert_intermediate_size")):
+        if role in model.roles and model.settings.size(key) % tp:
+            return f"{model.settings.explain(key)} does not divide over tp={tp}"
+    return None

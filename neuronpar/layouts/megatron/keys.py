@@ -1,0 +1,65 @@
+"""The global tensors of the torch_dist format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from neuronpar.layouts.megatron import names
+from neuronpar.layouts.megatron.cut import Cutter, Weight
+from neuronpar.models import Model
+from neuronpar.plan import Shape
+
+_EXPERTS = names.EXPERTS + "experts."
+
+
+class Key(NamedTuple):
+    """A weight under `prefix`. The layers or experts that the key does not name are its `lead` axes."""
+
+    prefix: str
+    weight: Weight
+    lead: Shape = ()
+    layer: int | None = None
+    expert: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.prefix + self.weight.key
+
+    def at(self, index: Shape) -> tuple[int | None, int | None]:
+        """The layer and expert at an index of the leading axes."""
+        if not index:
+            return self.layer, self.expert
+        return index[0] if self.layer is None else self.layer, index[-1] if self.weight.routed else None
+
+    def index_of(self, layer: int, expert: int | None) -> Shape:
+        """The inverse of `at`."""
+        return (layer,) * (self.layer is None) + (() if expert is None else (expert,))
+
+
+def can_stack(model: Model) -> bool:
+    """Megatron stacks the layers on one axis exactly when they are all of one kind."""
+    return len(model.sparse_layers) in (0, model.layers)
+
+
+def of_layer(cutter: Cutter, layer: int, stacked: bool, singletons: bool = False) -> Iterator[Key]:
+    """The keys that hold a layer. With `singletons`, each expert has its own."""
+    model = cutter.model
+    prefix, lead, named = (
+        (names.LAYERS, (model.layers,), None) if stacked else (f"{names.LAYERS}{layer}.", (), layer)
+    )
+    for weight in cutter.of_layer(layer):
+        yield Key(prefix, weight, lead, named)
+    for weight in cutter.routed if layer in model.sparse_layers else ():
+        if singletons:
+            for expert in range(model.experts):
+                yield Key(f"{prefix}{_EXPERTS}{expert}.", weight, lead, named, expert)
+        else:
+            yield Key(prefix + _EXPERTS, weight, (*lead, model.experts), named)
+
+
+def every(cutter: Cutter, stacked: bool, singletons: bool = False) -> Iterator[Key]:
+    yield from (Key("", weight) for weight in cutter.first)
+    for layer in range(1 if stacked else cutter.model.layers):
+        yield from of_layer(cutter, layer, stacked, singletons)
+    yield from (Key("", weight) for weight in cutter.last)

@@ -1,0 +1,60 @@
+"""What Megatron calls the parameter of each role. `{}` stands for "weight" or "bias"."""
+
+from __future__ import annotations
+
+from neuronpar.models import Role
+
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
+LAYERS = "decoder.layers."
+EXPERTS = "mlp.experts."
+QKV = (Role.Q, Role.K, Role.V)
+
+# Those of a layer follow its prefix, and those of an expert follow the expert's.
+PARAMETERS: dict[tuple[Role, ...], str] = {
+    (Role.EMBEDDING,): "embedding.word_embeddings.{}",
+    (Role.POSITIONS,): "embedding.position_embeddings.{}",
+    (Role.ATTENTION_NORM,): "input_layernorm.{}",
+    (Role.SINKS,): "self_attention.core_attention.softmax_offset",
+    QKV: "self_attention.linear_qkv.{}",
+    (Role.Q_NORM,): "self_attention.q_layernorm.{}",
+    (Role.K_NORM,): "self_attention.k_layernorm.{}",
+    (Role.LATENT_Q,): "self_attention.linear_q_proj.{}",
+    (Role.Q_DOWN,): "self_attention.linear_q_down_proj.{}",
+    (Role.Q_DOWN_NORM,): "self_attention.q_layernorm.{}",
+    (Role.Q_UP,): "self_attention.linear_q_up_proj.{}",
+    (Role.KV_DOWN,): "self_attention.linear_kv_down_proj.{}",
+    (Role.KV_DOWN_NORM,): "self_attention.kv_layernorm.{}",
+    (Role.KV_UP,): "self_attention.linear_kv_up_proj.{}",
+    (Role.OUT,): "self_attention.linear_proj.{}",
+    (Role.POST_ATTENTION_NORM,): "self_attention.linear_proj.post_layernorm.{}",  # Megatron-Bridge's
+    (Role.MLP_NORM,): "pre_mlp_layernorm.{}",
+    (Role.GATE, Role.UP): "mlp.linear_fc1.{}",
+    (Role.DOWN,): "mlp.linear_fc2.{}",
+    (Role.POST_MLP_NORM,): "mlp.linear_fc2.post_layernorm.{}",  # Megatron-Bridge's
+    (Role.ROUTER,): "mlp.router.{}",
+    (Role.ROUTER_CORRECTION,): "mlp.router.expert_bias",
+    (Role.EXPERT_GATE, Role.EXPERT_UP): "linear_fc1.{}",
+    (Role.EXPERT_DOWN,): "linear_fc2.{}",
+    (Role.SHARED_SCALE,): "mlp.shared_experts.gate_weight",
+    (Role.SHARED_GATE, Role.SHARED_UP): "mlp.shared_experts.linear_fc1.{}",
+    (Role.SHARED_DOWN,): "mlp.shared_experts.linear_fc2.{}",
+    (Role.FINAL_NORM,): "decoder.final_layernorm.{}",
+    (Role.HEAD,): "output_layer.{}",
+}
+
+# Transformer Engine keeps a norm inside the linear module that follows it, if just one does.
+FUSED_NORMS = {
+    Role.ATTENTION_NORM: "self_attention.linear_qkv.layer_norm_{}",
+    Role.Q_DOWN_NORM: "self_attention.linear_q_up_proj.layer_norm_{}",
+    Role.KV_DOWN_NORM: "self_attention.linear_kv_up_proj.layer_norm_{}",
+    Role.MLP_NORM: "mlp.linear_fc1.layer_norm_{}",
+}
+
+
+def extra_state(name: str, te: bool) -> str | None:
+    """The name of the `_extra_state` beside a parameter, if its module has one under the spec."""
+    module = name.rpartition(".")[0]
+    last = module.rpartition(".")[2]
+    has_one = last.startswith("linear_") or (te and last.endswith("layernorm"))
+    return f"{module}._extra_state" if has_one else None
