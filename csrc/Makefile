@@ -6,12 +6,14 @@
 #   make -C csrc arm        cross-compiled for aarch64 and run under qemu
 #   make -C csrc warnings   gcc and clang with warnings as errors, the binding included
 #   make -C csrc tidy       clang-tidy
+#   make -C csrc fuzz       the planner under libFuzzer, for SECONDS
 #
 # ONLY=matrix runs tests/test_matrix.c alone. A test that needs link flags sets LINK_test_<name> below.
 
 PYTHON ?= python3
 MODE ?= test
 ONLY ?= *
+SECONDS ?= 180
 OUT := ../build/c/$(MODE)
 
 BASE := -std=c11 -I. -pthread -ffp-contract=off -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -Wall -Wextra
@@ -22,6 +24,8 @@ FLAGS_test := -O3
 FLAGS_asan := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 FLAGS_tsan := -O1 -g1 -fsanitize=thread
 FLAGS_arm := -O3 -static -Werror
+FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
+COMPILER_fuzz := clang
 COMPILER_arm := aarch64-linux-gnu-gcc
 RUN_arm := qemu-aarch64
 # ThreadSanitizer cannot map its shadow memory under the wide address randomization of recent kernels.
@@ -30,9 +34,9 @@ RUN_tsan := setarch -R
 COMPILE := $(or $(COMPILER_$(MODE)),$(CC)) $(BASE) $(FLAGS_$(MODE)) $(CFLAGS)
 CORE := $(patsubst %.c,$(OUT)/%.o,$(wildcard core/*.c))
 TESTS := $(patsubst tests/%.c,%,$(wildcard tests/test_$(ONLY).c))
-SOURCES := $(wildcard core/*.c python/*.c tests/*.c)
+SOURCES := $(wildcard core/*.c python/*.c tests/*.c fuzz/*.c)
 
-.PHONY: test asan tsan arm run warnings tidy clean
+.PHONY: test asan tsan arm run warnings tidy fuzz clean
 .SECONDARY:
 
 test asan tsan arm:
@@ -49,6 +53,13 @@ $(OUT)/test_%: $(OUT)/tests/test_%.o $(CORE)
 $(OUT)/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	@$(COMPILE) -MMD -MP -c $< -o $@
+
+fuzz:
+	@$(MAKE) --no-print-directory MODE=fuzz ../build/c/fuzz/plan
+	../build/c/fuzz/plan -max_total_time=$(SECONDS) -max_len=400 -len_control=0 -timeout=10 -artifact_prefix=../build/c/fuzz/
+
+$(OUT)/plan: $(OUT)/fuzz/plan.o $(CORE)
+	@$(COMPILE) -fsanitize=fuzzer $^ -lm -o $@
 
 warnings:
 	gcc $(BASE) $(BINDING) -Werror -fsyntax-only $(SOURCES)

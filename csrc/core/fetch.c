@@ -3,9 +3,10 @@
 
 #include "core/runner.h"
 
-#define STREAM_FROM ((int64_t)32 << 20) /* bytes in a fill, past which its targets would not stay in cache   \
-                                         */
-#define PADDING 256                     /* bytes between stored tensors that are always worth reading over */
+#define STREAM_FROM                                                                                          \
+    ((int64_t)32 << 20) /* bytes in a fill, past which its targets would not stay in cache                   \
+                         */
+#define PADDING 256     /* bytes between stored tensors that are always worth reading over */
 /* So many reads in a row, each so long, show a slow filesystem rather than a busy processor. */
 #define SLOW_READS 6
 #define SLOW_NANOSECONDS 200000

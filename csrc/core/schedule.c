@@ -231,7 +231,8 @@ static bool advance(scheduler *s, progress *file, int64_t stop, int depth) {
         for (int64_t i = 1; i < count; i++) {
             /* The others go on until they need company again, so that none stays open just for its tail. */
             progress *other = &s->files[members[i]->file];
-            for (pass(s, other); other->next < other->stop && drafts[other->next].next_twin < 0; pass(s, other))
+            for (pass(s, other); other->next < other->stop && drafts[other->next].next_twin < 0;
+                 pass(s, other))
                 if (!add_alone(s, &drafts[other->next])) return false;
             other->busy = false;
         }

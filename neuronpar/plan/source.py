@@ -15,6 +15,8 @@ from neuronpar.plan.piece import Piece, Shape, Tensor
 from neuronpar.plan.stores import Held, Memory, View, row_major
 from neuronpar.plan.tables import Tables
 
+MOST_ELEMENTS = 1 << 44  # a stride of zero lets a small file claim any number
+
 
 class Difference(NamedTuple):
     """Where two copies of a logical tensor disagree."""
@@ -46,6 +48,8 @@ def _check_view(name: str, view: View) -> None:
                 f"{plain(name)}, {view.dtype} of shape {shape} in blocks of {block}, needs floating-point "
                 f"scales of shape {needed}, not {factors.dtype} of shape {factors.shape}"
             )
+    if prod(shape) >= MOST_ELEMENTS:
+        raise CheckpointError(f"{store.name}: {plain(name)} is too large to be real, with shape {shape}")
     if isinstance(store, Memory) or 0 in shape:
         return
     end = view.offset + sum(map(mul, shape, strides)) - sum(strides) + view.dtype.size
