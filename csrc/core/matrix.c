@@ -7,7 +7,7 @@
 enum {
     TILE_BYTES = 16384,
     LEAST_STREAMED_BYTES = 128,
-    TRANSPOSED_RUN_BYTES = 128, /* of each source column, per tile */
+    TRANSPOSED_RUN_BYTES = 256, /* of each source column, per tile */
     SHORT_ROW = 8,              /* elements: below this, looping over rows is what takes the time */
     STREAMED_ROWS = 64,
     FACTOR_COLS = 4096,
@@ -101,7 +101,7 @@ static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst, npar_
     for (int64_t col = 0, width = 0; col < cols; col += width) {
         width = npar_min(tile_cols, cols - col);
         /* End on a cache line, so that the following tiles stream whole lines. */
-        if (stream && has_dense_rows(dst) && width < cols - col)
+        if (stream && has_dense_rows(dst) && width < cols - col && width * size_of(dst) > NPAR_LINE_BYTES)
             width -=
                 (int64_t)((uintptr_t)from_element(dst, 0, col + width).data % NPAR_LINE_BYTES) / size_of(dst);
         const float *tile_factors = factors ? factors + col : NULL;

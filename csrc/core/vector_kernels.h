@@ -19,7 +19,7 @@
 
 #include "core/vector_types.h"
 
-enum { PREFETCH_BYTES = 2048 };
+enum { NEAR_BYTES = 2048, FAR_BYTES = 8192, TRANSPOSE_LEAD_ROWS = 16 };
 
 VECTOR_INLINE vu32 splat(uint32_t value) { return (vu32){0} + value; }
 
@@ -49,17 +49,30 @@ VECTOR_INLINE void store_half(char *dst, vu16 value, bool stream) {
         memcpy(dst, &value, sizeof value);
 }
 
-/* Asks for what will be read `PREFETCH_BYTES` after byte `at` of a row, which may lie in the next row. The
- * address is computed as an integer since it need not be valid. */
-VECTOR_INLINE void prefetch_ahead(const char *row, int64_t at, int64_t row_bytes, int64_t pitch) {
-    int64_t ahead = at + npar_min(PREFETCH_BYTES, row_bytes);
-    __builtin_prefetch(
-        (const void *)((uintptr_t)row + (uintptr_t)(ahead < row_bytes ? ahead : ahead - row_bytes + pitch)));
+/* The address is computed as an integer since it need not be valid. `far` stops at the L2 cache. */
+VECTOR_INLINE void prefetch(const char *src, int64_t lead, bool far) {
+    const void *address = (const void *)((uintptr_t)src + (uintptr_t)lead);
+    if (far)
+        __builtin_prefetch(address, 0, 1);
+    else
+        __builtin_prefetch(address, 0, 3);
+}
+
+/* The hardware's prefetcher follows one long run well, but starts afresh after each gap between rows. */
+VECTOR_INLINE bool has_gaps(npar_rows job, int64_t row_bytes) {
+    return job.rows > 1 && row_bytes < 4 * FAR_BYTES && job.src_pitch > row_bytes + 2 * NPAR_LINE_BYTES;
+}
+
+/* How far ahead in memory a streaming loop should ask for its source. */
+VECTOR_INLINE int64_t lead_of(npar_rows job, int64_t row_bytes) {
+    return has_gaps(job, row_bytes) ? (FAR_BYTES + row_bytes - 1) / row_bytes * job.src_pitch : NEAR_BYTES;
 }
 
 /* ---- Copies ---- */
 
 VECTOR_INLINE void move_rows(npar_rows job, bool stream) {
+    const bool far = has_gaps(job, job.cols);
+    const int64_t lead = stream ? lead_of(job, job.cols) : 0;
     for (int64_t row = 0; row < job.rows; row++) {
         char *dst = job.dst + row * job.dst_pitch;
         const char *src = job.src + row * job.src_pitch;
@@ -71,7 +84,7 @@ VECTOR_INLINE void move_rows(npar_rows job, bool stream) {
         }
 #pragma GCC unroll 2
         for (; at <= last; at += VECTOR_BYTES) {
-            if (stream) prefetch_ahead(src, at, job.cols, job.src_pitch);
+            if (stream) prefetch(src + at, lead, far);
             store_full(dst + at, load_full(src + at), stream);
         }
         if (at < job.cols) store_full(dst + last, load_full(src + last), false);
@@ -116,7 +129,10 @@ VECTOR_INLINE
     const int64_t side = 16 / size;
     vu32 rows[16], shuffled[16];
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < side; i++) rows[i] = load_full(src + i * src_pitch);
+    for (int64_t i = 0; i < side; i++) {
+        prefetch(src + i * src_pitch, TRANSPOSE_LEAD_ROWS * src_pitch, false);
+        rows[i] = load_full(src + i * src_pitch);
+    }
 #pragma GCC unroll 4
     for (int round = 0; round < __builtin_ctzll((uint64_t)side); round++) {
 #pragma GCC unroll 8
@@ -210,12 +226,14 @@ VECTOR_INLINE void store_floats(char *dst, npar_dtype dtype, vf32 value, bool st
 VECTOR_INLINE void cast_pair(npar_dtype from, npar_dtype to, npar_rows job, const float *factors,
                              bool stream) {
     const int64_t src_size = npar_dtype_size(from), dst_size = npar_dtype_size(to);
+    const bool far = has_gaps(job, job.cols * src_size);
+    const int64_t lead = stream ? lead_of(job, job.cols * src_size) : 0;
     for (int64_t row = 0; row < job.rows; row++) {
         char *dst = job.dst + row * job.dst_pitch;
         const char *src = job.src + row * job.src_pitch;
         for (int64_t next = 0; next < job.cols; next += LANES) {
             int64_t col = npar_min(next, job.cols - LANES);
-            if (stream) prefetch_ahead(src, col * src_size, job.cols * src_size, job.src_pitch);
+            if (stream) prefetch(src + col * src_size, lead, far);
             vf32 value = load_floats(src + col * src_size, from);
             if (factors) {
                 value *= (vf32)load_full(factors + col);
@@ -247,7 +265,6 @@ VECTOR_INLINE uint64_t weigh_vectors(int64_t size, const char *src, int64_t coun
     vi32 low_upper = {0}, middle_upper = {0};
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; i += 2 * LANES) {
-        __builtin_prefetch((const void *)((uintptr_t)src + (uintptr_t)(i * size + PREFETCH_BYTES)));
         vu32 words = size == 1 ? load_byte_words(src + i) : load_full(src + 2 * i);
         vi32 by_low = multiply_pairs(words, load_full(&keys->digits[0][slot + i]));
         vi32 by_middle = multiply_pairs(words, load_full(&keys->digits[1][slot + i]));

@@ -130,13 +130,21 @@ void npar_view_cut(npar_view *cut, const npar_view *view, int axis, int64_t grou
     cut->shape[axis + 1] = length;
 }
 
-void npar_view_advise_huge_pages(const npar_view *view) {
+bool npar_view_prepare_fresh_pages(const npar_view *view) {
 #ifdef MADV_HUGEPAGE
-    int64_t bytes = npar_view_count(view) * npar_dtype_size(view->dtype);
-    int64_t skipped = (int64_t)(-(uintptr_t)view->data % HUGE_PAGE_BYTES);
-    int64_t whole = (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-    if (whole > 0) madvise(view->data + skipped, (size_t)whole, MADV_HUGEPAGE);
+    uintptr_t bytes = (uintptr_t)(npar_view_count(view) * npar_dtype_size(view->dtype));
+    if (bytes < (uintptr_t)2 * HUGE_PAGE_BYTES) return false;
+    bounds range = bounds_of(view);
+    uintptr_t start = range.first + -range.first % HUGE_PAGE_BYTES;
+    uintptr_t length = (range.last + 1 - start) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    unsigned char resident = 0;
+    if (range.last + 1 - range.first != bytes || mincore((void *)(start + length / 2), 1, &resident) != 0 ||
+        resident & 1)
+        return false;
+    madvise((void *)start, length, MADV_HUGEPAGE);
+    return true;
 #else
     (void)view;
+    return false;
 #endif
 }

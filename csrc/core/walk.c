@@ -10,7 +10,7 @@ enum {
     CHUNK_BYTES = 4 << 20,   /* read and written; also the least that is worth starting a thread for */
     STREAM_BYTES = 16 << 20, /* a destination this large would only push other data out of the cache */
     CHUNKS_PER_POLL = 64,
-    TRANSPOSED_ROW_GRAIN = 128, /* so that chunks do not share the source's cache lines */
+    TRANSPOSED_ROW_GRAIN = 256, /* so that chunks do not share the source's cache lines */
     COL_GRAIN = 1024,
     COMPARED_BYTES = 16384,
     COMPARED_ROWS = 64,
@@ -137,6 +137,8 @@ static uint64_t visit_rows(walk *self, const npar_pair *pair, int64_t row, int64
 static uint64_t visit_chunk(walk *self, const npar_pair *pair, int64_t chunk) {
     int64_t count = npar_view_count(&pair->src), chunks = self->chunks;
     if (count == 0) return 0;
+    if (chunks == 1 && pair->src.rank == 2)
+        return self->visit(self, (patch){pair, 0, 0, pair->src.shape[0], pair->src.shape[1]});
     npar_matrix src = matrix_at(&pair->src, 0);
     int64_t cols = pair->src.shape[pair->src.rank - 1], rows = count / cols;
     bool transposed = src.row_stride != 0 && magnitude(src.row_stride) < magnitude(src.col_stride);

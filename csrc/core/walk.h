@@ -17,7 +17,7 @@ typedef struct {
 } npar_poll;
 
 /* Each pair's types are equal or both floating point, and no destination overlaps itself or any other view.
- * `fresh` says that the destinations have just been allocated. */
+ * `fresh` says that the destinations are untouched pages, which the OS will clear into the cache. */
 void npar_walk_copy(npar_pair *pairs, int64_t count, bool fresh, npar_poll poll);
 
 /* Whether both views, whose elements are of one size, hold the same bits. */

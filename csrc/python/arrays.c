@@ -98,7 +98,8 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
         prepare_write(&dst, dst_object, &src, src_object) < 0)
         return NULL;
     npar_pair pair = {dst.view, src.view};
-    return npar_run_copies(&pair, 1, false) < 0 ? NULL : Py_NewRef(dst_object);
+    return npar_run_copies(&pair, 1, npar_view_prepare_fresh_pages(&dst.view)) < 0 ? NULL
+                                                                                   : Py_NewRef(dst_object);
 }
 
 static PyObject *same_bytes(PyObject *Py_UNUSED(module), PyObject *args) {

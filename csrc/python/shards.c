@@ -5,6 +5,9 @@
 
 #include <string.h>
 
+/* Up to this many shards are kept on the stack: allocating would be much of a small call. */
+enum { FEW_SHARDS = 8 };
+
 typedef struct {
     npar_tensor tensor;
     int64_t start, size; /* along the axis, counted over all groups */
@@ -13,19 +16,19 @@ typedef struct {
 typedef struct {
     npar_tensor whole;
     PyObject *held; /* a tuple of the shards, which no other thread can change */
-    shard_slot *shards;
+    shard_slot *shards, *few;
     Py_ssize_t count, groups;
     int axis;
 } cut;
 
 static void release(cut *self) {
     Py_XDECREF(self->held);
-    PyMem_Free(self->shards);
+    if (self->shards != self->few) PyMem_Free(self->shards);
 }
 
 static int reserve(cut *self, Py_ssize_t count) {
     self->count = count;
-    self->shards = PyMem_New(shard_slot, (size_t)count);
+    self->shards = count <= FEW_SHARDS ? self->few : PyMem_New(shard_slot, (size_t)count);
     if (!self->shards) PyErr_NoMemory();
     return self->shards ? 0 : -1;
 }
@@ -62,14 +65,17 @@ static void shape_with(int64_t *shape, const npar_view *view, int axis, int64_t 
     shape[axis] = size;
 }
 
-static int run_cut(const cut *self, bool to_shards, bool fresh) {
-    npar_pair *pairs = PyMem_New(npar_pair, (size_t)self->count);
+static int run_cut(const cut *self, bool to_shards) {
+    npar_pair few[FEW_SHARDS];
+    npar_pair *pairs = self->count <= FEW_SHARDS ? few : PyMem_New(npar_pair, (size_t)self->count);
     if (!pairs) {
         PyErr_NoMemory();
         return -1;
     }
+    bool fresh = !to_shards && npar_view_prepare_fresh_pages(&self->whole.view);
     for (Py_ssize_t i = 0; i < self->count; i++) {
         const shard_slot *shard = &self->shards[i];
+        if (to_shards) fresh |= npar_view_prepare_fresh_pages(&shard->tensor.view);
         int64_t start = shard->start / self->groups, length = shard->size / self->groups;
         npar_view_cut(to_shards ? &pairs[i].src : &pairs[i].dst, &self->whole.view, self->axis, self->groups,
                       start, length);
@@ -77,7 +83,7 @@ static int run_cut(const cut *self, bool to_shards, bool fresh) {
                       self->groups, 0, length);
     }
     int status = npar_run_copies(pairs, self->count, fresh);
-    PyMem_Free(pairs);
+    if (pairs != few) PyMem_Free(pairs);
     return status;
 }
 
@@ -184,12 +190,13 @@ static int adopt_shards(cut *self, PyObject *out) {
 static PyObject *shard(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *whole = NULL, *parts = NULL, *axis = NULL, *stride = NULL, *out = NULL, *rank = NULL;
     if (!PyArg_UnpackTuple(args, "shard", 5, 6, &whole, &parts, &axis, &stride, &out, &rank)) return NULL;
-    cut self = {0};
+    shard_slot few[FEW_SHARDS];
+    cut self = {.few = few};
     bool failed = npar_read_tensor(&self.whole, whole) < 0 ||
                   read_axis(&self, self.whole.view.rank, axis, stride) < 0 || read_parts(&self, parts) < 0 ||
                   (rank && keep_only(&self, rank) < 0) ||
                   (out == Py_None ? allocate_shards(&self) : adopt_shards(&self, out)) < 0 ||
-                  run_cut(&self, true, out == Py_None) < 0;
+                  run_cut(&self, true) < 0;
     PyObject *result = failed ? NULL : PySequence_List(self.held);
     release(&self);
     return result;
@@ -260,11 +267,12 @@ static PyObject *adopt_whole(cut *self, const int64_t *shape, PyObject *out) {
 static PyObject *unshard(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *shards = NULL, *axis = NULL, *stride = NULL, *out = NULL, *result = NULL;
     if (!PyArg_UnpackTuple(args, "unshard", 4, 4, &shards, &axis, &stride, &out)) return NULL;
-    cut self = {0};
+    shard_slot few[FEW_SHARDS];
+    cut self = {.few = few};
     int64_t shape[NPAR_MAX_RANK];
     if (read_shards(&self, shards, axis, stride, shape) == 0)
         result = out == Py_None ? allocate_whole(&self, shape) : adopt_whole(&self, shape, out);
-    if (result && run_cut(&self, false, out == Py_None) < 0) Py_CLEAR(result);
+    if (result && run_cut(&self, false) < 0) Py_CLEAR(result);
     release(&self);
     return result;
 }

@@ -178,7 +178,6 @@ PyObject *npar_new_tensor(npar_tensor *tensor, const npar_tensor *model, const i
         Py_XDECREF(result);
         return NULL;
     }
-    npar_view_advise_huge_pages(&tensor->view);
     return result;
 }
 
@@ -243,7 +242,7 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *object) {
     npar_tensor tensor;
     if (npar_read_tensor(&tensor, object) < 0) return NULL;
-    npar_view_advise_huge_pages(&tensor.view);
+    npar_view_prepare_fresh_pages(&tensor.view);
     Py_RETURN_NONE;
 }
 
