@@ -1,8 +1,8 @@
 """The array kernels beside torch, NumPy, memcpy, hand-written copy loops and xxHash.
 
-Every time is the best of several runs, taken in turns with its peers. It includes allocating the result, where
-there is one, and freeing it. torch and neuronpar get the same tensors and the same number of threads; NumPy
-and xxHash have only one.
+Every time is the best of several runs, taken in turns with its peer. It includes allocating and freeing the
+result, where there is one. torch and neuronpar get the same tensors and the same number of threads. Beside
+NumPy, which has one thread, neuronpar gets NumPy's arrays and one thread.
 """
 
 import ctypes
@@ -51,6 +51,7 @@ class Operation(NamedTuple):
     name: str
     ours: Call
     torch: Call
+    ours_on_arrays: Call
     numpy: Call
 
 
@@ -69,28 +70,32 @@ def weights(shape: tuple[int, int]) -> torch.Tensor:
 
 def cast(x: torch.Tensor, source: dtypes.DType, target: dtypes.DType) -> Operation:
     x, dtype = x.to(getattr(torch, source.name)), getattr(torch, target.name)
+    array, array_dtype = as_numpy(x), target.numpy()
     return Operation(
         f"cast {source} to {target}",
         lambda: npar.copy(torch.empty_like(x, dtype=dtype), x),
         lambda: x.to(dtype),
-        partial(as_numpy(x).astype, target.numpy()),
+        lambda: npar.copy(np.empty(array.shape, array_dtype), array),
+        lambda: array.astype(array_dtype),
     )
 
 
 def cuts(x: torch.Tensor, axis: int, name: str) -> Iterator[Operation]:
     array, whole = as_numpy(x), torch.zeros_like(x)
     shards = [part.clone(memory_format=torch.contiguous_format) for part in x.chunk(PARTS, axis)]
-    arrays = [as_numpy(part) for part in shards]
+    arrays, whole_array = [as_numpy(part) for part in shards], as_numpy(whole)
     yield Operation(
         f"shard {name}",
         lambda: npar.shard(x, PARTS, axis),
         lambda: [part.clone(memory_format=torch.contiguous_format) for part in x.chunk(PARTS, axis)],
+        lambda: npar.shard(array, PARTS, axis),
         lambda: [part.copy() for part in np.split(array, PARTS, axis)],
     )
     yield Operation(
         f"unshard {name}",
         lambda: npar.unshard(shards, axis),
         lambda: torch.cat(shards, axis),
+        lambda: npar.unshard(arrays, axis),
         lambda: np.concatenate(arrays, axis),
     )
     if axis == 1:
@@ -98,21 +103,28 @@ def cuts(x: torch.Tensor, axis: int, name: str) -> Iterator[Operation]:
             f"shard {name}, out=",
             lambda: npar.shard(x, PARTS, axis, out=shards),
             lambda: [dst.copy_(src) for dst, src in zip(shards, x.chunk(PARTS, axis), strict=True)],
+            lambda: npar.shard(array, PARTS, axis, out=arrays),
             lambda: list(map(np.copyto, arrays, np.split(array, PARTS, axis))),
         )
         yield Operation(
             f"unshard {name}, out=",
             lambda: npar.unshard(shards, axis, out=whole),
             lambda: torch.cat(shards, axis, out=whole),
-            partial(np.concatenate, arrays, axis, out=as_numpy(whole)),
+            lambda: npar.unshard(arrays, axis, out=whole_array),
+            lambda: np.concatenate(arrays, axis, out=whole_array),
         )
 
 
 def operations(x: torch.Tensor) -> Iterator[Operation]:
     yield from cuts(x, 0, "rows")
     yield from cuts(x, 1, "columns")
+    array = as_numpy(x)
     yield Operation(
-        "transpose", lambda: npar.shard_of(x.T, 1, 0), lambda: x.T.contiguous(), as_numpy(x).T.copy
+        "transpose",
+        lambda: npar.shard_of(x.T, 1, 0),
+        lambda: x.T.contiguous(),
+        lambda: npar.shard_of(array.T, 1, 0),
+        lambda: array.T.copy(),
     )
     yield cast(x, dtypes.FLOAT32, dtypes.BFLOAT16)
     yield cast(x, dtypes.BFLOAT16, dtypes.FLOAT32)
@@ -134,12 +146,16 @@ def beside_torch(size: Size, x: torch.Tensor) -> Iterator[Figure]:
         name = f"{operation.name}, {size.name}"
         check(name, operation.ours(), operation.torch())
         ours, theirs = best_times(size, operation.ours, operation.torch)
-        [numpy] = best_times(size._replace(runs=2), operation.numpy)
+        npar.set_num_threads(1)
+        on_arrays, numpy = best_times(
+            size._replace(runs=2) if size == LARGE else size, operation.ours_on_arrays, operation.numpy
+        )
+        npar.set_num_threads(None)
         speedups.append(theirs / ours)
         yield Figure(
             name, ours, size.unit, "torch", theirs, target, theirs / ours >= least if target else None
         )
-        yield Figure(name, ours, size.unit, "NumPy (1 thread)", numpy)
+        yield Figure(f"{name}, on arrays, 1 thread", on_arrays, size.unit, "NumPy", numpy)
     if size == LARGE:
         mean = geometric_mean(speedups)
         name = f"speed over torch at {size.name}, geometric mean, {npar.get_num_threads()} threads each"
@@ -163,7 +179,7 @@ def beside_xxhash(size: Size, x: torch.Tensor) -> Iterator[Figure]:
         yield Figure(
             name, ours, size.unit, "xxh3_64 (1 thread)", theirs, "no slower than xxh3_64", ours <= theirs
         )
-    npar.set_num_threads(threads)
+    npar.set_num_threads(None)
 
 
 def beside_torchs_dequantize(x: torch.Tensor) -> Iterator[Figure]:
@@ -222,7 +238,6 @@ def measure() -> list[Figure]:
     for size in (SMALL, MEDIUM, LARGE):
         x = weights(size.shape)
         figures += [*beside_torch(size, x), *beside_memcpy(size, x), *beside_xxhash(size, x)]
-    npar.set_num_threads(None)
     return [*figures, *beside_copy_loops(x), *beside_torchs_dequantize(x)]
 
 

@@ -35,7 +35,13 @@ VECTOR_INLINE void store_doubles(char *dst, vf32 value) {
     vst1q_u8((uint8_t *)dst + 16, (uint8x16_t)vcvt_high_f64_f32((float32x4_t)value));
 }
 
-VECTOR_INLINE vf32 from_half(vu16 value) { return (vf32)vcvt_f32_f16((float16x4_t)value); }
+VECTOR_INLINE vf32 from_half(vu16 value) {
+    float32x4_t wide = vcvt_f32_f16((float16x4_t)value);
+    /* Else gcc drops a round trip through float32, and signalling NaNs come out unquieted. */
+    __asm__("" : "+w"(wide));
+    return (vf32)wide;
+}
+
 VECTOR_INLINE vu16 to_half(vf32 value) { return (vu16)vcvt_f16_f32((float32x4_t)value); }
 
 VECTOR_INLINE vu32 where_above(vu32 a, vu32 b, vu32 yes, vu32 no) {

@@ -35,8 +35,8 @@ static npar_rows rows_of(npar_matrix dst, npar_matrix src, int64_t rows, int64_t
     return (npar_rows){dst.data, src.data, dst.row_stride, src.row_stride, rows, cols};
 }
 
-static void run_kernel(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
-                       int64_t cols, const float *factors, bool stream) {
+NPAR_INLINE void run_kernel(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                            int64_t cols, const float *factors, bool stream) {
     if (cols == 0) return;
     if (factors || dst.dtype != src.dtype)
         kernels->cast(rows_of(dst, src, rows, cols), dst.dtype, src.dtype, factors, stream);
@@ -56,8 +56,8 @@ static void stream_rows(const npar_kernels *kernels, npar_matrix dst, npar_matri
 }
 
 /* Both sides have dense rows. */
-static void convert(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
-                    const float *factors, bool stream) {
+NPAR_INLINE void convert(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                         int64_t cols, const float *factors, bool stream) {
     if (!factors && dst.row_stride == cols * size_of(dst) && src.row_stride == cols * size_of(src)) {
         cols *= rows;
         rows = 1;
@@ -89,8 +89,9 @@ static bool is_column_major(npar_matrix matrix) {
     return matrix.row_stride != 0 && magnitude(matrix.row_stride) < magnitude(matrix.col_stride);
 }
 
-static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
-                             int64_t cols, const float *factors, bool stream) {
+__attribute__((noinline)) static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst,
+                                                       npar_matrix src, int64_t rows, int64_t cols,
+                                                       const float *factors, bool stream) {
     _Alignas(NPAR_LINE_BYTES) char gathered[TILE_BYTES], converted[TILE_BYTES];
     int64_t widest = size_of(dst) > size_of(src) ? size_of(dst) : size_of(src);
     int64_t capacity = TILE_BYTES / (has_dense_rows(dst) ? size_of(src) : widest);
@@ -124,8 +125,8 @@ static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst, npar_
     }
 }
 
-static void transfer(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
-                     int64_t cols, const float *factors, bool stream) {
+NPAR_INLINE void transfer(const npar_kernels *kernels, npar_matrix dst, npar_matrix src, int64_t rows,
+                          int64_t cols, const float *factors, bool stream) {
     if (has_dense_rows(dst) && has_dense_rows(src))
         convert(kernels, dst, src, rows, cols, factors, stream);
     else if (!factors && dst.dtype == src.dtype && !is_column_major(src) && !is_column_major(dst))

@@ -19,7 +19,7 @@
 
 #include "core/vector_types.h"
 
-enum { NEAR_BYTES = 2048, FAR_BYTES = 8192, TRANSPOSE_LEAD_ROWS = 16 };
+enum { NEAR_BYTES = 4096, FAR_BYTES = 8192, TRANSPOSE_LEAD_ROWS = 16 };
 
 VECTOR_INLINE vu32 splat(uint32_t value) { return (vu32){0} + value; }
 
@@ -231,8 +231,7 @@ VECTOR_INLINE void cast_pair(npar_dtype from, npar_dtype to, npar_rows job, cons
     for (int64_t row = 0; row < job.rows; row++) {
         char *dst = job.dst + row * job.dst_pitch;
         const char *src = job.src + row * job.src_pitch;
-        for (int64_t next = 0; next < job.cols; next += LANES) {
-            int64_t col = npar_min(next, job.cols - LANES);
+        for (int64_t col = 0; col <= job.cols - LANES; col += LANES) {
             if (stream) prefetch(src + col * src_size, lead, far);
             vf32 value = load_floats(src + col * src_size, from);
             if (factors) {
@@ -253,6 +252,12 @@ TARGET static void cast(npar_rows job, npar_dtype to, npar_dtype from, const flo
         return;
     }
     NPAR_WITH_FLOAT_TYPE(to, cast_to, from, job, factors, stream)
+    if (job.cols % LANES == 0) return;
+    int64_t last = job.cols - LANES;
+    job.dst += last * npar_dtype_size(to);
+    job.src += last * npar_dtype_size(from);
+    job.cols = LANES;
+    cast(job, to, from, factors ? factors + last : NULL, false);
 }
 
 /* ---- Fingerprint ---- */
@@ -265,6 +270,7 @@ VECTOR_INLINE uint64_t weigh_vectors(int64_t size, const char *src, int64_t coun
     vi32 low_upper = {0}, middle_upper = {0};
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; i += 2 * LANES) {
+        prefetch(src + i * size, FAR_BYTES, true);
         vu32 words = size == 1 ? load_byte_words(src + i) : load_full(src + 2 * i);
         vi32 by_low = multiply_pairs(words, load_full(&keys->digits[0][slot + i]));
         vi32 by_middle = multiply_pairs(words, load_full(&keys->digits[1][slot + i]));
