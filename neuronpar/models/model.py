@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from neuronpar.errors import CheckpointError, listing
-from neuronpar.formats import limits
+from neuronpar.errors import CheckpointError
 from neuronpar.models.config import ConfigLike, family_of, load_config
 from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
@@ -15,6 +14,7 @@ from neuronpar.models.table import Row, holds
 from neuronpar.plan.piece import Shape
 
 _Key = tuple[Role, int | None, int | None, bool]  # role, layer, expert, bias
+_MOST_REPEATS = 250_000  # ten times what the largest models have
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -156,17 +156,17 @@ class Model:
         for layer, scopes in (*places, (None, ("last",))):
             here = (item for item in present if item[2][0].scope in scopes)
             for per_expert, run in groupby(here, lambda item: "{expert}" in item[0]):
-                items = [(name.replace("{layer}", str(layer)), *rest) for name, *rest in run]
+                items = list(run)
                 for expert in range(self.experts) if per_expert else (None,):
                     for name, row, roles, bias in items:
                         stacked = not per_expert and roles[0].scope == "expert"
                         experts = range(self.experts) if stacked else (expert,)
                         keys = [(role, layer, e, bias) for e in experts for role in roles]
-                        yield name.replace("{expert}", str(expert)), row, keys
+                        yield name.replace("{layer}", str(layer)).replace("{expert}", str(expert)), row, keys
 
     def _check_count(self, count: int, key: str) -> None:
-        if count * len(self.family.rows) > limits.TENSORS:
+        if count > _MOST_REPEATS:
             raise CheckpointError(
-                f"with {self.settings.explain(key)} the model could have more than {limits.TENSORS:,} tensors, "
-                f"which is the limit; check the config of this {listing([self.family.model_type])} model"
+                f"with {self.settings.explain(key)} the model has {count:,} layers or experts in all, and the "
+                f"limit is {_MOST_REPEATS:,}"
             )

@@ -195,7 +195,7 @@ def output(
                     require_equal([pieces[0].name for pieces in readings])
                 state[name] = typing(Tensor(name, shape, readings[0]))[0]
             files |= writer.rank_frames(layout, tag, Rank(rank, stage), state)
-    if wrong := [name for name in shapes | placed if placed.get(name) != shapes.get(name)]:
+    if wrong := [name for name in {**shapes, **placed} if placed.get(name) != shapes.get(name)]:
         raise LayoutError(
             f"these tensors of the adapter do not fit the layers of its base model on Neuron: {listing(wrong)}. An "
             "adapter must adapt all parts of a fused layer or none, at one rank, and is sharded only if it is plain "

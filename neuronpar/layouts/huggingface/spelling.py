@@ -46,14 +46,8 @@ class Spelling(NamedTuple):
     @classmethod
     def recalled(cls, model: Model, recorded: Mapping[str, Any]) -> Spelling:
         """The spelling that the model had before it went through another layout."""
-        usual = cls.usual(model)
-        values = (recorded.get(name, default) for name, default in usual._asdict().items())
-        return cls(
-            *(
-                value if type(value) is type(default) else default
-                for value, default in zip(values, usual, strict=True)
-            )
-        )
+        body, head, fused = (recorded.get(name, usual) for name, usual in cls.usual(model)._asdict().items())
+        return cls(str(body), str(head), bool(fused))
 
     def record(self, model: Model) -> dict[str, Any]:
         return {} if self == self.usual(model) else self._asdict()

@@ -44,8 +44,8 @@ def locate(path: str) -> Place | None:
     for parts in ((SHARDS, MODEL), (OLD_SHARDS,), (MODEL,), ()):
         files = storage.join(path, *parts)
         names = storage.listdir(files) if storage.is_dir(files) else []
-        marked = parts[-1:] == (MODEL,) and storage.is_file(storage.join(storage.parent(files), STARTED))
-        if any(map(_RANK.match, names)) or (marked and parts[0] == SHARDS):
+        marked = parts == (SHARDS, MODEL) and storage.is_file(storage.join(storage.parent(files), STARTED))
+        if any(map(_RANK.match, names)) or marked:
             root = storage.parent(files) if storage.basename(files) == MODEL else files
             if storage.basename(root) == ADAPTER_SHARDS:
                 return None

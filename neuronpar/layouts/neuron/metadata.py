@@ -26,7 +26,7 @@ class Stage(NamedTuple):
     tp: int | None
     heads: tuple[int, int] | None  # query heads and KV heads, given only if KV heads are copied
     axes: dict[str, int]  # of the tensors that are cut
-    specs: dict[str, list[tuple[str, Mapping[str, Any]]]]  # by module
+    specs: dict[str, list[tuple[str, dict[str, Any]]]]  # by module
 
 
 def read(tag: str, stage: int) -> Stage:

@@ -61,8 +61,8 @@ def rank_frames(layout: Neuron, tag: str, rank: Rank, state: dict[str, Entry]) -
 def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str, Entry]:
     state = {entry.name: entry for tensor in tensors for entry in typing(tensor)}
     # A tied head on the embedding's own rank is one more name for the same bytes.
-    first, *others = [t.name for t in tensors if t.pieces[0].name == model.embedding.name] or [""]
-    return state | dict.fromkeys(others, state[first])
+    names = [tensor.name for tensor in tensors if tensor.pieces[0].name == model.embedding.name]
+    return state | dict.fromkeys(names, state[names[0]])
 
 
 def _warnings(layout: Neuron, model: Model, blocked: bool) -> list[str]:
