@@ -33,7 +33,7 @@ def load_weights(module: Module, ctx: ParallelExecutionCtx, config: Config | Non
     for name, parameter in sorted(module.named_parameters(remove_duplicate=False)):
         names.setdefault(parameter, []).append(name)
     loader = _Loader(ctx, config or Config())
-    chosen = {}
+    chosen: dict[str, Parameter] = {}
     for parameter, aliases in names.items():
         cached = [ctx.param_cache[name] for name in aliases if name in ctx.param_cache]
         local = cached[0] if cached else loader.plan(parameter, aliases)

@@ -102,6 +102,12 @@ def check_exports(folder, args):
         sync.copy(shard, sync._hfmodel[kind.name], param_type=kind)
     joined = torch.cat([matrix.chunk(4)[tp], -matrix[tp, None]])
     sync.copy(joined, [sync._hfmodel["a"], sync._hfmodel["b"]], param_type=ParamType.MERGED_LINEAR)
+    thirds = numbered(3, 8, 2, 5)
+    expected["visual.attn.qkv.weight"] = thirds.flatten(0, 2)
+    tower = torch.nn.ModuleDict({"qkv": torch.nn.Linear(5, 48, bias=False, device="meta")})
+    sync._hfmodel.add_module("visual", torch.nn.ModuleDict({"attn": tower}))
+    sync.build_hf_mapping()
+    sync.copy(thirds.chunk(4, 1)[tp].flatten(0, 1), tower.qkv.weight, param_type=ParamType.QKV_W)
     sync.check_and_save(folder / "out")
     torch.testing.assert_close(load_file(folder / "out/model.safetensors"), expected, rtol=0, atol=0)
 

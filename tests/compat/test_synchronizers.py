@@ -136,13 +136,13 @@ def test_import_gives_the_logits_and_export_the_files(models, runs, ranks, at):
 def save_then_export_in_another_layout(folder, root):
     importer = imported(folder, tp=2, ep=2, etp=1, debug=True)
     importer.check_and_save(root / "megatron")
-    exporter = export(folder, root / "hf", pp=2, load=root / "megatron")
+    exporter = export(root / "megatron", root / "hf", pp=2, load=root / "megatron")
     return megatron_cpu.logits(exporter._mgmodel, exporter.args)
 
 
 def test_a_saved_import_loads_into_megatron_and_exports(models, tmp_path):
-    (tmp_path / "megatron/release").mkdir(parents=True)
-    (tmp_path / "megatron/release/stale").touch()
+    for earlier in ("release", "iter_0000001"):
+        (tmp_path / "megatron" / earlier / "stale").mkdir(parents=True)
     shutil.copytree(models / "qwen2-tied", tmp_path / "hf")  # several files and an index
     logits, _ = launch(save_then_export_in_another_layout, 2, models / "qwen3-moe", tmp_path)
     np.testing.assert_allclose(logits, megatron_cpu.hf_logits(models / "qwen3-moe"), rtol=0, atol=1e-5)
@@ -160,15 +160,20 @@ REFERENCE = {
 
 
 def export_reference_cases(output):
+    rank = torch.distributed.get_rank()
     for name, options in REFERENCE.items():
         case = reference.ROOT / "megatron" / name
-        export(case / "hf", output / name, load=case / "sharded", params_dtype=torch.bfloat16, **options)
+        quantized = variant(
+            case / "hf", output / f"{name}-{rank}", quantization_config={"quant_method": "fp8"}
+        )
+        export(quantized, output / name, load=case / "sharded", params_dtype=torch.bfloat16, **options)
 
 
 def test_checkpoints_that_megatron_wrote_export_bit_for_bit(tmp_path):
     launch(export_reference_cases, 2, tmp_path)
     for name in REFERENCE:
         tiny_models.assert_same_files(tmp_path / name, reference.ROOT / "megatron" / name / "hf")
+        assert "quantization_config" not in json.loads((tmp_path / name / "config.json").read_text())
 
 
 def variant(source, folder, tensors=None, **config):
@@ -217,7 +222,7 @@ def refuse_imports(models, scratch):
     with pytest.raises(SystemError, match="NaN remains in decoder"):
         importer.check_and_save(scratch / "out")
     importer.debug = False
-    (scratch / "out/iter_0000001/kept").mkdir(parents=True)
+    (scratch / "out/iter_0000001/mp_rank_00").mkdir(parents=True)
     with (
         mock.patch.object(logging.Logger, "warning") as warning,
         pytest.raises(npar.OutputError, match="exists"),

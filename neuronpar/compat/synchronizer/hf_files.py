@@ -10,8 +10,7 @@ from typing import Any
 from neuronpar.compat import transfer
 from neuronpar.compat.synchronizer.hf_model import are_stacked_experts, expert_names, is_mixtral
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import limits, storage
-from neuronpar.layouts import HuggingFace
+from neuronpar.formats import jsonfile, limits, storage
 from neuronpar.layouts.huggingface import files
 from neuronpar.models import side_files
 from neuronpar.plan.stores import View
@@ -55,7 +54,7 @@ def unfinished(folder: str, name: str) -> str:
 
 def clear(folder: str) -> None:
     """Removes an earlier model's weights, first the files from which a loader would start."""
-    names = [name for name in storage.listdir(folder) if any(fnmatchcase(name, p) for p in HuggingFace.owned)]
+    names = [name for name in storage.listdir(folder) if fnmatchcase(name, "model*.safetensors*")]
     for name in sorted(names, key=lambda name: "-of-" in name):
         storage.remove(storage.join(folder, name))
 
@@ -74,4 +73,8 @@ def copy_side_files(source: str, folder: str) -> None:
         target = storage.join(folder, name)
         if storage.is_file(path) and not (storage.is_file(target) and os.path.samefile(path, target)):
             storage.makedirs(storage.parent(target))
-            storage.write_bytes(target, storage.read_bytes(path, limits.JSON_BYTES))
+            data = storage.read_bytes(path, limits.JSON_BYTES)
+            config = jsonfile.loads(data, path) if name == "config.json" else {}
+            if config.pop("quantization_config", None):  # it described other weights than Megatron's
+                data = jsonfile.dumps(config)
+            storage.write_bytes(target, data)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from neuronpar.compat.synchronizer.gather import together
+from neuronpar.compat.synchronizer.hf_files import copy_side_files
 from neuronpar.errors import CheckpointError, OutputError, listing
 from neuronpar.formats import storage
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _RELEASE = "release"
+_MARKER = "metadata.json"  # the last file that a torch_dist save writes
 
 
 def _iteration_folder(root: str, iteration: int) -> str:
@@ -28,11 +31,15 @@ def save(sync: BaseSynchronizer, root: str) -> None:
     written, release = _iteration_folder(root, iteration), storage.join(root, _RELEASE)
 
     def prepare() -> None:
-        if storage.listdir(written):
-            raise OutputError(f"{written} exists, and saving would replace it; move it or save elsewhere")
+        if any(name.startswith((_MARKER, "mp_rank_")) for name in storage.listdir(written)):
+            raise OutputError(
+                f"a checkpoint exists in {written}, where this one is staged; move it or save elsewhere"
+            )
+        storage.remove(written)  # what an interrupted save left
         storage.makedirs(written)
 
     def publish() -> None:
+        copy_side_files(os.fspath(sync.load_dir), root)
         replaced = release + ".replaced"
         storage.remove(replaced)
         if storage.exists(release):
@@ -63,12 +70,17 @@ def _save_with_training(sync: BaseSynchronizer, iteration: int) -> None:
     save_checkpoint(iteration, [sync._mgmodel], None, None, 0, **place)
 
 
+def _is_plain(value: Any) -> bool:
+    """Megatron unpickles only plain values and a few classes of its own."""
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)
+
+
 def _save_with_core(sync: BaseSynchronizer, folder: str) -> None:
     from megatron.core import dist_checkpointing
 
-    # Megatron unpickles only plain values and a few classes of its own.
-    plain = (type(None), bool, int, float, str, list, tuple)
-    args = Namespace(**{name: value for name, value in vars(sync.args).items() if type(value) in plain})
+    args = Namespace(**{name: value for name, value in vars(sync.args).items() if _is_plain(value)})
     state = {"model": sync._mgmodel.sharded_state_dict(), "args": args, "checkpoint_version": 3.0}
     dist_checkpointing.save(state, folder)
 
@@ -90,7 +102,7 @@ def _load_with_core(model: Any, folder: str) -> None:
     if storage.exists(tracker):
         text = storage.read_bytes(tracker, 64).decode(errors="replace").strip()
         folder = _iteration_folder(folder, int(text)) if text.isdecimal() else storage.inside(folder, text)
-    if not storage.is_file(storage.join(folder, "metadata.json")):
+    if not storage.is_file(storage.join(folder, _MARKER)):
         raise CheckpointError(
             f"{folder} is no torch_dist checkpoint, the only kind that megatron.core loads alone; "
             "neuronpar.convert reads the others"

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from neuronpar.compat.synchronizer import parts
 from neuronpar.compat.synchronizer.base import BaseSynchronizer, ParamType
@@ -17,6 +18,8 @@ from neuronpar.errors import LayoutError, listing
 
 EXPERT_TYPES = (ParamType.MOE_COLUMN, ParamType.MOE_ROW, ParamType.MOE_GATE_UP, ParamType.MOE_DOWN)
 _VOCABULARIES = ("word_embeddings.weight", "output_layer.weight")
+# Qwen's vision towers store all of Q, then K, then V, and Pai's packages pass each rank's shard in that order.
+_VISION_QKV = (".attn.qkv.weight", ".attn.qkv.bias")
 
 
 def _find(module: Any, *paths: str) -> Any:
@@ -194,7 +197,7 @@ class PairedSynchronizer(BaseSynchronizer):
 
     @cached_property
     def _mg_names(self) -> dict[Tensor, str]:
-        state = self._mgmodel.state_dict(keep_vars=True)
+        state = self._mgmodel.state_dict(keep_vars=True) if isinstance(self._mgmodel, Module) else {}
         return {tensor: name for name, tensor in state.items() if isinstance(tensor, Tensor)}
 
     def _names(self, tensors: Sequence[Tensor]) -> str:
@@ -240,6 +243,8 @@ class PairedSynchronizer(BaseSynchronizer):
                 grouped = getattr(self.args, "group_query_attention", True)
                 groups = (grouped and getattr(self.args, "num_query_groups", None)) or heads
                 return parts.fused_qkv(shard, wholes, heads, groups, share)
+            case ParamType.QKV_W | ParamType.QKV_B, 1 if self._names([whole]).endswith(_VISION_QKV):
+                return parts.by_group(shard.unflatten(0, (3, -1)).transpose(0, 1), whole, share)
             case ParamType.QKV_W | ParamType.QKV_B, 1:
                 return parts.by_group(shard.unsqueeze(1), whole, share)
             case ParamType.QGKV_W, 1:
