@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +21,7 @@ MAX_PART = 5 << 30
 MAX_PARTS = 10_000
 
 # Parts that all uploads together may have in the background. Past that, a writer sends its own.
-_background = threading.BoundedSemaphore(6)
+_background = threading.BoundedSemaphore(4)
 
 
 def part_size(number: int, size: int | None) -> int:
@@ -83,7 +84,7 @@ class _Upload:
         self.name = url
         self._store = store
         self._size = size
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
         self._upload_id: str | None = None
         self._etags: list[str] = []
         self._threads: list[threading.Thread] = []
@@ -96,12 +97,17 @@ class _Upload:
     def write(self, data: memoryview) -> None:
         data = data.cast("B")
         while data:
-            room = part_size(len(self._etags) + 1, self._size) - len(self._buffer)
+            room = part_size(len(self._etags) + 1, self._size) - self._buffer.tell()
             if room:
-                self._buffer += data[:room]
+                self._buffer.write(data[:room])
                 data = data[room:]
             else:
                 self._start_part()
+
+    def _take(self) -> bytes:
+        """Empties the buffer. `getvalue` hands over its memory without a copy."""
+        buffer, self._buffer = self._buffer, io.BytesIO()
+        return buffer.getvalue()
 
     def _start_part(self) -> None:
         if self._failure:
@@ -111,7 +117,7 @@ class _Upload:
         if self._upload_id is None:
             self._upload_id = self._call("create_multipart_upload")["UploadId"]
         self._etags.append("")
-        part, self._buffer = (len(self._etags), self._buffer), bytearray()
+        part = len(self._etags), self._take()
         if _background.acquire(blocking=False):
             thread = threading.Thread(target=self._send_in_background, args=part, daemon=True)
             try:
@@ -123,11 +129,11 @@ class _Upload:
                 return
         self._send(*part)
 
-    def _send(self, number: int, body: bytearray) -> None:
+    def _send(self, number: int, body: bytes) -> None:
         response = self._call("upload_part", UploadId=self._upload_id, PartNumber=number, Body=body)
         self._etags[number - 1] = response["ETag"]
 
-    def _send_in_background(self, number: int, body: bytearray) -> None:
+    def _send_in_background(self, number: int, body: bytes) -> None:
         try:
             self._send(number, body)
         except BaseException as error:
@@ -141,8 +147,7 @@ class _Upload:
 
     def close(self) -> None:
         if self._upload_id is None:
-            body, self._buffer = self._buffer, bytearray()
-            self._call("put_object", Body=body)
+            self._call("put_object", Body=self._take())
             return
         try:
             self._start_part()
@@ -159,7 +164,7 @@ class _Upload:
         self._upload_id = None
 
     def abort(self) -> None:
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
         self._wait()  # a part that lands after the abort would stay, and be billed
         if self._upload_id is not None:
             upload_id, self._upload_id = self._upload_id, None
