@@ -16,7 +16,6 @@ enum {
 static int64_t size_of(npar_matrix matrix) { return npar_dtype_size(matrix.dtype); }
 static bool has_dense_rows(npar_matrix matrix) { return matrix.col_stride == size_of(matrix); }
 static bool has_dense_cols(npar_matrix matrix) { return matrix.row_stride == size_of(matrix); }
-static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
 
 static npar_matrix flipped(npar_matrix matrix) {
     return (npar_matrix){matrix.data, matrix.col_stride, matrix.row_stride, matrix.dtype};
@@ -84,11 +83,6 @@ static void rearrange(const npar_kernels *kernels, npar_matrix dst, npar_matrix 
         kernels->stride(rows_of(dst, src, rows, cols), dst.col_stride, src.col_stride, size_of(src));
 }
 
-/* Whether neighbours in memory are in the same column rather than the same row. */
-static bool is_column_major(npar_matrix matrix) {
-    return matrix.row_stride != 0 && magnitude(matrix.row_stride) < magnitude(matrix.col_stride);
-}
-
 __attribute__((noinline)) static void convert_by_tiles(const npar_kernels *kernels, npar_matrix dst,
                                                        npar_matrix src, int64_t rows, int64_t cols,
                                                        const float *factors, bool stream) {
@@ -96,7 +90,7 @@ __attribute__((noinline)) static void convert_by_tiles(const npar_kernels *kerne
     int64_t widest = size_of(dst) > size_of(src) ? size_of(dst) : size_of(src);
     int64_t capacity = TILE_BYTES / (has_dense_rows(dst) ? size_of(src) : widest);
     int64_t least_rows =
-        is_column_major(src) || is_column_major(dst) ? TRANSPOSED_RUN_BYTES / size_of(src) : 1;
+        npar_is_column_major(src) || npar_is_column_major(dst) ? TRANSPOSED_RUN_BYTES / size_of(src) : 1;
     int64_t tile_cols = npar_min(cols, capacity / least_rows), tile_rows = capacity / tile_cols;
 
     for (int64_t col = 0, width = 0; col < cols; col += width) {
@@ -129,7 +123,7 @@ NPAR_INLINE void transfer(const npar_kernels *kernels, npar_matrix dst, npar_mat
                           int64_t cols, const float *factors, bool stream) {
     if (has_dense_rows(dst) && has_dense_rows(src))
         convert(kernels, dst, src, rows, cols, factors, stream);
-    else if (!factors && dst.dtype == src.dtype && !is_column_major(src) && !is_column_major(dst))
+    else if (!factors && dst.dtype == src.dtype && !npar_is_column_major(src) && !npar_is_column_major(dst))
         rearrange(kernels, dst, src, rows, cols);
     else
         convert_by_tiles(kernels, dst, src, rows, cols, factors, stream);
@@ -141,7 +135,7 @@ static bool prefers_columns(npar_matrix dst, npar_matrix src, int64_t rows, int6
     if (has_dense_rows(dst) && has_dense_rows(src)) return false;
     if (has_dense_cols(dst) && has_dense_cols(src)) return true;
     if (npar_min(rows, cols) < SHORT_ROW) return cols < rows;
-    return is_column_major(dst);
+    return npar_is_column_major(dst);
 }
 
 void npar_matrix_copy(const npar_matrix *dst, const npar_matrix *src, int64_t rows, int64_t cols,

@@ -4,6 +4,7 @@
 #define NPAR_MATRIX_H
 
 #include <stdbool.h>
+#include <stdlib.h>
 
 #include "core/dtype.h"
 
@@ -12,6 +13,11 @@ typedef struct {
     int64_t row_stride, col_stride; /* bytes; may be zero or negative */
     npar_dtype dtype;
 } npar_matrix;
+
+/* Whether neighbours in memory are in the same column rather than the same row. */
+static inline bool npar_is_column_major(npar_matrix matrix) {
+    return matrix.row_stride != 0 && llabs(matrix.row_stride) < llabs(matrix.col_stride);
+}
 
 /* Factors for the blocks of a quantized matrix. Element (r, c) of that matrix takes the factor at
  * ((row + r) / block_rows, (col + c) / block_cols). */

@@ -21,12 +21,6 @@ bool npar_view_is_countable(const npar_view *view) {
     return true;
 }
 
-int64_t npar_view_count(const npar_view *view) {
-    int64_t count = 1;
-    for (int axis = 0; axis < view->rank; axis++) count *= view->shape[axis];
-    return count;
-}
-
 /* The distances step * n for n from 0 to most. */
 typedef struct {
     int64_t step, most;
@@ -132,7 +126,7 @@ void npar_view_cut(npar_view *cut, const npar_view *view, int axis, int64_t grou
 
 bool npar_view_prepare_fresh_pages(const npar_view *view) {
 #ifdef MADV_HUGEPAGE
-    uintptr_t bytes = (uintptr_t)(npar_view_count(view) * npar_dtype_size(view->dtype));
+    uintptr_t bytes = (uintptr_t)npar_view_bytes(view);
     if (bytes < (uintptr_t)2 * HUGE_PAGE_BYTES) return false;
     bounds range = bounds_of(view);
     uintptr_t start = range.first + -range.first % HUGE_PAGE_BYTES;

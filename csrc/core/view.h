@@ -20,7 +20,15 @@ typedef struct {
  * functions take that for granted. */
 bool npar_view_is_countable(const npar_view *view);
 
-int64_t npar_view_count(const npar_view *view);
+static inline int64_t npar_view_count(const npar_view *view) {
+    int64_t count = 1;
+    for (int axis = 0; axis < view->rank; axis++) count *= view->shape[axis];
+    return count;
+}
+
+static inline int64_t npar_view_bytes(const npar_view *view) {
+    return npar_view_count(view) * npar_dtype_size(view->dtype);
+}
 
 /* Both are exact for every view made by slicing and permuting. On contrived strides, where deciding would
  * take too long, they answer true. */

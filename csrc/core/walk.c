@@ -16,8 +16,6 @@ enum {
     COMPARED_ROWS = 64,
 };
 
-static int64_t magnitude(int64_t value) { return value < 0 ? -value : value; }
-
 /* ---- Bringing a pair to a stack of matrices ---- */
 
 typedef struct {
@@ -59,7 +57,7 @@ static int merge_axes(axis *axes, int rank) {
 static void choose_rows(axis *axes, int rank) {
     int densest = rank - 1;
     for (int i = 0; i < rank - 1; i++)
-        if (axes[i].src_stride != 0 && magnitude(axes[i].src_stride) < magnitude(axes[densest].src_stride))
+        if (axes[i].src_stride != 0 && llabs(axes[i].src_stride) < llabs(axes[densest].src_stride))
             densest = i;
     for (int i = densest; i < rank - 2; i++) {
         axis moved = axes[i];
@@ -139,10 +137,8 @@ static uint64_t visit_chunk(walk *self, const npar_pair *pair, int64_t chunk) {
     if (count == 0) return 0;
     if (chunks == 1 && pair->src.rank == 2)
         return self->visit(self, (patch){pair, 0, 0, pair->src.shape[0], pair->src.shape[1]});
-    npar_matrix src = matrix_at(&pair->src, 0);
     int64_t cols = pair->src.shape[pair->src.rank - 1], rows = count / cols;
-    bool transposed = src.row_stride != 0 && magnitude(src.row_stride) < magnitude(src.col_stride);
-    int64_t grain = transposed ? TRANSPOSED_ROW_GRAIN : 1;
+    int64_t grain = npar_is_column_major(matrix_at(&pair->src, 0)) ? TRANSPOSED_ROW_GRAIN : 1;
     if (rows < grain * chunks && cols >= COL_GRAIN * chunks) {
         int64_t col = boundary(cols, chunk, chunks, COL_GRAIN);
         return visit_rows(self, pair, 0, rows, col, boundary(cols, chunk + 1, chunks, COL_GRAIN) - col);
@@ -181,10 +177,6 @@ static uint64_t run(walk *self, int64_t bytes) {
     return self->sum;
 }
 
-static int64_t bytes_of(const npar_view *view) {
-    return npar_view_count(view) * npar_dtype_size(view->dtype);
-}
-
 /* ---- The three walks ---- */
 
 static uint64_t copy_patch(walk *self, patch part) {
@@ -197,8 +189,8 @@ static uint64_t copy_patch(walk *self, patch part) {
 void npar_walk_copy(npar_pair *pairs, int64_t count, bool fresh, npar_poll poll) {
     int64_t read = 0, written = 0;
     for (int64_t i = 0; i < count; i++) {
-        read += bytes_of(&pairs[i].src);
-        written += bytes_of(&pairs[i].dst);
+        read += npar_view_bytes(&pairs[i].src);
+        written += npar_view_bytes(&pairs[i].dst);
     }
     walk self = {.visit = copy_patch, .pairs = pairs, .pair_count = count, .poll = poll};
     self.stream = written >= STREAM_BYTES && !fresh;
@@ -244,7 +236,7 @@ static uint64_t compare_patch(walk *self, patch part) {
 
 bool npar_walk_equal(npar_pair *pair, npar_poll poll) {
     walk self = {.visit = compare_patch, .pairs = pair, .pair_count = 1, .poll = poll};
-    return run(&self, 2 * bytes_of(&pair->src)) == 0;
+    return run(&self, 2 * npar_view_bytes(&pair->src)) == 0;
 }
 
 /* The destination stands for the full tensor. It has no memory, and its strides count positions. */
@@ -279,5 +271,5 @@ uint64_t npar_walk_fingerprint(const npar_view *box, const int64_t *offset, cons
         pair.dst.strides[i] = stride;
         self.first += offset[i] * stride;
     }
-    return run(&self.base, bytes_of(box));
+    return run(&self.base, npar_view_bytes(box));
 }

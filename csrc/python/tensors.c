@@ -14,8 +14,8 @@
 enum { MAX_KNOWN_TYPES = 128, DLPACK_KEYS = 1 << 24, DTYPE_CODE_FIELD = 2 };
 
 /* Set by the bind functions, and kept for the life of the process, as NumPy's own API table is. */
-static PyObject *describe, *torch_types, *torch_mark_written;
-static PyObject *name_is_neg, *name_new_empty, *name_storage_offset;
+static PyObject *describe, *tensor_type, *parameter_type, *torch_mark_written;
+static PyObject *is_neg, *new_empty, *storage_offset; /* torch.Tensor's methods */
 static const dlpack_api *dlpack;
 
 static struct {
@@ -61,7 +61,7 @@ static bool read_array(npar_tensor *tensor, long *key) {
 
 /* What a method returns as an integer, or -1. */
 static long long ask(PyObject *object, PyObject *method) {
-    PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
+    PyObject *answer = PyObject_CallFunctionObjArgs(method, object, NULL);
     long long value = answer ? PyLong_AsLongLong(answer) : -1;
     Py_XDECREF(answer);
     if (value == -1) PyErr_Clear();
@@ -73,7 +73,7 @@ static long long ask(PyObject *object, PyObject *method) {
 static bool has_memory(const npar_tensor *tensor) {
     uint64_t address = (uintptr_t)tensor->view.data;
     if (address >> 40) return true;
-    long long offset = ask(tensor->object, name_storage_offset);
+    long long offset = ask(tensor->object, storage_offset);
     return offset >= 0 && address != (uint64_t)offset * (uint64_t)npar_dtype_size(tensor->view.dtype);
 }
 
@@ -98,7 +98,7 @@ static bool read_torch(npar_tensor *tensor, long *key) {
                                    &tensor->view.strides[axis]))
             return false;
     }
-    return ask(tensor->object, name_is_neg) == 0 && has_memory(tensor);
+    return ask(tensor->object, is_neg) == 0 && has_memory(tensor);
 }
 
 static int read_description(npar_tensor *tensor, PyObject *description) {
@@ -124,12 +124,6 @@ static int read_description(npar_tensor *tensor, PyObject *description) {
     return npar_read_integers(tensor->view.strides, rank, strides, "strides");
 }
 
-static bool is_plain_torch(PyObject *object) {
-    for (Py_ssize_t i = 0; dlpack && i < PyTuple_Size(torch_types); i++)
-        if (PyTuple_GetItem(torch_types, i) == (PyObject *)Py_TYPE(object)) return true;
-    return false;
-}
-
 int npar_read_tensor(npar_tensor *tensor, PyObject *object) {
     if (!describe) {
         PyErr_SetString(PyExc_RuntimeError, "import neuronpar.ops before calling the array kernels");
@@ -138,7 +132,8 @@ int npar_read_tensor(npar_tensor *tensor, PyObject *object) {
     if (PyArray_ImportNumPyAPI() < 0) return -1;
     long key = -1;
     tensor->object = object;
-    bool plain_torch = is_plain_torch(object);
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    bool plain_torch = dlpack && (type == tensor_type || type == parameter_type);
     tensor->is_torch = plain_torch || !PyArray_Check(object);
     if (!(plain_torch ? read_torch(tensor, &key) : PyArray_CheckExact(object) && read_array(tensor, &key))) {
         PyObject *description = PyObject_CallFunctionObjArgs(describe, object, NULL);
@@ -161,12 +156,14 @@ static PyObject *new_array(const npar_tensor *model, const int64_t *shape) {
 }
 
 static PyObject *new_torch(const npar_tensor *model, const int64_t *shape) {
-    PyObject *method = PyObject_GetAttr(model->object, name_new_empty);
-    PyObject *sizes = method ? npar_tuple_of(shape, model->view.rank) : NULL;
     /* torch parses separate sizes faster than a tuple of them. */
-    PyObject *result = sizes ? PyObject_Call(method, sizes, NULL) : NULL;
-    Py_XDECREF(sizes);
-    Py_XDECREF(method);
+    PyObject *args = PyTuple_New(1 + model->view.rank);
+    for (int i = 0; args && i <= model->view.rank; i++) {
+        PyObject *item = i == 0 ? Py_NewRef(model->object) : PyLong_FromLongLong(shape[i - 1]);
+        if (!item || PyTuple_SetItem(args, i, item) < 0) Py_CLEAR(args);
+    }
+    PyObject *result = args ? PyObject_Call(new_empty, args, NULL) : NULL;
+    Py_XDECREF(args);
     return result;
 }
 
@@ -182,8 +179,10 @@ PyObject *npar_new_tensor(npar_tensor *tensor, const npar_tensor *model, const i
 }
 
 int npar_mark_written(const npar_tensor *tensor) {
-    if (!tensor->is_torch || !torch_mark_written) return 0;
-    PyObject *result = PyObject_CallFunction(torch_mark_written, "((O))", tensor->object);
+    if (!tensor->is_torch) return 0;
+    PyObject *tensors = PyTuple_Pack(1, tensor->object);
+    PyObject *result = tensors ? PyObject_CallFunctionObjArgs(torch_mark_written, tensors, NULL) : NULL;
+    Py_XDECREF(tensors);
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
@@ -222,15 +221,27 @@ static void replace(PyObject **slot, PyObject *value) {
     Py_XDECREF(old);
 }
 
+static int find_method(PyObject **slot, PyObject *type, const char *name) {
+    PyObject *method = PyObject_GetAttrString(type, name);
+    if (!method) return -1;
+    replace(slot, method);
+    Py_DECREF(method);
+    return 0;
+}
+
 static PyObject *bind_describe(PyObject *Py_UNUSED(module), PyObject *function) {
     replace(&describe, function);
     Py_RETURN_NONE;
 }
 
 static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *types = NULL, *capsule = NULL, *mark_written = NULL;
-    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &types, &capsule, &mark_written)) return NULL;
-    replace(&torch_types, types);
+    PyObject *tensor = NULL, *parameter = NULL, *capsule = NULL, *mark_written = NULL;
+    if (!PyArg_ParseTuple(args, "(OO)OO", &tensor, &parameter, &capsule, &mark_written) ||
+        find_method(&is_neg, tensor, "is_neg") < 0 || find_method(&new_empty, tensor, "new_empty") < 0 ||
+        find_method(&storage_offset, tensor, "storage_offset") < 0)
+        return NULL;
+    replace(&tensor_type, tensor);
+    replace(&parameter_type, parameter);
     replace(&torch_mark_written, mark_written);
     const dlpack_api *api = PyCapsule_IsValid(capsule, DLPACK_CAPSULE_NAME)
                                 ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE_NAME)
@@ -250,16 +261,11 @@ static PyMethodDef methods[] = {
     {"bind_describe", bind_describe, METH_O,
      "bind_describe($module, describe, /)\n--\n\nNames the function that describes or refuses any object."},
     {"bind_torch", bind_torch, METH_VARARGS,
-     "bind_torch($module, plain_types, dlpack_api, mark_written, /)\n--\n\nOpens the quick path to torch."},
+     "bind_torch($module, plain_types, dlpack_api, mark_written, /)\n--\n\nOpens the quick "
+     "path to torch."},
     {"advise_huge_pages", advise_huge_pages, METH_O,
      "advise_huge_pages($module, x, /)\n--\n\nAsks for huge pages under a new, contiguous tensor."},
     {NULL, NULL, 0, NULL},
 };
 
-int npar_add_tensors(PyObject *module) {
-    if (!name_is_neg && !(name_is_neg = PyUnicode_InternFromString("is_neg"))) return -1;
-    if (!name_new_empty && !(name_new_empty = PyUnicode_InternFromString("new_empty"))) return -1;
-    if (!name_storage_offset && !(name_storage_offset = PyUnicode_InternFromString("storage_offset")))
-        return -1;
-    return PyModule_AddFunctions(module, methods);
-}
+int npar_add_tensors(PyObject *module) { return PyModule_AddFunctions(module, methods); }
