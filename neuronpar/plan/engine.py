@@ -115,7 +115,7 @@ def _place(store: Store) -> int | bytes | None:
 
 def coverage(tables: Tables) -> dict[str, int]:
     """How many elements of each tensor the sources hold."""
-    packed = (_store_table(tables, Limits()), *tables.packed())
+    packed = (_store_table(tables, Limits()), *tables.packed)
     result, elements = _core.coverage(Kind.FINGERPRINT, (16, 16, 1), packed)
     _check(result, tables)
     return dict(zip(tables.tensors, memoryview(elements).cast("q"), strict=True))
@@ -164,7 +164,7 @@ class Job:
             files=len(files) + sum(isinstance(store, File) for store in tables.stores),
             writers=any(callable(where) for where, _ in files),
         )
-        packed = (_store_table(tables, limits), *tables.packed())
+        packed = (_store_table(tables, limits), *tables.packed)
         if kind != Kind.WRITE:  # which lets a write's tables serve for checking its replicas
             packed = (*packed[:-3], b"", b"", b"")
         sizes = (budget.tile, budget.large_tile, budget.open_files)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from neuronpar import _core
 
-TILE = 1 << 20
+TILE = 1 << 19  # with its window, fits a 1 MiB L2 cache
 LARGE_TILE = 16 << 20
 WINDOW = 4 << 20
 LOCAL_GAP = 4096  # a system call takes as long as copying about this much from the page cache

@@ -75,9 +75,7 @@ class Transfer:
     """A planned fill or write. Each run takes the `address` of every Memory afresh."""
 
     def __init__(self, job: Job, check_replicas: bool) -> None:
-        self._job = job
-        quiet = job.limits._replace(progress=None)
-        self._check = Job(Kind.CHECK_REPLICAS, job.tables, quiet) if check_replicas else None
+        self._job, self._check_replicas = job, check_replicas
 
     @property
     def size(self) -> int:
@@ -85,7 +83,11 @@ class Transfer:
         return self._job.size
 
     def run(self, *, flush: bool = False, finished: Callable[[int], None] | None = None) -> Outcome:
-        checked = self._check.run() if self._check and self._check.size else Result(0, 0, [])
+        checked = Result(0, 0, [])
+        if self._check_replicas:
+            checked = Job(
+                Kind.CHECK_REPLICAS, self._job.tables, self._job.limits._replace(progress=None)
+            ).run()
         if checked.findings:
             return Outcome(checked.bytes_read, 0, [], _differences(self._job.tables, checked))
         read, written, overflows = self._job.run(flush=flush, finished=finished)

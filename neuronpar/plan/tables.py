@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import product
+from functools import cached_property
+from itertools import chain, product
 from math import prod
 from operator import lt, mul
 from struct import Struct
@@ -19,7 +21,7 @@ _pack_rect = _ROWS[10]
 
 
 def pack(rows: Iterable[Shape]) -> bytes:
-    return b"".join([_ROWS[len(row)](*row) for row in rows])
+    return array("q", chain.from_iterable(rows)).tobytes()
 
 
 def _misplaced(piece: Piece, owner: str, bounds: Shape) -> AssertionError:
@@ -81,15 +83,28 @@ class Tables:
         self._slots = bytearray()
         self._patches = bytearray()
 
+    @cached_property
     def packed(self) -> tuple[bytes, ...]:
-        """Every table but that of the stores, which comes first, in the order that the binding takes."""
+        """Every table but that of the stores, in the binding's order. Nothing can be added afterwards."""
         shapes = (self.shapes[name] for name in self.tensors)
-        return (
+        tables = [
             pack((store, *checksum) for store, checksum, _ in self.checksums),
             pack((prod(shape[:-1]), shape[-1] if shape else 1) for shape in shapes),
-            *map(bytes, (self._stored, self._factors, self.sources, self.targets)),
-            *map(bytes, (self._files, self._slots, self._patches)),
-        )
+        ]
+        for ids in (self._store_ids, self._checksum_ids, self._held_ids, self._factor_ids):
+            ids.clear()
+        for rows in (
+            self._stored,
+            self._factors,
+            self.sources,
+            self.targets,
+            self._files,
+            self._slots,
+            self._patches,
+        ):
+            tables.append(bytes(rows))
+            rows.clear()
+        return tuple(tables)
 
     def add_inputs(self, rects: bytearray, pieces: Iterable[tuple[Held, Piece]]) -> None:
         """Adds pieces to be read. Each `Held` must outlive the calls, which recognize it by identity."""
