@@ -10,3 +10,15 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def cli(capsys):
+    from tests.support.folders import Command
+
+    return Command(capsys)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -54,7 +54,7 @@ def _tp_keeping_blocks(casting: Casting, layout: Layout) -> list[int]:
     model = Model(casting.weights.config)
     working = []
     for tp in layout.sizes(model).get("tp", ()):
-        other = replace(layout, tp=tp)
+        other = replace(layout, tp=tp)  # type: ignore[call-arg]
         try:
             other.check(model)
             for rank in other.ranks(model):

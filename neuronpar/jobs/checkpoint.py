@@ -106,7 +106,7 @@ def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
         if isinstance(item, slice):
             ranges.append((range(size)[item], True))
             continue
-        if isinstance(item, bool) or getattr(item, "ndim", 0) or not hasattr(item, "__index__"):
+        if isinstance(item, bool) or getattr(item, "ndim", 0) > 0 or not hasattr(item, "__index__"):
             raise TypeError(
                 f"a lazy tensor takes integers and slices, not {type(item).__name__}; read it with [...] first"
             )

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.layouts import scales
+from neuronpar.layouts.binder import layer_count, layer_of
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model
 from neuronpar.plan import Held, Scale, View, whole
@@ -20,8 +21,8 @@ _LANGUAGE_MODEL = re.compile(r"(^|\.)language_model\.")
 def is_prediction_layer(name: str, model: Model) -> bool:
     """Whether a tensor belongs to multi-token prediction, stored as `mtp.*` or as layers past the last."""
     count = model.settings[PREDICTION_LAYERS]
-    match = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
-    past_the_last = match is not None and type(count) is int and 0 <= int(match[1]) - model.layers < count
+    layer = layer_of(name)
+    past_the_last = layer is not None and type(count) is int and 0 <= layer - model.layers < count
     return past_the_last or name.startswith(("mtp.", "model.mtp."))
 
 
@@ -42,8 +43,9 @@ def sort(
     if unknown := [name for name in kept if not _is_known(name, model, spelling)]:
         raise CheckpointError(
             f"the checkpoint has tensors that a {model.family.model_type} model with "
-            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}. Check the config, or "
-            f"leave them out with --drop '{plain(unknown[0]) if len(unknown) == 1 else '*'}' (drop= in Python)"
+            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}"
+            f"{layer_count([*unknown, *model.params], model)}. Check the config, or leave them out with "
+            f"--drop '{plain(unknown[0]) if len(unknown) == 1 else '*'}' (drop= in Python)"
         )
     held = []
     for name, views in kept.items():

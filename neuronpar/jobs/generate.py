@@ -72,7 +72,7 @@ class _Noise:
         for start in range(offset - offset % step, offset + len(buffer), step):
             count = min(step, self.size - start) // 4
             values = numpy.random.default_rng((*self._seed, start)).random(count, dtype=numpy.float32)
-            data = memoryview((values - 0.5) * self._width + self._mean).cast("B")
+            data = ((values - 0.5) * self._width + self._mean).data.cast("B")
             low, high = max(start, offset), min(start + step, offset + len(buffer))
             buffer[low - offset : high - offset] = data[low - start : high - start]
 

@@ -76,6 +76,8 @@ def open_contents(
             held.name: [held.view] for held in original.held if held.name in original.extras
         } | unclaimed
         spelling = original.spelling
+        if count := original.model.settings[extras.PREDICTION_LAYERS]:
+            model = Model(amended(model.config, **{extras.PREDICTION_LAYERS: count}), model.causal)
         notes.append(
             f"{len(original.extras)} tensors outside the language model are taken from {original.root}"
         )

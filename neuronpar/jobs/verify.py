@@ -24,7 +24,7 @@ class Mismatch(NamedTuple):
     name: str
     kind: str  # "missing", "shape", "dtype", "values", or "replicas" for copies within one checkpoint
     detail: str
-    index: Shape | None = None  # the first element that differs
+    index: Shape | None = None  # type: ignore[assignment]  # the first element that differs
     count: int | None = None  # type: ignore[assignment]
 
     def __str__(self) -> str:

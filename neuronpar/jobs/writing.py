@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from neuronpar.errors import OutputError
-from neuronpar.formats import limits as format_limits
 from neuronpar.formats import storage
 from neuronpar.jobs.blueprint import Blueprint
 from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import Inconsistent
 from neuronpar.jobs.destination import Destination
 from neuronpar.jobs.journal import Journal
+from neuronpar.models import side_files
 from neuronpar.plan import Limits
 from neuronpar.units import format_size
 
@@ -109,7 +109,7 @@ def write_the_rest(blueprint: Blueprint, destination: Destination) -> None:
 
     def put(name: str) -> None:
         copied = blueprint.copies.get(name)
-        data = storage.read_bytes(copied, format_limits.JSON_BYTES) if copied else blueprint.files[name].data
+        data = side_files.read(copied) if copied else blueprint.files[name].data
         storage.write_bytes(destination.path(name), data, destination.flush)
 
     small = [name for name, frame in blueprint.files.items() if not frame.slots]

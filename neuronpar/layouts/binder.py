@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
@@ -11,12 +12,25 @@ from neuronpar.layouts.base import Layout, Opened
 from neuronpar.models import Model
 from neuronpar.plan import Held, Scale, Tensor, View
 
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})\.")
 _PACKED = {
     "GPTQ or AWQ": (".qweight", ".qzeros"),
     "MXFP4": ("_blocks",),
     "bitsandbytes": (".absmax", ".quant_map", ".SCB"),
     "compressed-tensors": (".weight_packed",),
 }
+
+
+def layer_of(name: str) -> int | None:
+    """The layer number in a stored tensor's name."""
+    match = _LAYER.search(name)
+    return int(match[1]) if match else None
+
+
+def layer_count(names: Iterable[str], model: Model) -> str:
+    """A remark for a message, if the stored names show another number of layers than the config has."""
+    count = max((layer + 1 for name in names if (layer := layer_of(name)) is not None), default=0)
+    return f"; the files have {count} layers" if count not in (0, model.layers) else ""
 
 
 class NoConfig(CheckpointError):
@@ -70,11 +84,12 @@ class Binder:
             settings = self._model.settings.explain(
                 "num_hidden_layers" + " num_experts" * bool(self._model.experts)
             )
+            logical = (piece.name for held in self.opened.held for piece in held.pieces)
             raise CheckpointError(
                 f"missing from the checkpoint: {listing(self._missing)}. The config describes a "
                 f"{self._model.family.model_type} model with {settings} and tie_word_embeddings="
-                f"{self._model.tied}{instead}. Check that the config belongs to these weights and that the "
-                "checkpoint is whole"
+                f"{self._model.tied}{layer_count(logical, self._model)}{instead}. Check that the config belongs "
+                "to these weights and that the checkpoint is whole"
             )
         return self.opened
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from neuronpar.formats import storage
+from neuronpar.formats import limits, storage
 
 # What transformers reads. One of these left from another model would change how a new one behaves.
 LOADED = (
@@ -34,3 +36,12 @@ def find(folders: Iterable[str]) -> dict[str, str]:
                 for inner in sorted(storage.walk(path)):
                     found.setdefault(f"{name}/{inner}", storage.join(path, inner))
     return found
+
+
+def read(path: str) -> bytes:
+    """A side file's bytes. JSON becomes plain UTF-8, which is all that transformers reads."""
+    data = storage.read_bytes(path, limits.JSON_BYTES)
+    if path.endswith(".json") and (encoding := json.detect_encoding(data)) != "utf-8":
+        with suppress(UnicodeError):
+            return data.decode(encoding).encode()
+    return data

@@ -54,7 +54,9 @@ def read(path: str) -> Weights:
         _require_all(folder, names)
     homes: dict[str, str] = {}
     for file, views in zip(
-        names, storage.map_io(lambda n: _read_file(storage.inside(folder, n)), names), strict=True
+        names,
+        storage.map_io(lambda n: _read_file(storage.inside(folder, n), weights.format), names),
+        strict=True,
     ):
         for name, view in views.items():
             if placed.get(name, file) != file:
@@ -95,8 +97,8 @@ def _require_all(folder: str, names: Sequence[str]) -> None:
         )
 
 
-def _read_file(path: str) -> Mapping[str, View]:
-    if ".safetensors" in storage.basename(path):
+def _read_file(path: str, format: str) -> Mapping[str, View]:
+    if format == "safetensors":
         return safetensors.read(path)
     return views_of(state_dict(torchzip.read(path), path))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import storage, xser
 from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place, Rank
-from neuronpar.layouts.binder import Binder, require_config, state_dict, views_of
+from neuronpar.layouts.binder import Binder, layer_of, require_config, state_dict, views_of
 from neuronpar.layouts.neuron import cut, folder, metadata
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.models import Model, Role
@@ -19,7 +19,6 @@ from neuronpar.plan import Held, Limits, Source, View
 if TYPE_CHECKING:
     from neuronpar.layouts.neuron import Neuron
 
-_LAYER = re.compile(r"\.layers\.(\d{1,9})\.")
 _HEADS = ("lm_head.weight", cut.MEGATRON_PREFIX + "output_layer.weight")
 
 
@@ -52,7 +51,7 @@ class Shards:
         names = next(
             views for file, views in zip(self.files, self.views, strict=True) if file.rank.pp == stage
         )
-        return sorted({int(match[1]) for name in names if (match := _LAYER.search(name))})
+        return sorted({layer for name in names if (layer := layer_of(name)) is not None})
 
     def _require_finished(self) -> None:
         started, done = (

@@ -62,7 +62,9 @@ def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str
     state = {entry.name: entry for tensor in tensors for entry in typing(tensor)}
     # A tied head on the embedding's own rank is one more name for the same bytes.
     names = [tensor.name for tensor in tensors if tensor.pieces[0].name == model.embedding.name]
-    return state | dict.fromkeys(names, state[names[0]])
+    if len(names) == 2:
+        state[names[1]] = state[names[0]]
+    return state
 
 
 def _warnings(layout: Neuron, model: Model, blocked: bool) -> list[str]:
