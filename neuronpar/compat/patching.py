@@ -80,7 +80,9 @@ class Patch:
 
     def _watched_spec(self, target: Target, path: Sequence[str] | None) -> ModuleSpec | None:
         for finder in sys.meta_path:
-            spec = finder is not self and finder.find_spec(target.module, path)
+            spec = (
+                finder is not self and hasattr(finder, "find_spec") and finder.find_spec(target.module, path)
+            )
             if spec and spec.origin:
                 spec.loader = _SwappingLoader(self, target, spec.origin)
                 return spec
