@@ -130,13 +130,27 @@ def test_peft_loads_consolidated_shards(out):
     ("family", "options"),
     [
         ("llama", {"target_modules": "all-linear", "use_rslora": True}),
-        ("llama", {"target_modules": ["q_proj", "up_proj"], "alpha_pattern": {"q_proj": 3}, "rank_pattern": {"up_proj": 2}}),
+        (
+            "llama",
+            {
+                "target_modules": ["q_proj", "up_proj"],
+                "alpha_pattern": {"q_proj": 3},
+                "rank_pattern": {"up_proj": 2},
+            },
+        ),
         ("llama", {"target_modules": ["o_proj", "embed_tokens"], "modules_to_save": ["lm_head", "norm"]}),
         ("qwen2", {"target_modules": ["k_proj"], "use_dora": True, "bias": "lora_only"}),
         ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "modules_to_save": ["c_fc", "lm_head"]}),
+        (
+            "gpt2",
+            {
+                "target_modules": ["c_attn", "c_proj"],
+                "fan_in_fan_out": True,
+                "modules_to_save": ["c_fc", "lm_head"],
+            },
+        ),
     ],
-)  # fmt: skip
+)
 def test_merging_agrees_with_peft(tiny_checkpoint, tmp_path, out, family, options):
     torch, peft, transformers = (pytest.importorskip(name) for name in ("torch", "peft", "transformers"))
     base = tiny_checkpoint(family, dtype="fp32")

@@ -8,7 +8,7 @@ from neuronpar.jobs.generate import tiny_config
 from neuronpar.jobs.opening import open_weights
 from neuronpar.models import Model, families
 from neuronpar.models.families import _FAMILIES
-from tests.support.folders import assert_same, edit_json, load, save_file
+from tests.support.folders import assert_same, edit_json, load, save_file, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
 VARIANTS = [
@@ -89,7 +89,7 @@ def test_defaults_are_those_of_the_config_class(transformers, family):
     theirs = transformers.AutoConfig.for_model(family).to_dict()
     assert Model({"model_type": family}).params == Model(theirs).params
     for key, value in families()[family].defaults.items():
-        if key in theirs and key not in ("sliding_window", "rope_scaling"):  # the classes derive these two
+        if key in theirs and key not in ("sliding_window", "rope_scaling", "mlp_only_layers"):  # derived
             assert theirs[key] == value, key
 
 
@@ -214,7 +214,8 @@ def test_a_registered_family_converts_like_any_other(tiny_checkpoint, out, monke
     rows = [row._replace(name=row.name.replace("mlp.", "ffn.")) for row in families()["llama"].rows]
     npar.register_family(Family("mine", "MineForCausalLM", rows))
     npar.convert(model, out, to=npar.Neuron(tp=2))
-    assert npar.verify(out, tiny_checkpoint())
+    assert snapshot(out / "shards") == snapshot(tiny_checkpoint(layout=npar.Neuron(tp=2)) / "shards")
+    assert npar.verify(out, model)
 
 
 @pytest.mark.parametrize(

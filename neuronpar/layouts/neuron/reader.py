@@ -156,6 +156,7 @@ def _infer(neuron: type[Neuron], shards: Shards, model: Model) -> Neuron:
     multiplier = max(1, key_rows * shards.tp // (model.kv_heads * model.head_dim))
     vocabulary = rows("embed_tokens.weight", "word_embeddings.weight")
     megatron = any(name.startswith(cut.MEGATRON_PREFIX) for name in first)
+    described = shards.stages or storage.basename(shards.tag) == folder.OLD_SHARDS
     layers = shards.layers(0)
     layout = neuron(
         tp=shards.tp,
@@ -165,7 +166,7 @@ def _infer(neuron: type[Neuron], shards: Shards, model: Model) -> Neuron:
         fuse_qkv=bool(fused or rows(".qkv_proj.weight")),
         kv_size_multiplier=multiplier if multiplier > 1 else None,
         xser=any(name.endswith(".tensors") for name in storage.listdir(shards.folder)),
-        format="nxd" if megatron or not (shards.stages or shards.tag.endswith(folder.SHARDS)) else "optimum",
+        format="optimum" if described and not megatron else "nxd",
         names="megatron" if megatron else "hf",
         qkv_linear=key_rows > 0 and model.kv_heads % shards.tp == 0,
         fuse_gate_up=not rows(".gate_proj.weight"),
