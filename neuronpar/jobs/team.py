@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from neuronpar.errors import SyncError
 
 T = TypeVar("T")
 TIMEOUT = 1800.0  # seconds that a rank waits for one that is alive but silent
+_NEVER_SENT = 1 << 30  # a tag
 
 
 class Team:
@@ -61,8 +62,15 @@ class Team:
         """`collect`, except that only rank 0 runs `step`, and every rank gets that result."""
         return self.collect(lambda: None if self.rank else step())[0]  # type: ignore[return-value]
 
+    def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
+        """Delivers each object to the rank that is its key, and returns those for this rank by sender."""
+        return {self.rank: messages[self.rank]} if self.rank in messages else {}
+
     def close(self) -> None:
-        """Leaves the team. Ranks that are still waiting for this one raise at once."""
+        """Leaves the team."""
+
+    def abort(self) -> None:
+        """Leaves in the middle of transfers, so that whoever waits for one, here or elsewhere, raises."""
 
     def __enter__(self) -> Team:
         return self
@@ -117,8 +125,31 @@ class Connected(Team):
         """The other end of `send`. The message may be shorter than `array`."""
         return self._start("recv", array, peer, tag)
 
+    def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
+        import numpy
+
+        data = {peer: bytearray(pickle.dumps(one)) for peer, one in messages.items() if peer != self.rank}
+        sizes = self.gather({peer: len(one) for peer, one in data.items()})
+        arriving = {peer: bytearray(own[self.rank]) for peer, own in enumerate(sizes) if self.rank in own}
+        waits = [self.receive(numpy.frombuffer(one, "u1"), peer) for peer, one in arriving.items()]
+        waits += [self.send(numpy.frombuffer(one, "u1"), peer) for peer, one in data.items()]
+        for wait in waits:
+            wait()
+        return super().exchange(messages) | {peer: pickle.loads(one) for peer, one in arriving.items()}
+
     def close(self) -> None:
         self._gloo = None
+
+    def abort(self) -> None:
+        import torch
+
+        gloo, self._gloo = self._gloo, None
+        # gloo has no way to cancel, but it cuts every connection when a wait times out.
+        for peer in range(self.size) if gloo else ():
+            with suppress(RuntimeError):
+                if peer != self.rank:
+                    work = gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
+                    work.wait(timedelta(milliseconds=1))
 
     def _start(self, operation: str, array: Any, peer: int, tag: int) -> Callable[[], None]:
         import torch
@@ -148,7 +179,7 @@ class Connected(Team):
         try:
             yield
         except RuntimeError as error:
-            self.close()
+            self.abort()
             raise SyncError(
                 f"rank {self.rank} of {self.size} lost contact with {whom}: a process died, failed, or "
                 f"did not take part within {self._timeout.total_seconds():g} s"

@@ -1,0 +1,73 @@
+"""Giving memory to tensors on the meta device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, MutableMapping
+from typing import Any
+
+from neuronpar.errors import listing
+from neuronpar.jobs.live import aliasing, dtensor
+from neuronpar.jobs.live.parts import Part, is_meta
+from neuronpar.jobs.live.state import State, modules, places
+from neuronpar.ops.tensors import empty
+
+
+def materialize(state: State, ignore: Collection[str], device: Any) -> list[str]:
+    """Replaces meta tensors with uninitialized ones, keeping ties and attributes. Returns warnings."""
+    waiting = [place for place in places(state, ignore).values() if is_meta(dtensor.local(place.tensor))]
+    if fixed := [place.key for place in waiting if not isinstance(place.holder, MutableMapping)]:
+        raise TypeError(f"{listing(fixed)} must leave the meta device, but are in a read-only mapping")
+    # First, while initializing a parameter costs nothing.
+    left = _recompute_buffers(state, device) if waiting else []
+    made: dict[Hashable, Any] = {}
+    for place, old in [(place, place.tensor) for place in waiting]:
+        part = Part(place.key, dtensor.local(old), ())
+        key = aliasing.identity(part)
+        if key not in made:
+            made[key] = _like(old, part, device)
+        place.holder[place.key] = made[key]
+    if not left:
+        return []
+    return [
+        f"{listing(left)} are still on the meta device, as checkpoints do not hold such buffers. Build the "
+        "model under accelerate.init_empty_weights(), which computes them"
+    ]
+
+
+def _like(old: Any, part: Part, device: Any) -> Any:
+    import torch
+
+    spread = dtensor.is_dtensor(old)
+    device = torch.device(device or (old.device_mesh.device_type if spread else "cpu"))
+    if device.type == "cpu":
+        new = empty(part.shape, part.dtype, "torch")
+    else:
+        new = torch.empty(part.shape, dtype=old.dtype, device=device)
+    if spread:
+        new = type(old).from_local(
+            new, old.device_mesh, old.placements, run_check=False, shape=old.shape, stride=old.stride()
+        )
+    if isinstance(old, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, old.requires_grad)
+    vars(new).update(vars(old))  # trainers mark parameters, as with `tensor_model_parallel`
+    return new
+
+
+def _recompute_buffers(state: State, device: Any) -> list[str]:
+    """Has a transformers 5 model work out its rotary frequencies and the like. Names those that it cannot."""
+    left = []
+    initialize = None
+    for module in modules(state):
+        initialize = getattr(module, "_init_weights", initialize)
+        buffers = module._buffers
+        old = {key: buffers[key] for key in module._non_persistent_buffers_set if is_meta(buffers.get(key))}
+        if old and initialize:
+            for key, buffer in old.items():
+                if buffer.is_floating_point():
+                    buffers[key] = buffer.new_full(buffer.shape, float("nan"), device=device or "cpu")
+            initialize(module)
+        for key, buffer in old.items():
+            if is_meta(buffers[key]) or buffers[key].isnan().any():
+                buffers[key] = buffer
+                left.append(f"{type(module).__name__}.{key}")
+    return left

@@ -1,0 +1,121 @@
+"""One rank's tensors to files."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from neuronpar import dtypes
+from neuronpar.jobs import team as teams
+from neuronpar.jobs.contents import make_limits
+from neuronpar.jobs.finding import PathLike
+from neuronpar.jobs.live.parts import snapshot
+from neuronpar.jobs.live.save_alone import save_alone
+from neuronpar.jobs.live.save_together import save_together
+from neuronpar.jobs.live.saving import Save, Saved
+from neuronpar.jobs.live.share import Share
+from neuronpar.jobs.live.state import State, modules, own_config
+from neuronpar.jobs.reports import warn
+from neuronpar.layouts import Layout, Rank, as_layout
+from neuronpar.models import Model
+from neuronpar.models.config import ConfigLike, load_config
+
+
+def save_shard(
+    module_or_dict: State,
+    dst: PathLike,
+    layout: Layout | str | None = None,
+    rank: Rank | None = None,
+    config: ConfigLike | None = None,
+    *,
+    to: Layout | str | None = None,
+    dtype: object = None,
+    async_save: bool = False,
+    overwrite: bool = False,
+    fsync: bool = True,
+    check_replicas: bool = True,
+    ignore: Collection[str] = (),
+    threads: int | None = None,
+    collective: bool = True,
+    group: Any = None,
+    timeout: float = teams.TIMEOUT,
+    save_id: object = None,
+) -> Saved | Future[Saved]:
+    """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
+
+    Every rank of `group`, or of the default process group, calls it. With no group, or `collective=False`,
+    each rank of `layout` calls it once, in any order and process, and the last completes the checkpoint;
+    `save_id`, such as the step, keeps them from joining an abandoned save.
+
+    With `async_save` it returns a Future as soon as the tensors are copied to host memory.
+    """
+
+    def prepare() -> Save:
+        given = own_config(module_or_dict) if config is None else config
+        if given is None:
+            raise TypeError("a checkpoint needs the model's config; pass config=")
+        values, folder = load_config(given)
+        model = Model(values)
+        share = Share(model, layout, rank, written=False, ignore=ignore).bind(module_or_dict)
+        target = share.layout if to is None else as_layout(to)
+        target.check(model)
+        assert share.spelling
+        spelling = share.spelling
+        if any(True for _ in modules(module_or_dict)):  # transformers fuses experts in memory, not in files
+            spelling = spelling._replace(fused_experts=False)
+        return Save(
+            model=model,
+            layout=share.layout,
+            rank=share.rank,
+            shapes=share.shapes,
+            extras=share.extras,
+            spelling=spelling,
+            side_folders=[folder] if folder else [],
+            dst=os.fspath(dst),
+            to=target,
+            dtype=None if dtype is None else dtypes.parse(dtype),
+            overwrite=overwrite,
+            fsync=fsync,
+            check_replicas=check_replicas,
+            limits=make_limits(threads),
+            parts=snapshot(share.parts) if async_save else share.parts,
+        )
+
+    if group is not None and not collective:
+        raise ValueError("a save with collective=False uses no group; leave one of the two out")
+    team = teams.join(group, timeout) if collective else teams.Team()
+    try:
+        save = team.run(prepare)
+    except BaseException:
+        team.close()
+        raise
+
+    def finish() -> Saved:
+        with team:
+            together = isinstance(team, teams.Connected) and team.size > 1
+            return save_together(save, team) if together else save_alone(save, save_id)  # type: ignore[arg-type]
+
+    if async_save:
+        return _in_background(finish, save.dst)
+    saved = finish()
+    warn(saved.warnings)
+    return saved
+
+
+def _in_background(finish: Callable[[], Saved], dst: str) -> Future[Saved]:
+    """The interpreter waits for the thread before it exits."""
+
+    def report(future: Future[Saved]) -> None:
+        if error := future.exception():  # which nobody may ever ask for
+            logging.getLogger(__package__).error("saving %s failed: %s", dst, error)
+        else:
+            warn(future.result().warnings)
+
+    pool = ThreadPoolExecutor(1, "neuronpar-save")
+    future = pool.submit(finish)
+    future.add_done_callback(report)
+    pool.shutdown(wait=False)
+    return future

@@ -1,0 +1,83 @@
+"""The named tensors of a module or a dict, with the names that wrappers add taken out."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+# A torch module, a mapping from names to tensors, or a list of either for Megatron's virtual stages.
+State = Any
+
+# DistributedDataParallel and Float16Module wrap a whole model; the others may wrap any module.
+_WRAPPERS = re.compile(r"^(module\.)+|\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+
+
+class Place(NamedTuple):
+    """Where a tensor is kept, so that it can be replaced."""
+
+    holder: Any
+    key: str
+    is_buffer: bool = False
+
+    @property
+    def tensor(self) -> Any:
+        return self.holder[self.key]
+
+
+def is_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def modules(state: State) -> Iterator[Any]:
+    """Every module within `state`, outermost first."""
+    for chunk in state if isinstance(state, (list, tuple)) else [state]:
+        if is_module(chunk):
+            yield from chunk.modules()
+
+
+def own_config(state: State) -> Any:
+    """The config that a transformers model carries, or None."""
+    configs = (getattr(module, "config", None) for module in modules(state))
+    return next((config for config in configs if hasattr(config, "model_type")), None)
+
+
+def places(state: State, ignore: Collection[str] = ()) -> dict[str, Place]:
+    """Parameters and persistent buffers, less those whose names match a glob pattern in `ignore`."""
+    patterns = [ignore] if isinstance(ignore, str) else ignore
+    chunks = state if isinstance(state, (list, tuple)) else [state]
+    found = {}
+    for index, chunk in enumerate(chunks):
+        for name, place in _walk(chunk):
+            while (bare := _WRAPPERS.sub("", name)) != name:
+                name = bare
+            if len(chunks) > 1:
+                name = f"model{index}.{name}"
+            if not any(fnmatchcase(name, pattern) for pattern in patterns):
+                found[name] = place
+    return found
+
+
+def _walk(state: State) -> Iterator[tuple[str, Place]]:
+    if isinstance(state, Mapping):
+        for key, value in state.items():
+            if value is None or "_extra_state" in key:  # Transformer Engine's FP8 bookkeeping
+                continue
+            if isinstance(value, Mapping):
+                yield from ((f"{key}.{name}", place) for name, place in _walk(value))
+            else:
+                yield key, Place(state, key)
+        return
+    if not is_module(state):
+        raise TypeError(f"expected a torch module or a dict of tensors, not {type(state).__name__}")
+    # Not state_dict(): its hooks may return copies, and what is written to those is lost.
+    for path, module in state.named_modules(remove_duplicate=False):
+        if hasattr(module, "unshard"):  # FSDP2 may be showing gathered copies of its parameters
+            module.reshard()
+        prefix = path + "." if path else ""
+        for holder in (module._parameters, module._buffers):
+            for key, tensor in holder.items():
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    yield prefix + key, Place(holder, key, holder is module._buffers)
