@@ -1,0 +1,133 @@
+"""Whole commands on a warm page cache, each beside `cp -r` of the folder that it reads."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+from benchmarks import models
+from benchmarks.figures import Figure, table
+from benchmarks.process import NEURONPAR, Cost, remove, run
+
+ROUNDS = 7
+SHARDS, OUT = models.SCRATCH / "shards", models.SCRATCH / "out"
+LAYOUTS = {
+    "Neuron TP 8": ("--to", "neuron", "--tp", "8"),
+    "Megatron torch_dist TP 8": ("--to", "megatron", "--tp", "8"),
+    "Megatron torch TP 8": ("--to", "megatron", "--tp", "8", "--format", "torch"),
+}
+MOE_LAYOUTS = {
+    "Megatron torch_dist EP 8": ("--to", "megatron", "--ep", "8"),
+    "Megatron torch EP 8": ("--to", "megatron", "--ep", "8", "--format", "torch"),
+}
+
+
+def side_by_side(*commands: Sequence[object], rounds: int = ROUNDS) -> list[Cost]:
+    """The median time and the peak memory of commands that take turns, after one unmeasured turn each."""
+    costs: list[list[Cost]] = [[] for _ in commands]
+    for _ in range(rounds + 1):
+        for command, taken in zip(commands, costs, strict=True):
+            remove(OUT)
+            taken.append(run(command))
+    remove(OUT)
+    return [Cost(median(c.seconds for c in taken[1:]), max(c.megabytes for c in taken)) for taken in costs]
+
+
+def against(name: str, ours: Cost, peer: str, theirs: Cost, most: float | None = None) -> Figure:
+    if most is None:
+        return Figure(name, ours.seconds, "s", peer, theirs.seconds)
+    return Figure(
+        name,
+        ours.seconds,
+        "s",
+        peer,
+        theirs.seconds,
+        f"at most {most:g}x",
+        ours.seconds <= most * theirs.seconds,
+    )
+
+
+def conversion(
+    name: str, source: Path, options: Sequence[str], most: float, memory: int, flushed: bool
+) -> Iterator[Figure]:
+    command = [*NEURONPAR, "convert", source, OUT, *options]
+    ours, copy = side_by_side([*command, "--no-fsync"], ["cp", "-r", source, OUT])
+    yield against(name, ours, "`cp -r`", copy, most)
+    yield Figure(
+        f"{name}, memory", ours.megabytes, "MB", target=f"at most {memory} MB", met=ours.megabytes <= memory
+    )
+    if flushed:
+        ours, copy = side_by_side(command, ["sh", "-c", 'cp -r "$0" "$1" && sync', source, OUT], rounds=3)
+        yield against(f"{name}, flushed", ours, "`cp -r` and `sync`", copy, 1)
+
+
+def there_and_back(
+    label: str, source: Path, layout: str, options: Sequence[str], most: float, memory: int
+) -> Iterator[Figure]:
+    """Leaves the sharded checkpoint in SHARDS."""
+    flushed = source == models.llama_1b()
+    remove(SHARDS)
+    yield from conversion(f"{label} to {layout}", source, options, most, memory, flushed)
+    run([*NEURONPAR, "convert", source, SHARDS, *options])
+    run([*NEURONPAR, "verify", source, SHARDS])
+    yield from conversion(f"{label} from {layout}", SHARDS, (), most, memory, flushed)
+
+
+def torch_peer(name: str, peer: str, ours: Sequence[object], job: str, source: Path) -> Iterator[Figure]:
+    theirs = [sys.executable, "-m", "benchmarks.torch_peer", job, source, OUT]
+    first, second = side_by_side([*NEURONPAR, "convert", *ours, "--no-fsync"], theirs, rounds=2)
+    yield against(name, first, peer, second)
+    yield Figure(f"{name}, memory", first.megabytes, "MB", peer, second.megabytes)
+
+
+def reading(source: Path) -> Iterator[Figure]:
+    """SHARDS holds the source in another layout."""
+    copy = models.SCRATCH / "copy"
+    remove(copy)
+    run(["cp", "-r", source, copy])
+    verify = [*NEURONPAR, "verify", source]
+    compare = ["cmp", source / "model.safetensors", copy / "model.safetensors"]
+    same, across, theirs = side_by_side([*verify, copy], [*verify, SHARDS], compare)
+    remove(copy)
+    yield against("`verify`, two copies", same, "`cmp`", theirs, 1)
+    yield against("`verify`, against Neuron TP 8", across, "`cmp`", theirs)
+    for name, arguments, most in (
+        ("--help", [], 100),
+        ("inspect", [source], 300),
+        ("inspect", [SHARDS], 300),
+    ):
+        ours, bare = side_by_side([*NEURONPAR, name, *arguments], [sys.executable, "-c", ""], rounds=15)
+        what = f"`neuronpar {name}`" + (", Neuron TP 8" if SHARDS in arguments else "")
+        taken = ours.seconds * 1e3
+        yield Figure(what, taken, "ms", "bare Python", bare.seconds * 1e3, f"under {most} ms", taken < most)
+
+
+def measure(peers: bool = True) -> list[Figure]:
+    llama, figures = models.llama_1b(), []
+    for layout, options in LAYOUTS.items():
+        figures += there_and_back("Llama", llama, layout, options, 1, 128)
+        there, back = f"Llama to {layout}", f"Llama from {layout}"
+        if "Neuron" in layout:
+            figures += reading(llama)
+        if peers and "Neuron" in layout:
+            theirs = models.SCRATCH / "torch-shards"
+            remove(theirs)
+            run([sys.executable, "-m", "benchmarks.torch_peer", "shard", llama, theirs])
+            figures += torch_peer(there, "torch script", [llama, OUT, *options], "shard", llama)
+            figures += torch_peer(back, "torch script", [SHARDS, OUT], "merge", theirs)
+            remove(theirs)
+        elif peers and "torch_dist" in layout:
+            figures += torch_peer(there, "torch's DCP", [llama, OUT, *options], "dcp-save", llama)
+            figures += torch_peer(back, "torch's DCP", [SHARDS, OUT], "dcp-load", SHARDS / "release")
+    for layout, options in MOE_LAYOUTS.items():
+        figures += there_and_back("MoE", models.moe(), layout, options, 1.6, 200)
+        if peers and "torch_dist" in layout:
+            figures += torch_peer(
+                f"MoE from {layout}", "torch's DCP", [SHARDS, OUT], "dcp-load", SHARDS / "release"
+            )
+    remove(SHARDS)
+    return figures
+
+
+if __name__ == "__main__":
+    print(table(measure(peers="--no-peers" not in sys.argv)))

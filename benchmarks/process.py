@@ -1,0 +1,45 @@
+"""Timing a whole process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+NEURONPAR = [str(Path(sys.executable).with_name("neuronpar"))]
+
+# A child's peak memory starts at that of its parent, so the parent must be small: this, not the benchmark.
+_PARENT = """
+import os, sys, time
+started = time.perf_counter()
+silence = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=silence)
+_, status, usage = os.wait4(child, 0)
+print(time.perf_counter() - started, usage.ru_maxrss)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float  # peak resident memory
+
+
+def run(command: Sequence[object]) -> Cost:
+    """Runs a command, which must succeed."""
+    result = subprocess.run(
+        [sys.executable, "-IS", "-c", _PARENT, *map(str, command)], capture_output=True, text=True
+    )
+    if result.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{result.stderr}")
+    seconds, peak = result.stdout.split()
+    return Cost(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6)
+
+
+def remove(*folders: Path) -> None:
+    """Deletes outputs and waits for the disk, so that one run's writes are not charged to the next."""
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.sync()
