@@ -83,4 +83,4 @@ def write(path: str, frame: Frame, shapes: Mapping[str, Shape], pieces: Sequence
     """Writes a file from the `pieces` of its tensors, in place of any of that name."""
     storage.remove(path)
     source = Source({slot.entry.name: shapes[slot.entry.name] for slot in frame.slots}, pieces)
-    source.write([(storage.sink(path), frame)], Limits(), flush=True)
+    source.write([(storage.sink(path, frame.size), frame)], Limits(), flush=True)

@@ -11,7 +11,7 @@ import neuronpar as npar
 from neuronpar.testing import run_on_ranks
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("megatron.core")
+pytest.importorskip("megatron")
 pytestmark = pytest.mark.torch
 
 from safetensors.torch import load_file, save_file  # noqa: E402

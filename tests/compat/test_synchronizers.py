@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import shutil
-from pathlib import Path
+from argparse import Namespace
 from unittest import mock
 
 import numpy as np
@@ -15,7 +15,7 @@ from neuronpar.testing import run_on_ranks
 from tests.support import reference
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("megatron.core")
+pytest.importorskip("megatron")
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
 
@@ -149,6 +149,7 @@ def test_a_saved_import_loads_into_megatron_and_exports(models, tmp_path):
     assert (tmp_path / "megatron/latest_checkpointed_iteration.txt").read_text() == "release"
     assert [path.name for path in (tmp_path / "megatron").iterdir() if path.is_dir()] == ["release"]
     assert not (tmp_path / "megatron/release/stale").exists()
+    assert npar.verify(tmp_path / "megatron", models / "qwen3-moe")
     assert [path.name for path in (tmp_path / "hf").glob("*model*")] == ["model.safetensors"]
     tiny_models.assert_same_files(tmp_path / "hf", models / "qwen3-moe")
 
@@ -176,6 +177,24 @@ def test_checkpoints_that_megatron_wrote_export_bit_for_bit(tmp_path):
         assert "quantization_config" not in json.loads((tmp_path / name / "config.json").read_text())
 
 
+def with_few_args(folder, output):
+    full = megatron_cpu.arguments(folder, tp=2)
+    megatron_cpu.initialize(full)
+    model, args = (
+        megatron_cpu.build_model(full),
+        Namespace(num_layers=2, num_attention_heads=4, num_query_groups=2),
+    )
+    npar.HF2MGSynchronizer(folder, lambda first, last: model, args=args).sync_params()
+    exporter = npar.MG2HFSynchronizer(folder, lambda first, last: model, args=args)
+    exporter.sync_params()
+    exporter.check_and_save(output)
+
+
+def test_three_args_are_enough(models, tmp_path):
+    launch(with_few_args, 2, models / "llama", tmp_path)
+    tiny_models.assert_same_files(tmp_path, models / "llama")
+
+
 def variant(source, folder, tensors=None, **config):
     """A copy of a checkpoint with some tensors replaced, or removed where None, and config values changed."""
     folder.mkdir(exist_ok=True)
@@ -189,6 +208,7 @@ def variant(source, folder, tensors=None, **config):
 
 def refuse_imports(models, scratch):
     llama, up = models / "llama", "model.layers.1.mlp.up_proj.weight"
+    huge = variant(llama, scratch / "huge", {up: torch.full((48, 32), 7e4)})
     unshared = {"moe_shared_expert_intermediate_size": None}
     for error, message, folder, options in [
         (KeyError, f"has no tensor {up}", variant(llama, scratch / "a", {up: None}), {}),
@@ -196,6 +216,7 @@ def refuse_imports(models, scratch):
         (npar.CheckpointError, "quantized", variant(llama, scratch / "c", {f"{up}_scale_inv": torch.ones(1)}), {}),
         (npar.CheckpointError, "but are tied", variant(llama, scratch / "d", tie_word_embeddings=True), {}),
         (npar.CheckpointError, "but are tied", llama, {"untie_embeddings_and_output_weights": False}),
+        (npar.CheckpointError, f"{up}.* beyond the range", huge, {"params_dtype": torch.float16}),
         (npar.LayoutError, "48 rows, too few for 50", llama, {"padded_vocab_size": 48}),
         (npar.LayoutError, r"up_proj.weight and .*fc1.*\[96, 32\].*\[128, 32\]", llama, {"ffn_hidden_size": 64}),
         (npar.LayoutError, "4 heads in 1 groups", llama, {"num_query_groups": 1}),
@@ -265,10 +286,10 @@ def refuse_exports(models, scratch):
         exporter.check_and_save(scratch / "out")
     assert not (scratch / "out").exists()
     exporter.sync_params()
-    with pytest.raises(npar.OutputError, match=r"config\.json"):
+    with pytest.raises(npar.SyncError if exporter.rank else npar.OutputError, match=r"config\.json"):
         exporter.check_and_save(folder / "config.json/out")
     with pytest.raises(npar.CheckpointError, match="no torch_dist checkpoint"):
-        export(folder, scratch / "out", load=Path(folder))
+        export(folder, scratch / "out", load=folder)
 
 
 def test_export_refuses_incomplete_or_conflicting_ranks(models, tmp_path):

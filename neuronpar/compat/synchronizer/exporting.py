@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from neuronpar.compat import transfer
 from neuronpar.compat.synchronizer import gather, hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType
-from neuronpar.compat.synchronizer.gather import together
 from neuronpar.compat.synchronizer.paired import EXPERT_TYPES, PairedSynchronizer
 from neuronpar.formats import storage
+from neuronpar.jobs.team import Connected
 from neuronpar.layouts.huggingface import files
 from neuronpar.plan import Entry, Frame, Held
 from neuronpar.plan.piece import whole
@@ -72,33 +73,35 @@ class MG2HFSynchronizer(PairedSynchronizer):
             (names[self._hf_params_to_id[handle]], offset, data)
             for (handle, offset, _), data in self._recorded.items()
         ]
-        shards = gather.Shards(shapes, own, self.device, compare=not self.dryrun)
-        entries = [
-            Entry(name, shards.dtype(name), shape, whole(name, shape).pieces)
-            for name, shape in shapes.items()
-        ]
-        single = files.SINGLE["safetensors"]
-        frames, start = files.frames(entries, "safetensors", single, parse_size(self.max_shard_size))
-        if not self.dryrun:
-            self._save(os.fspath(output_dir), shards, frames, start)
+        with closing(Connected()) as team:
+            shards = gather.Shards(team, shapes, own, compare=not self.dryrun)
+            entries = [
+                Entry(name, shards.dtype(name), shape, whole(name, shape).pieces)
+                for name, shape in shapes.items()
+            ]
+            single = files.SINGLE["safetensors"]
+            frames, start = files.frames(entries, "safetensors", single, parse_size(self.max_shard_size))
+            if not self.dryrun:
+                self._save(team, os.fspath(output_dir), shards, frames, start)
 
-    def _save(self, folder: str, shards: gather.Shards, frames: dict[str, Frame], start: str) -> None:
+    def _save(
+        self, team: Connected, folder: str, shards: gather.Shards, frames: dict[str, Frame], start: str
+    ) -> None:
         """Savers take one file each at a time. Rank 0 takes `start`, which makes the folder loadable."""
-        savers = min(self.num_savers, self.world_size)
+        savers = min(self.num_savers, team.size)
         order = [start, *(name for name in frames if name != start)]
 
-        def write(name: str, held: list[Held]) -> None:
-            storage.makedirs(folder)
-            transfer.write(hf_files.unfinished(folder, name), frames[name], shards.shapes, held)
+        def write(batch: list[str], held: list[Held]) -> None:
+            for name in batch[team.rank : team.rank + 1]:
+                storage.makedirs(folder)
+                transfer.write(hf_files.unfinished(folder, name), frames[name], shards.shapes, held)
 
         for first in range(0, len(order), savers):
             batch = order[first : first + savers]
-            held = shards.send_to([[slot.entry.name for slot in frames[name].slots] for name in batch])
-            together(partial(write, batch[self.rank], held) if self.rank < len(batch) else None)
-            del held
-        mine = order[self.rank :: savers] if self.rank < savers else []
-        first_rank = self.rank == 0
-        together(partial(hf_files.copy_side_files, os.fspath(self.load_dir), folder) if first_rank else None)
-        together(partial(hf_files.clear, folder) if first_rank else None)
-        together(partial(hf_files.publish, folder, [name for name in mine if name != start]))
-        together(partial(hf_files.publish, folder, [start]) if first_rank else None)
+            wanted = [[slot.entry.name for slot in frames[name].slots] for name in batch]
+            team.run(partial(write, batch, shards.send_to(wanted)))
+        mine = [name for at, name in enumerate(order) if at and at % savers == team.rank]
+        team.lead(partial(hf_files.copy_side_files, os.fspath(self.load_dir), folder))
+        team.lead(partial(hf_files.clear, folder))
+        team.run(partial(hf_files.publish, folder, mine))
+        team.lead(partial(hf_files.publish, folder, [start]))

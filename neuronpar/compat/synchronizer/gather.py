@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from neuronpar import dtypes, ops
 from neuronpar.compat import transfer
 from neuronpar.dtypes import DType
-from neuronpar.errors import LayoutError, NeuronparError, SyncError, listing
+from neuronpar.errors import LayoutError, SyncError, listing
+from neuronpar.jobs.team import Connected
+from neuronpar.ops.tensors import empty
 from neuronpar.plan import Held
 from neuronpar.plan.piece import Shape
 
-T = TypeVar("T")
 _ALIGNMENT = 16  # torch views bytes as a wider type only at aligned offsets
-
-
-def from_everyone(value: T) -> list[T]:
-    """Each rank's `value`, in rank order."""
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def together(step: Callable[[], object] | None) -> None:
-    """Runs each rank's step, if it has one. A failure is raised on every rank, so that none is left waiting."""
-    failure = None
-    try:
-        if step:
-            step()
-    except NeuronparError as error:
-        failure = error
-    for found in (failure, *from_everyone(failure)):
-        if found:
-            raise found
 
 
 class _Box(NamedTuple):
@@ -57,25 +37,24 @@ class _Box(NamedTuple):
 class Shards:
     """Every rank builds one from its own (name, offset, data), and all reach the same verdict on them.
 
-    Copies of a box are compared by fingerprint, so only one has to travel. `device` is where the process
-    group wants its buffers.
+    Copies of a box are compared by fingerprint, so only one has to travel.
     """
 
     def __init__(
         self,
+        team: Connected,
         shapes: Mapping[str, Shape],
         own: Sequence[tuple[str, Shape, Tensor]],
-        device: Any,
         compare: bool,
     ) -> None:
-        self.shapes, self._device, self._rank = shapes, device, dist.get_rank()
+        self.shapes, self._team, self._rank = shapes, team, team.rank
         self._data = [data for _, _, data in own]
         boxes = [
             _Box(name, offset, tuple(data.shape), dtypes.parse(data.dtype), self._rank, place)
             for place, (name, offset, data) in enumerate(own)
         ]
         copies: dict[tuple[str, Shape, Shape], list[_Box]] = {}
-        for theirs in from_everyone(boxes):
+        for theirs in team.gather(boxes):
             for box in theirs:
                 copies.setdefault(box[:3], []).append(box)
         self._boxes: dict[str, list[_Box]] = {name: [] for name in shapes}
@@ -101,7 +80,9 @@ class Shards:
 
     def _require_equal(self, groups: list[list[_Box]]) -> None:
         own = [box.place for same in groups for box in same if box.rank == self._rank]
-        prints = from_everyone({place: ops.fingerprint(self._data[place].cpu()) for place in own})
+        prints = self._team.collect(
+            lambda: {place: ops.fingerprint(self._data[place].cpu()) for place in own}
+        )
         for first, *others in groups:
             for box in others:
                 if (box.dtype, prints[box.rank][box.place]) != (first.dtype, prints[first.rank][first.place]):
@@ -119,24 +100,24 @@ class Shards:
                     if self._rank in (box.rank, receiver):
                         routes.setdefault((box.rank, receiver), []).append(box)
         arrived = [(box, self._data[box.place]) for box in routes.pop((self._rank, self._rank), [])]
-        messages = []
+        waits = []
         for (sender, receiver), boxes in routes.items():
             buffer, places = self._message(boxes)
             if sender == self._rank:
                 for box, place in zip(boxes, places, strict=True):
                     transfer.assign(place, self._data[box.place])
-                messages.append(dist.P2POp(dist.isend, buffer, receiver))
+                waits.append(self._team.send(buffer.numpy(), receiver))
             else:
                 arrived += zip(boxes, places, strict=True)
-                messages.append(dist.P2POp(dist.irecv, buffer, sender))
-        for request in dist.batch_isend_irecv(messages) if messages else ():
-            request.wait()
+                waits.append(self._team.receive(buffer.numpy(), sender))
+        for wait in waits:
+            wait()
         return [transfer.held(box.name, box.offset, data.cpu()) for box, data in arrived]
 
     def _message(self, boxes: list[_Box]) -> tuple[Tensor, list[Tensor]]:
         """A buffer, and each box's place in it."""
         rooms = [box.room for box in boxes]
-        buffer = torch.empty(sum(rooms), dtype=torch.uint8, device=self._device)
+        buffer = empty((sum(rooms),), dtypes.UINT8, "torch")
         return buffer, [
             room.view(getattr(torch, box.dtype.name))[: prod(box.extent)].view(box.extent)
             for box, room in zip(boxes, buffer.split(rooms), strict=True)

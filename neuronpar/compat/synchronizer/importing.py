@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from neuronpar.compat import transfer
-from neuronpar.compat.synchronizer import gather, hf_files, megatron_files
+from neuronpar.compat.synchronizer import hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType, logger
 from neuronpar.compat.synchronizer.paired import PairedSynchronizer
 from neuronpar.errors import CheckpointError, listing
+from neuronpar.jobs.team import Connected
 from neuronpar.plan.stores import View
 
 
@@ -124,21 +125,21 @@ class HF2MGSynchronizer(PairedSynchronizer):
         """Reports what was left out on either side, and saves the model as Megatron's `release`."""
         self.args.save = os.fspath(output_dir)
         if not self.dryrun:
-            self._check()
-            megatron_files.save(self, self.args.save)
+            with closing(Connected()) as team:
+                self._check(team)
+                megatron_files.save(team, self, self.args.save)
 
-    def _check(self) -> None:
+    def _check(self, team: Connected) -> None:
         weights = {tensor: name for tensor, name in self._mg_names.items() if "_extra_state" not in name}
         spoiled = [name for tensor, name in weights.items() if self.debug and tensor.isnan().any()]
-        for rank, names in enumerate(gather.from_everyone(spoiled)):
+        for rank, names in enumerate(team.gather(spoiled)):
             if names:
                 raise SystemError(f"on rank {rank}, NaN remains in {listing(names)}")
         unfilled = [name for tensor, name in weights.items() if tensor.numel() and tensor not in self._filled]
         if unfilled:
             logger.warning("rank %d copied nothing into %s", self.rank, listing(unfilled))
-        visits = self._visit.clone()
-        dist.all_reduce(visits)
-        unread = [self._id_to_hf_params_key[at] for at, count in enumerate(visits.tolist()) if not count]
+        read = set().union(*team.gather(self._visit.nonzero().flatten().tolist()))
+        unread = [key for number, key in self._id_to_hf_params_key.items() if number not in read]
         if unread and self.rank == 0 and (self.debug or self._reads_by_itself):
             logger.warning("no rank read %s", listing(unread))
 

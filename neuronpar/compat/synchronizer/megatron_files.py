@@ -6,12 +6,10 @@ import os
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-
-from neuronpar.compat.synchronizer.gather import together
 from neuronpar.compat.synchronizer.hf_files import copy_side_files
 from neuronpar.errors import CheckpointError, OutputError, listing
 from neuronpar.formats import storage
+from neuronpar.jobs.team import Team
 
 if TYPE_CHECKING:
     from neuronpar.compat.synchronizer.base import BaseSynchronizer
@@ -25,7 +23,7 @@ def _iteration_folder(root: str, iteration: int) -> str:
     return storage.join(root, f"iter_{iteration:07d}")
 
 
-def save(sync: BaseSynchronizer, root: str) -> None:
+def save(team: Team, sync: BaseSynchronizer, root: str) -> None:
     """Saves as `release`, from which training starts at step 0. The tracker file names it once it is whole."""
     iteration = getattr(sync.args, "iteration", 1)
     written, release = _iteration_folder(root, iteration), storage.join(root, _RELEASE)
@@ -48,13 +46,12 @@ def save(sync: BaseSynchronizer, root: str) -> None:
         storage.write_bytes(storage.join(root, _TRACKER), _RELEASE.encode(), flush=True)
         storage.remove(replaced)
 
-    together(prepare if sync.rank == 0 else None)
+    team.lead(prepare)
     if sync._uses_megatron_training:
-        _save_with_training(sync, iteration)
+        team.run(lambda: _save_with_training(sync, iteration))
     else:
-        _save_with_core(sync, written)
-    dist.barrier()
-    together(publish if sync.rank == 0 else None)
+        team.run(lambda: _save_with_core(sync, written))
+    team.lead(publish)
 
 
 def _save_with_training(sync: BaseSynchronizer, iteration: int) -> None:
