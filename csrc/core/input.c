@@ -5,8 +5,35 @@
 #include "core/crc32.h"
 #include "core/runner.h"
 
+#define NEARBY ((int64_t)32 << 20) /* bytes behind a thread's reads where others may still be reading */
+
+/* Drops the stretch up to `stop` from the page cache, unless it seems to have been there before this run.
+ * RWF_DONTCACHE would know for sure, but it has a page that two tiles share read from disk twice. */
+static void uncache(npar_open_store *open, int64_t stop) {
+    int64_t disk_reads = npar_sys_disk_reads();
+    if (disk_reads - open->disk_reads >= (stop - open->low) / 2)
+        npar_sys_uncache(open->fd, open->low, stop - open->low);
+    open->low = stop;
+    open->disk_reads = disk_reads;
+}
+
+static void note_read(npar_open_store *open, int64_t low, int64_t high) {
+    if (open->low == open->high || low > open->high + NEARBY || high < open->low - NEARBY) {
+        uncache(open, open->high);
+        open->low = open->high = low;
+    }
+    if (open->high - open->low >= 2 * NEARBY) uncache(open, open->high - NEARBY);
+    open->low = npar_min(open->low, low);
+    open->high = npar_max(open->high, high);
+}
+
+static void close_store(npar_open_store *open) {
+    if (open->low < open->high) uncache(open, open->high);
+    npar_sys_close(open->fd);
+}
+
 /* Each thread has descriptors of its own, which need no lock. The one used longest ago makes room. */
-static int descriptor(npar_worker *worker, int64_t store, int *fd) {
+static int open_store(npar_worker *worker, int64_t store, npar_open_store **open) {
     npar_open_store *stores = worker->stores;
     int64_t found = -1, oldest = 0;
     for (int64_t n = 0; n < worker->store_count && found < 0; n++) {
@@ -16,22 +43,22 @@ static int descriptor(npar_worker *worker, int64_t store, int *fd) {
     }
     if (found < 0) {
         if (worker->store_count == worker->runner->run->open_reads) {
-            npar_sys_close(stores[oldest].fd);
+            close_store(&stores[oldest]);
             stores[oldest] = stores[--worker->store_count];
         }
-        int error = npar_sys_open(worker->runner->run->places[store], fd);
+        int fd, error = npar_sys_open(worker->runner->run->places[store], &fd);
         if (error) return error;
         found = worker->store_count++;
-        stores[found] = (npar_open_store){store, 0, *fd};
+        stores[found] = (npar_open_store){.store = store, .fd = fd};
     }
     worker->last_store = found;
     stores[found].used = ++worker->store_uses;
-    *fd = stores[found].fd;
+    *open = &stores[found];
     return 0;
 }
 
 void npar_input_close(npar_worker *worker) {
-    while (worker->store_count) npar_sys_close(worker->stores[--worker->store_count].fd);
+    while (worker->store_count) close_store(&worker->stores[--worker->store_count]);
 }
 
 bool npar_input_read(npar_worker *worker, int64_t store, int64_t offset, char *data, int64_t size) {
@@ -42,8 +69,10 @@ bool npar_input_read(npar_worker *worker, int64_t store, int64_t offset, char *d
     if (runner->job->stores.at[store].kind == NPAR_IN_HOST)
         return run->host.read(run->host.context, store, offset, data, size) ||
                npar_fail(runner, NPAR_STOPPED, 0, 0);
-    int fd, error = descriptor(worker, store, &fd);
-    if (!error) error = npar_sys_read(fd, data, size, offset, run->uncached);
+    npar_open_store *open;
+    int error = open_store(worker, store, &open);
+    if (!error && run->uncached) note_read(open, offset, offset + size);
+    if (!error) error = npar_sys_read(open->fd, data, size, offset);
     if (error == NPAR_END_OF_FILE) return npar_fail(runner, NPAR_READ_SHORT, store, 0);
     return !error || npar_fail(runner, NPAR_READ_FAILED, store, error);
 }

@@ -56,6 +56,7 @@ typedef struct {
 typedef struct {
     int64_t store, used;
     int fd;
+    int64_t low, high, disk_reads; /* the stretch that is being read, and npar_sys_disk_reads before it */
 } npar_open_store;
 
 typedef struct {

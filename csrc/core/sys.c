@@ -3,9 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/uio.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 #ifdef __linux__
@@ -88,26 +87,10 @@ int npar_sys_create(const char *path, int64_t size, int *fd) {
     return error;
 }
 
-static ssize_t read_some(int fd, char *data, size_t size, int64_t offset, bool once) {
-#if defined(__linux__) && defined(RWF_NOWAIT)
-    enum { DONT_CACHE = 0x80 }; /* RWF_DONTCACHE, which is newer than most headers */
-    static atomic_bool unsupported;
-    if (once && !unsupported) {
-        ssize_t done = preadv2(fd, &(struct iovec){data, size}, 1, offset, DONT_CACHE);
-        if (done >= 0 || (errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL)) return done;
-        unsupported = true;
-    }
-#else
-    (void)once;
-#endif
-    return pread(fd, data, size, offset);
-}
-
-int npar_sys_read(int fd, char *data, int64_t size, int64_t offset, bool once) {
+int npar_sys_read(int fd, char *data, int64_t size, int64_t offset) {
     for (int64_t at = 0; at < size;) {
         size_t wanted = (size_t)(size - at < MOST_PER_CALL ? size - at : MOST_PER_CALL);
-        ssize_t done =
-            sized_fault(NPAR_CALL_READ, &wanted) ? -1 : read_some(fd, data + at, wanted, offset + at, once);
+        ssize_t done = sized_fault(NPAR_CALL_READ, &wanted) ? -1 : pread(fd, data + at, wanted, offset + at);
         if (done == 0) return NPAR_END_OF_FILE;
         if (done < 0 && errno != EINTR) return errno;
         if (done > 0) at += done;
@@ -148,6 +131,11 @@ void npar_sys_uncache(int fd, int64_t offset, int64_t size) {
 #else
     (void)fd, (void)offset, (void)size;
 #endif
+}
+
+int64_t npar_sys_disk_reads(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) ? 0 : (int64_t)usage.ru_inblock * 512;
 }
 
 int npar_sys_flush(int fd) {

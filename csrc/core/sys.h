@@ -42,8 +42,10 @@ int64_t npar_sys_nanoseconds(void);
 #define NPAR_END_OF_FILE (-1)
 
 int npar_sys_open(const char *path, int *fd);
-/* May also return NPAR_END_OF_FILE. `once` asks not to keep what this read brings into the page cache. */
-int npar_sys_read(int fd, char *data, int64_t size, int64_t offset, bool once);
+/* May also return NPAR_END_OF_FILE. */
+int npar_sys_read(int fd, char *data, int64_t size, int64_t offset);
+/* The bytes that this process has read from storage rather than from the page cache. */
+int64_t npar_sys_disk_reads(void);
 
 /* Makes an empty file that is to grow to `size`. Whatever had the name is unlinked, so a link is never
  * written through. */
