@@ -44,7 +44,7 @@ class Size(NamedTuple):
 
 SMALL = Size("4 kB", (32, 64), "us", 100, 60)
 MEDIUM = Size("1 MB", (512, 1024), "us", 5, 15)
-LARGE = Size("176 MB", (7168, 12288), "ms", 1, 5)
+LARGE = Size("176 MB", (7168, 12288), "ms", 1, 7)
 
 
 class Operation(NamedTuple):

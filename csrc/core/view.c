@@ -124,21 +124,18 @@ void npar_view_cut(npar_view *cut, const npar_view *view, int axis, int64_t grou
     cut->shape[axis + 1] = length;
 }
 
-bool npar_view_prepare_fresh_pages(const npar_view *view) {
+void npar_view_advise_huge_pages(const npar_view *view) {
 #ifdef MADV_HUGEPAGE
     uintptr_t bytes = (uintptr_t)npar_view_bytes(view);
-    if (bytes < (uintptr_t)2 * HUGE_PAGE_BYTES) return false;
+    if (bytes < (uintptr_t)2 * HUGE_PAGE_BYTES) return;
     bounds range = bounds_of(view);
+    if (range.last + 1 - range.first != bytes) return;
     uintptr_t start = range.first + -range.first % HUGE_PAGE_BYTES;
     uintptr_t length = (range.last + 1 - start) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
     unsigned char resident = 0;
-    if (range.last + 1 - range.first != bytes || mincore((void *)(start + length / 2), 1, &resident) != 0 ||
-        resident & 1)
-        return false;
-    madvise((void *)start, length, MADV_HUGEPAGE);
-    return true;
+    if (mincore((void *)(start + length / 2), 1, &resident) == 0 && !(resident & 1))
+        madvise((void *)start, length, MADV_HUGEPAGE);
 #else
     (void)view;
-    return false;
 #endif
 }

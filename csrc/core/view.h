@@ -40,9 +40,9 @@ bool npar_views_overlap(const npar_view *a, const npar_view *b);
 void npar_view_cut(npar_view *cut, const npar_view *view, int axis, int64_t groups, int64_t start,
                    int64_t length);
 
-/* Whether the view covers a large range of memory, without gaps, that has never been touched. If so, asks
- * the OS for huge pages there: faulting in small ones takes several times as long as filling them. The view
- * must not overlap itself. */
-bool npar_view_prepare_fresh_pages(const npar_view *view);
+/* Asks the OS for huge pages if the view covers, without gaps, a large range of memory that has never been
+ * touched: faulting in small pages takes several times as long as filling them. The view must not overlap
+ * itself. */
+void npar_view_advise_huge_pages(const npar_view *view);
 
 #endif

@@ -186,14 +186,14 @@ static uint64_t copy_patch(walk *self, patch part) {
     return 0;
 }
 
-void npar_walk_copy(npar_pair *pairs, int64_t count, bool fresh, npar_poll poll) {
+void npar_walk_copy(npar_pair *pairs, int64_t count, npar_poll poll) {
     int64_t read = 0, written = 0;
     for (int64_t i = 0; i < count; i++) {
         read += npar_view_bytes(&pairs[i].src);
         written += npar_view_bytes(&pairs[i].dst);
     }
     walk self = {.visit = copy_patch, .pairs = pairs, .pair_count = count, .poll = poll};
-    self.stream = written >= STREAM_BYTES && !fresh;
+    self.stream = written >= STREAM_BYTES;
     run(&self, read + written);
 }
 

@@ -17,8 +17,8 @@ typedef struct {
 } npar_poll;
 
 /* Each pair's types are equal or both floating point, and no destination overlaps itself or any other view.
- * `fresh` says that the destinations are untouched pages, which the OS will clear into the cache. */
-void npar_walk_copy(npar_pair *pairs, int64_t count, bool fresh, npar_poll poll);
+ */
+void npar_walk_copy(npar_pair *pairs, int64_t count, npar_poll poll);
 
 /* Whether both views, whose elements are of one size, hold the same bits. */
 bool npar_walk_equal(npar_pair *pair, npar_poll poll);

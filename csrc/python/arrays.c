@@ -75,11 +75,11 @@ int npar_check_transfer(const npar_tensor *dst, const npar_tensor *src) {
     return 0;
 }
 
-int npar_run_copies(npar_pair *pairs, Py_ssize_t count, bool fresh) {
+int npar_run_copies(npar_pair *pairs, Py_ssize_t count) {
     int64_t elements = 0;
     for (Py_ssize_t i = 0; i < count; i++) elements += npar_view_count(&pairs[i].src);
     unlocked state;
-    npar_walk_copy(pairs, count, fresh, unlock(&state, elements));
+    npar_walk_copy(pairs, count, unlock(&state, elements));
     return relock(&state);
 }
 
@@ -98,8 +98,8 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
         prepare_write(&dst, dst_object, &src, src_object) < 0)
         return NULL;
     npar_pair pair = {dst.view, src.view};
-    return npar_run_copies(&pair, 1, npar_view_prepare_fresh_pages(&dst.view)) < 0 ? NULL
-                                                                                   : Py_NewRef(dst_object);
+    npar_view_advise_huge_pages(&dst.view);
+    return npar_run_copies(&pair, 1) < 0 ? NULL : Py_NewRef(dst_object);
 }
 
 static PyObject *same_bytes(PyObject *Py_UNUSED(module), PyObject *args) {

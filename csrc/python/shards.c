@@ -72,17 +72,17 @@ static int run_cut(const cut *self, bool to_shards) {
         PyErr_NoMemory();
         return -1;
     }
-    bool fresh = !to_shards && npar_view_prepare_fresh_pages(&self->whole.view);
+    if (!to_shards) npar_view_advise_huge_pages(&self->whole.view);
     for (Py_ssize_t i = 0; i < self->count; i++) {
         const shard_slot *shard = &self->shards[i];
-        if (to_shards) fresh |= npar_view_prepare_fresh_pages(&shard->tensor.view);
+        if (to_shards) npar_view_advise_huge_pages(&shard->tensor.view);
         int64_t start = shard->start / self->groups, length = shard->size / self->groups;
         npar_view_cut(to_shards ? &pairs[i].src : &pairs[i].dst, &self->whole.view, self->axis, self->groups,
                       start, length);
         npar_view_cut(to_shards ? &pairs[i].dst : &pairs[i].src, &shard->tensor.view, self->axis,
                       self->groups, 0, length);
     }
-    int status = npar_run_copies(pairs, self->count, fresh);
+    int status = npar_run_copies(pairs, self->count);
     if (pairs != few) PyMem_Free(pairs);
     return status;
 }

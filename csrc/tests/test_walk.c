@@ -48,7 +48,7 @@ static void check_threaded_walks(void) {
         npar_view_cut(&pairs[i].src, &whole, 1, 1, i * part_cols, part_cols);
     }
     npar_set_thread_count(4);
-    npar_walk_copy(pairs, PARTS, false, no_poll);
+    npar_walk_copy(pairs, PARTS, no_poll);
     for (int64_t i = 0; i < ROWS * COLS; i++)
         REQUIRE(memcmp(source.start + 4 * i, target.start + 4 * (i % COLS * ROWS + i / COLS), 4) == 0);
 
