@@ -63,6 +63,13 @@ class Architecture:
                 f"a setting in the config is missing or has the wrong type: {error}"
             ) from error
 
+    def _heeds(self, key: str, value: object) -> bool:
+        """Whether the family is known to act on a key that some ignore, as it is if its defaults have it."""
+        known = key in self._model.family.defaults
+        if not known:
+            self.needs.append(f"the effect of {key}={value}, if it has any in this family")
+        return known
+
     def _body(self) -> None:
         model, settings, biased = self._model, self._settings, fit.biased(self._model)
         self._set(
@@ -137,14 +144,13 @@ class Architecture:
             self.needs.append("attention scores divided by the layer's number")
 
     def _window(self) -> None:
-        settings, known = self._settings, self._model.family.defaults
+        settings = self._settings
         size, layers = settings["sliding_window"], range(self._model.layers)
         if not size or settings["use_sliding_window"] is False:
             return
         if size >= (settings["max_position_embeddings"] or size + 1):
             return
-        if "sliding_window" not in known:
-            self.needs.append(f"attention limited to sliding_window={size}, if this family heeds that key")
+        if not self._heeds("sliding_window", size):
             return
         if settings["layer_types"]:
             slides = [kind == "sliding_attention" for kind in settings["layer_types"]]
@@ -173,11 +179,11 @@ class Architecture:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta"), **rope["full_attention"]}
         if local:
             self.needs.append(f"unscaled RoPE with the base {local} in the sliding-window layers")
-        base = rope.get("rope_theta")
+        base, part = rope.get("rope_theta"), rope.get("partial_rotary_factor", 1.0)
         self._set(
             position_embedding_type="rope",
             rotary_base=int(base or DEFAULTS["rotary_base"]),
-            rotary_percent=float(rope.get("partial_rotary_factor", 1.0)),
+            rotary_percent=float(part) if part != 1 and self._heeds("partial_rotary_factor", part) else 1.0,
             rotary_interleaved="interleaved_rope" in self._traits,
         )
         if base != self.values["rotary_base"]:
@@ -267,6 +273,10 @@ class Architecture:
         # Megatron makes the chosen experts' weights sum to 1 if there are several, and never if there is one.
         if normalized != (top > 1) and (sigmoid or normalized):
             self.needs.append(f"router weights that are {'' if normalized else 'not '}scaled to sum to 1")
+        if "router_scales_input" in self._traits and top > 1:
+            self.needs.append(
+                f"router weights applied to the inputs of {top} experts, where Megatron allows 1"
+            )
         if (settings["n_group"] or 1) > 1 and settings["topk_group"] != settings["n_group"]:
             groups = settings.size("topk_group")
             self._set(moe_router_num_groups=settings.size("n_group"), moe_router_group_topk=groups)

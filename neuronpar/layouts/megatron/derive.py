@@ -86,6 +86,8 @@ def _config(family: Family, values: Mapping[str, Any], vocab: int, dtype: object
         stated["num_key_value_heads"] = values.get("num_query_groups", values["num_attention_heads"])
         stated["head_dim"] = values.get("kv_channels") or values["qk_pos_emb_head_dim"]
         stated["rope_parameters"] = _rope(values)
+    # Left out, these would be the config class's, which belong to some other tokenizer.
+    stated |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     if isinstance(dtype, DType):
         stated["dtype"] = stated["torch_dtype"] = dtype.name
     config.update((family.keys.get(key, key), value) for key, value in stated.items())

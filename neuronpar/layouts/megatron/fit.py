@@ -29,7 +29,9 @@ def biased(model: Model) -> set[Role]:
     dense = next((i for i in range(model.layers) if i not in model.sparse_layers), None)
     sparse = min(model.sparse_layers, default=None)
     places = ((None, None), (dense, None), (sparse, None), (sparse, 0))
-    return {role for role in model.roles if any(model.find(role, *place, True) for place in places)}
+    return {
+        role for role in model.roles if any(model.find(role, layer, expert, True) for layer, expert in places)
+    }
 
 
 def _words(roles: set[Role] | frozenset[Role]) -> str:

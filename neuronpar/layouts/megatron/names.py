@@ -52,9 +52,11 @@ FUSED_NORMS = {
 }
 
 
-def extra_state(name: str, te: bool) -> str | None:
-    """The name of the `_extra_state` beside a parameter, if its module has one under the spec."""
+def extra_states(name: str, te: bool) -> list[str]:
+    """The `_extra_state` entries that go with a parameter, under Transformer Engine's spec or the local one."""
     module = name.rpartition(".")[0]
-    last = module.rpartition(".")[2]
-    has_one = last.startswith("linear_") or (te and last.endswith("layernorm"))
-    return f"{module}._extra_state" if has_one else None
+    parent, _, last = module.rpartition(".")
+    modules = [module] if last.startswith("linear_") or (te and last.endswith("layernorm")) else []
+    if te and last == "linear_proj":
+        modules.append(f"{parent}.core_attention")
+    return [f"{module}._extra_state" for module in modules]

@@ -113,8 +113,15 @@ def find_model(hints: Hints, args: Args, root: str, has_head: bool) -> tuple[Mod
             f"the args saved in {root} have {conflicts}. A {model.family.model_type} model with this config "
             "would compute something else from these weights; give the config that belongs to them with --config"
         )
-    conflicts = differing(_BEHAVIOUR)
-    return model, [f"the model was saved with {conflicts}. The config is kept as it is"] * bool(conflicts)
+    warnings = []
+    if conflicts := differing(_BEHAVIOUR):
+        warnings.append(f"the model was saved with {conflicts}. The config is kept as it is")
+    if (tokens := count(args, "vocab_size") or 0) > model.vocab:
+        warnings.append(
+            f"the model was saved with vocab_size={tokens}, but the config has {model.vocab}. The rows past "
+            "that are left out as padding"
+        )
+    return model, warnings
 
 
 def _shown(value: object) -> str:

@@ -14,7 +14,7 @@ from neuronpar.layouts.megatron import flags, folder, keys, names
 from neuronpar.layouts.megatron.arguments import Architecture
 from neuronpar.layouts.megatron.cut import Cutter
 from neuronpar.layouts.megatron.keys import Key
-from neuronpar.models import Model, Role
+from neuronpar.models import Model
 from neuronpar.plan import Frame, Tensor, whole
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ _BACKENDS = {
     "sharded_backend": "torch_dist", "sharded_backend_version": 1,
     "common_backend": "torch", "common_backend_version": 1,
 }  # fmt: skip
-_ATTENTION_STATE = "self_attention.core_attention._extra_state"
 # Threads write different files, so each rank's layers are dealt over this many.
 _FILES_PER_RANK = 2
 
@@ -70,7 +69,7 @@ def _rank_files(cutter: Cutter, typing: Typing, common: Mapping[str, Any]) -> di
             state: dict[str, object] = OrderedDict()
             for tensor in cutter.chunk(rank, chunk, layers):
                 (state[tensor.name],) = typing(tensor)
-                if name := names.extra_state(tensor.name, layout.spec == "te"):
+                for name in names.extra_states(tensor.name, layout.spec == "te"):
                     state[name] = None
             if (rank.pp, chunk) == (layout.pp - 1, layout.vpp - 1) and model.head:
                 state["output_layer._extra_state"] = None
@@ -131,12 +130,8 @@ def _chunks(cutter: Cutter, typing: Typing) -> dict[str, list[distcp.Chunk]]:
 
 def _object_keys(cutter: Cutter) -> Iterator[str]:
     """Every `_extra_state` that any spec or version asks for. Megatron ignores those that it does not."""
-    states: dict[str, tuple[int, ...]] = {}
-    for key in keys.every(cutter, keys.can_stack(cutter.model)):
-        if name := names.extra_state(key.name, te=True):
-            states[name] = key.lead
-        if key.weight.params[0].role is Role.OUT:
-            states[key.prefix + _ATTENTION_STATE] = key.lead
+    every = keys.every(cutter, keys.can_stack(cutter.model))
+    states = {name: key.lead for key in every for name in names.extra_states(key.name, te=True)}
     for name, lead in states.items():
         shape = ".".join(map(str, lead or (1,)))
         for index in product(*(map(str, range(size)) for size in lead or (1,))):

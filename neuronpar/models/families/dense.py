@@ -54,7 +54,10 @@ PHI3 = Family(
         Row(LAYER + "mlp.down_proj.weight", Role.DOWN),
         *NORMS,
     ),
-    defaults=sizes(32064, 3072, 8192, 32, 32, max_position_embeddings=4096, rms_norm_eps=1e-5, sliding_window=None),
+    defaults=sizes(
+        32064, 3072, 8192, 32, 32, max_position_embeddings=4096, rms_norm_eps=1e-5, sliding_window=None,
+        partial_rotary_factor=1.0,
+    ),
 )  # fmt: skip
 
 _GEMMA_NORMS = (
