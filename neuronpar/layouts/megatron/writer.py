@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, product
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from neuronpar.layouts.megatron.arguments import Architecture
 from neuronpar.layouts.megatron.cut import Cutter
 from neuronpar.layouts.megatron.keys import Key
 from neuronpar.models import Model
-from neuronpar.plan import Frame, Tensor, whole
+from neuronpar.plan import Entry, Frame, Slot, Tensor, whole
 
 if TYPE_CHECKING:
     from neuronpar.layouts.megatron import Megatron
@@ -61,22 +61,38 @@ def output(layout: Megatron, model: Model, typing: Typing) -> Output:
 
 
 def _rank_files(cutter: Cutter, typing: Typing, common: Mapping[str, Any]) -> dict[str, Frame]:
+    """The files of one stage differ in nothing but their tensors' bytes, so they share one frame."""
     layout, model = cutter.layout, cutter.model
     stages, files = layout.stages(model), {}
+    frames: dict[tuple[object, ...], Frame] = {}
     for rank in layout.ranks(model):
-        saved = dict(common)
-        for chunk, layers in enumerate(stages[rank.pp]):
-            state: dict[str, object] = OrderedDict()
-            for tensor in cutter.chunk(rank, chunk, layers):
-                (state[tensor.name],) = typing(tensor)
-                for name in names.extra_states(tensor.name, layout.spec == "te"):
-                    state[name] = None
-            if (rank.pp, chunk) == (layout.pp - 1, layout.vpp - 1) and model.head:
-                state["output_layer._extra_state"] = None
-            saved[f"model{chunk}" if layout.vpp > 1 else "model"] = state
-        name = f"{folder.rank_folder(rank, layout.pp, layout.ep)}/{folder.RANK_FILE}"
-        files[name] = torchzip.frame(saved, folder.RANK_FILE.removesuffix(".pt"))
+        chunks = [
+            [typing(tensor)[0] for tensor in cutter.chunk(rank, chunk, layers)]
+            for chunk, layers in enumerate(stages[rank.pp])
+        ]
+        entries = list(chain(*chunks))
+        kind = (rank.pp, *[entry.dtype.name for entry in entries])
+        if kind not in frames:
+            saved = {**common, **_state_dicts(cutter, rank.pp, chunks)}
+            frames[kind] = torchzip.frame(saved, folder.RANK_FILE.removesuffix(".pt"))
+        data, slots = frames[kind]
+        files[f"{folder.rank_folder(rank, layout.pp, layout.ep)}/{folder.RANK_FILE}"] = Frame(
+            data,
+            [Slot(entry, slot.position, slot.crc_at) for entry, slot in zip(entries, slots, strict=True)],
+        )
     return files
+
+
+def _state_dicts(cutter: Cutter, stage: int, chunks: Sequence[Sequence[Entry]]) -> dict[str, object]:
+    layout = cutter.layout
+    states: list[dict[str, Entry | None]] = [OrderedDict() for _ in chunks]
+    for state, entries in zip(states, chunks, strict=True):
+        for entry in entries:
+            state[entry.name] = entry
+            state.update(dict.fromkeys(names.extra_states(entry.name, layout.spec == "te")))
+    if stage == layout.pp - 1 and cutter.model.head:
+        states[-1]["output_layer._extra_state"] = None
+    return {f"model{chunk}" if layout.vpp > 1 else "model": state for chunk, state in enumerate(states)}
 
 
 def _chunks(cutter: Cutter, typing: Typing) -> dict[str, list[distcp.Chunk]]:
