@@ -105,7 +105,7 @@ static cluster gather(const npar_worker *worker, const want *wants, int64_t coun
     const npar_store *store = &runner->job->stores.at[wants->store];
     cluster c = {wants, 0, wants->grid.start, wants->grid.start, store->gap, 0, 0, 0, true, true};
     if (runner->slow) c.gap = npar_max(c.gap, SLOW_GAP);
-    c.window = npar_min(npar_max(runner->job->sizes.tile / 2, 8 * c.gap), runner->run->window);
+    c.window = npar_min(npar_max(runner->job->sizes.tile, 8 * c.gap), runner->run->window);
     for (const want *w = wants; c.count < count && w->store == wants->store; w++, c.count++) {
         npar_lines lines = npar_grid_lines(w->grid);
         int64_t distance = w->grid.start - c.end, end = npar_grid_end(w->grid);

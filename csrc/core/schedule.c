@@ -182,7 +182,7 @@ static bool add_alone(scheduler *s, const draft *d) {
 /* Tile i takes the same lines of every band, if a line of each fits. */
 static bool add_together(scheduler *s, const draft *const *members, int64_t count) {
     const npar_sizes *sizes = &s->plan->job->sizes;
-    int64_t bytes = 0, lines = members[0]->key.lines, tile = npar_max(sizes->tile, count * sizes->tile / 2);
+    int64_t bytes = 0, lines = members[0]->key.lines, tile = count * sizes->tile;
     for (int64_t i = 0; i < count; i++) {
         bytes += members[i]->high - members[i]->low;
         if ((members[i]->high - members[i]->low) % lines) lines = 1;

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from neuronpar import _core
 from neuronpar.errors import CheckpointError, OutputError, plain
-from neuronpar.plan.limits import LOCAL_GAP, Limits, divide, outgrows_cache
+from neuronpar.plan.limits import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, outgrows_cache
 from neuronpar.plan.stores import File, Frame, Memory, Reader, Store, Writer
 from neuronpar.plan.tables import Tables, pack
 
@@ -159,6 +159,7 @@ class Job:
         self.kind, self.tables, self.limits, self.files = kind, tables, limits, files
         self._budget = budget = divide(
             limits,
+            tile=WRITE_TILE if kind == Kind.WRITE else TILE,
             request=max((_request_size(store, limits) for store in tables.stores), default=0),
             buffers={Kind.FILL: 0, Kind.WRITE: 1}.get(kind, 2),
             files=len(files) + sum(isinstance(store, File) for store in tables.stores),

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from neuronpar import _core
 
-TILE = 1 << 19  # with its window, fits a 1 MiB L2 cache
+TILE = 1 << 19  # both sides of a comparison fit a 1 MiB L2 cache
+WRITE_TILE = 1 << 18  # larger writes need larger free pages, which can be slow to come by in a VM
 LARGE_TILE = 16 << 20
 WINDOW = 4 << 20
 LOCAL_GAP = 4096  # a system call takes as long as copying about this much from the page cache
@@ -53,7 +54,7 @@ def _spare_descriptors() -> int:
     return 1 << 16 if soft == resource.RLIM_INFINITY else soft - used - 32
 
 
-def divide(limits: Limits, *, request: int, buffers: int, files: int, writers: bool) -> Budget:
+def divide(limits: Limits, *, tile: int, request: int, buffers: int, files: int, writers: bool) -> Budget:
     """Sizes a job that has `buffers` tiles per thread, and whose sources ask for reads of `request` bytes."""
     for name in ("threads", "max_memory", "read_size"):
         value = getattr(limits, name)
@@ -67,7 +68,7 @@ def divide(limits: Limits, *, request: int, buffers: int, files: int, writers: b
     share = memory // threads
     window = max(min(max(WINDOW, request), share // (buffers + 2)), 16)
     large_tile = _power_of_two(min(max(LARGE_TILE, request), (share - window) // max(buffers, 1), 1 << 28))
-    tile = min(_power_of_two(max(TILE, request)), large_tile)
+    tile = min(_power_of_two(max(tile, request)), large_tile)
 
     # A third of the descriptors is for reading. The engine may open twice `open_files`.
     third = _spare_descriptors() // 3 if files > 4 else 4 * threads
