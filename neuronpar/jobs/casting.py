@@ -12,7 +12,7 @@ from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, plain
 from neuronpar.jobs.contents import Contents
 from neuronpar.layouts import scales
-from neuronpar.plan import Entry, Held, Scale, Source, Tensor, View, crop
+from neuronpar.plan import Entry, Source, Tensor
 
 TARGETS = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
 
@@ -39,7 +39,7 @@ class Casting:
     def source(self) -> Source:
         if not self.dequantizes:
             return self.weights.source
-        return Source(self.weights.shapes, (part for held in self.weights.held for part in _matrices(held)))
+        return Source(self.weights.shapes, self.weights.held)
 
     def entries(self, tensor: Tensor) -> Sequence[Entry]:
         """What is delivered for a stored tensor: itself, and its scales if it stays FP8."""
@@ -76,25 +76,3 @@ class Casting:
                 "would give wrong weights; convert without --dtype to keep it as it is"
             )
         return self.dtype
-
-
-def _matrices(held: Held) -> list[Held]:
-    """Splits stacked FP8 experts, since the engine applies scales to one matrix at a time."""
-    view = held.view
-    if view.scale is None or len(view.shape) == 2:
-        return [held]
-    parts = []
-    for i in range(view.shape[0]):
-        pieces = crop(held.pieces, (i, 0, 0), (1, *view.shape[1:]))
-        pieces = [
-            piece._replace(at=piece.at[1:], axes=tuple(axis - 1 for axis in piece.axes)) for piece in pieces
-        ]
-        matrix = _item(view, i)._replace(scale=Scale(_item(view.scale.view, i), view.scale.block))
-        parts.append(Held(held.name, matrix, pieces))
-    return parts
-
-
-def _item(view: View, index: int) -> View:
-    return view._replace(
-        offset=view.offset + index * view.strides[0], shape=view.shape[1:], strides=view.strides[1:]
-    )

@@ -149,6 +149,11 @@ def require_config(config: Mapping[str, object] | None, root: str) -> Mapping[st
     return config
 
 
+def unwrapped(saved: object) -> object:
+    """What a torch file holds, or its entry "model" if the weights are wrapped in one."""
+    return saved["model"] if isinstance(saved, dict) and isinstance(saved.get("model"), dict) else saved
+
+
 def state_dict(saved: object, path: str) -> dict[str, object]:
     """Checks that what a torch file holds is keyed by names."""
     if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):

@@ -1,4 +1,4 @@
-"""Untidy folders and files. The numbered tests are the catalogue in docs/troubleshooting.md."""
+"""Untidy folders and files."""
 
 import json
 import os

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.formats import jsonfile, safetensors, storage, torchzip
-from neuronpar.layouts.binder import state_dict, views_of
+from neuronpar.layouts.binder import state_dict, unwrapped, views_of
 from neuronpar.plan import Entry, Frame, View
 
 INDEX = ".index.json"
@@ -100,7 +100,7 @@ def _require_all(folder: str, names: Sequence[str]) -> None:
 def _read_file(path: str, format: str) -> Mapping[str, View]:
     if format == "safetensors":
         return safetensors.read(path)
-    return views_of(state_dict(torchzip.read(path), path))
+    return views_of(state_dict(unwrapped(torchzip.read(path)), path))
 
 
 def frames(entries: Sequence[Entry], format: str, single: str, limit: int) -> tuple[dict[str, Frame], str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import storage, xser
 from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place, Rank
-from neuronpar.layouts.binder import Binder, layer_of, require_config, state_dict, views_of
+from neuronpar.layouts.binder import Binder, layer_of, require_config, state_dict, unwrapped, views_of
 from neuronpar.layouts.neuron import cut, folder, metadata
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.models import Model, Role
@@ -82,11 +82,10 @@ class Shards:
         return [metadata.read(self.tag, stage) for stage in range(self.pp)]
 
     def _read_file(self, file: RankFile) -> dict[str, View]:
-        state = state_dict(xser.read(file.path), file.path)
-        if isinstance(state.get("model"), dict):  # optimum-neuron 0.0.21 and earlier
-            if state.get("optimizer_state_dict"):
-                self.left_out["optimizer_state_dict"] = OPTIMIZER
-            state = state_dict(state["model"], file.path)
+        saved = xser.read(file.path)
+        state = state_dict(unwrapped(saved), file.path)
+        if saved.get("optimizer_state_dict"):  # optimum-neuron 0.0.21 and earlier keep it in the rank file
+            self.left_out["optimizer_state_dict"] = OPTIMIZER
         owned = self.stages[file.rank.pp].owned if self.stages else None
         if owned is not None and self.pp > 1:
             # A tied head is real on the last stage, though no metadata lists it.
