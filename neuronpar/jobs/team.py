@@ -100,6 +100,7 @@ class Connected(Team):
         self.rank, self.size = group.rank(), group.size()
         self._timeout = timedelta(seconds=timeout)
         self._gloo: Any = None
+        self._loss = ""
         store = dist.distributed_c10d._get_process_group_store(group)
         with self._contact("the other ranks"):
             number = store.add(f"neuronpar/teams/{self.rank}", 1)
@@ -171,7 +172,7 @@ class Connected(Team):
 
     def _connections(self) -> Any:
         if self._gloo is None:
-            raise SyncError(f"rank {self.rank} has closed its connections to the other ranks")
+            raise SyncError(f"rank {self.rank} has closed its connections to the other ranks{self._loss}")
         return self._gloo
 
     @contextmanager
@@ -179,11 +180,13 @@ class Connected(Team):
         try:
             yield
         except RuntimeError as error:
+            loss = (
+                f"lost contact with {whom}: a process died, failed, or did not take part within "
+                f"{self._timeout.total_seconds():g} s"
+            )
+            self._loss = f", since it {loss}"
             self.abort()
-            raise SyncError(
-                f"rank {self.rank} of {self.size} lost contact with {whom}: a process died, failed, or "
-                f"did not take part within {self._timeout.total_seconds():g} s"
-            ) from error
+            raise SyncError(f"rank {self.rank} of {self.size} {loss}") from error
 
 
 def in_process_group() -> bool:

@@ -53,7 +53,7 @@ def survey(
     offers = team.collect(lambda: (dict(shapes), prints.boxes_of(pieces, shapes)))
     grid = prints.Grid(box for _, boxes in offers for box in boxes)
     taken = team.collect(lambda: prints.take(shapes, held, grid, limits, cast))
-    totals, drifted = prints.add_up({holder(rank): own for rank, own in enumerate(taken)})
+    totals, drifted = prints.add_up((holder(rank), own) for rank, own in enumerate(taken))
     return Side(label, {name: shape for own, _ in offers for name, shape in own.items()}, totals, drifted)
 
 

@@ -130,12 +130,12 @@ class Total(NamedTuple):
     elements: int
 
 
-def add_up(prints: Mapping[str, Sequence[Print]]) -> tuple[dict[str, Total], list[Mismatch]]:
-    """The tensors' totals, and their copies that differ. `prints` is keyed by the holder, as in "rank 3"."""
+def add_up(prints: Iterable[tuple[str, Sequence[Print]]]) -> tuple[dict[str, Total], list[Mismatch]]:
+    """The tensors' totals, and their copies that differ. Each holder of `prints` has a name, like "rank 3"."""
     first: dict[Cell, tuple[str, Print]] = {}
     totals: dict[str, Total] = {}
     drifted: dict[str, Mismatch] = {}
-    for holder, held in prints.items():
+    for holder, held in prints:
         for one in held:
             name = one.cell.name
             owner, known = first.setdefault(one.cell, (holder, one))

@@ -155,7 +155,7 @@ def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 
 
 def require_agreement(taken: Mapping[str, Sequence[prints.Print]]) -> None:
-    if drifted := prints.add_up(taken)[1]:
+    if drifted := prints.add_up(taken.items())[1]:
         raise SyncError(
             f"nothing was saved, as replicas have drifted apart or are from different steps: {listing(drifted, 4)}. "
             "With check_replicas=False, whichever copy the writing rank has is saved"

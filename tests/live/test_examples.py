@@ -1,0 +1,46 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import neuronpar as npar
+from tests.support.torchrun import torchrun
+
+torch = pytest.importorskip("torch", minversion="2.4")
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+pytestmark = pytest.mark.torch
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_training_at_tp_2_and_resuming_at_tp_1_equals_one_process(tmp_path):
+    start, losses = EXAMPLES / "tiny-llama", []
+    for tp in (2, 1):
+        out = tmp_path / f"tp{tp}"
+        options = f"--tensor_parallel_size {tp} --max_steps 4 --learning_rate 0.1".split()
+        torchrun(2, EXAMPLES / "train_and_resume.py", "--model", start, "--output_dir", out, *options)
+        start = out / "shards-4"
+        assert npar.open_checkpoint(start).layout.tp == tp
+        losses += json.loads((out / "losses.json").read_text())
+
+    model = transformers.LlamaForCausalLM.from_pretrained(EXAMPLES / "tiny-llama", torch_dtype=torch.float32)
+    optimizer, expected = torch.optim.SGD(model.parameters(), 0.1), []
+    batch = (torch.arange(16) + 11 * torch.arange(8)[:, None]) % 96
+    for _ in range(8):
+        optimizer.zero_grad()
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert losses == pytest.approx(expected, abs=2e-5) and losses[-1] < losses[0] - 0.5
+    consolidated = transformers.LlamaForCausalLM.from_pretrained(out / "consolidated")
+    torch.testing.assert_close(consolidated.state_dict(), model.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_the_generator_learns_the_trainers_sentence(capfd):
+    torchrun(3, EXAMPLES / "sync_and_generate.py")
+    lines = capfd.readouterr().out.splitlines()
+    sentence = "Weights move while the trainer runs."
+    assert lines[0].startswith("step 1: W") and sentence not in lines[0]
+    assert lines[-2:] == [f"step 30: {sentence}", "the generator against the trainer: equal: all 39 tensors"]
