@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+from neuronpar import _core
 from neuronpar.dtypes import DType
 from neuronpar.jobs import manifest
 from neuronpar.jobs.contents import Contents, renamed
@@ -16,6 +17,7 @@ from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model, Role
 from neuronpar.models.config import CONFIG, amended
 from neuronpar.plan import Held, Limits, Shape, Source, Tensor, whole
+from neuronpar.sameness import same_view
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +84,11 @@ class Weights(Contents):
             return self
         embedding = self.model.embedding
         first = self._embedding()
-        shared = {_bytes_of(held) for held in first}
-        copies = [held for held in self.head_copies if _bytes_of(held) not in shared]
+        stored = [*self.head_copies, *first]
+        leaders = same_view(stored, _core.last_alike([held.view.offset for held in stored]), _bytes_of)
+        # Those that are the embedding's own bytes under a second name need no comparison.
+        count = len(self.head_copies)
+        copies = [held for held, leader in zip(self.head_copies, leaders, strict=False) if leader < count]
         same_type = all(held.view.dtype is self.dtypes[embedding.name] for held in copies)
         shapes = {embedding.name: embedding.shape}
         if not copies or (same_type and not Source(shapes, [*first, *copies]).check_replicas(limits)):

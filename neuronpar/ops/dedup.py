@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from neuronpar import _core
 from neuronpar.ops.arrays import fingerprint
 from neuronpar.ops.tensors import describe, framework_of, same_bytes
+from neuronpar.sameness import same_view
 
 
 class Groups(NamedTuple):
@@ -36,25 +37,12 @@ def dedup(tensors: Mapping[str, Any], by: Literal["storage", "content"] = "stora
         except TypeError:
             raise TypeError(f"{name} is a {kind.__name__}, not a NumPy array or a torch tensor") from None
 
-    leaders = _by_storage(values)
+    leaders = same_view(values, _core.last_at_address(values), _view)
     if by == "content":
         merged = _by_content(names, values, sorted(set(leaders)))
         leaders = [merged.get(leader, leader) for leader in leaders]
     ids, chosen = _core.number_groups(names, leaders)
     return Groups(dict(zip(names, ids, strict=True)), dict(enumerate(chosen)))
-
-
-def _by_storage(values: Sequence[Any]) -> list[int]:
-    """For each tensor, the position of the last that is the same view. Few share even an address."""
-    leaders = _core.last_at_address(values)
-    last_of: dict[Hashable, int] = {}
-    for at in [at for at, leader in enumerate(leaders) if leader != at][::-1]:
-        last = leaders[at]
-        if values[at] is not values[last]:
-            view = _view(values[at])
-            if view != _view(values[last]):
-                leaders[at] = last_of.setdefault((last, view), at)
-    return leaders
 
 
 def _view(x: Any) -> Hashable:
