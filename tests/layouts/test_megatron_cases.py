@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -418,6 +420,31 @@ def test_what_no_flag_can_set_is_spelled_out(job, family, config, needs):
     files.remove(job.out / "config.json")
     job.refused("only part of the model")
     job.assert_exact(config=job.hf)
+
+
+@pytest.mark.filterwarnings("ignore:the weights are exact")
+def test_gemmas_four_norms_keep_their_places_and_their_offset(job):
+    hf = job.write(Megatron(format="torch"), "gemma2")
+    rank = job.rank("00")
+    for ours, theirs in {
+        "self_attention.linear_qkv.layer_norm_weight": "input",
+        "self_attention.linear_proj.post_layernorm.weight": "post_attention",
+        "mlp.linear_fc1.layer_norm_weight": "pre_feedforward",
+        "mlp.linear_fc2.post_layernorm.weight": "post_feedforward",
+    }.items():
+        assert np.array_equal(rank[LAYER + ours], hf[f"model.layers.0.{theirs}_layernorm.weight"])
+    assert all("--apply-layernorm-1p" in note for note in job.report.notes)
+
+
+def test_a_users_family_is_mapped_by_its_roles(job, monkeypatch):
+    llama = families()["llama"]
+    rows = [row._replace(name=row.name.replace("model.layers", "blocks")) for row in llama.rows]
+    family = replace(llama, model_type="mine", rows=rows)
+    monkeypatch.setitem(sys.modules["neuronpar.models.families"]._FAMILIES, "mine", family)
+    hf = job.write(Megatron(tp=2, format="torch"), "mine")
+    ours = job.rank("01")["decoder.layers.1.mlp.linear_fc2.weight"]
+    assert np.array_equal(ours, hf["blocks.1.mlp.down_proj.weight"][:, 24:])
+    job.assert_exact()
 
 
 def test_the_flags_for_a_layout(job):

@@ -200,7 +200,7 @@ def _disagree(src, wider):
         npar.SyncError, match=r"up_proj.weight is \[48, 32\] on rank 0 and \[64, 32\] on rank 2"
     ):
         npar.Sync(source, other if rank == 2 else None, wider if rank == 2 else src)
-    with pytest.raises(npar.NeuronparError, match="misshapen: model.layers.0.mlp"):
+    with pytest.raises(npar.NeuronparError, match=r"misshapen: model\.layers\.0\.mlp"):
         npar.Sync(source, other if rank == 2 else None, src)
     with pytest.raises(npar.SyncError, match="delta is set on some"):
         npar.Sync(source, target if rank == 2 else None, src, delta=rank == 0)

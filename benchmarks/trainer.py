@@ -1,0 +1,224 @@
+"""Loading one rank, and syncing between two processes, on the 2.47 GB model. Needs Linux and torch."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+import neuronpar as npar
+from benchmarks import models
+from benchmarks.figures import Figure, table
+from neuronpar.testing import run_on_ranks
+
+ROUNDS = 7
+TP, RANK = 8, 3
+HF, TP2 = (npar.HuggingFace(), npar.Rank()), npar.Neuron(tp=2)
+Shard = dict[str, torch.Tensor]
+
+
+def cut_axis(name: str) -> int | None:
+    return None if "norm" in name else int(name.endswith(("o_proj.weight", "down_proj.weight")))
+
+
+def keep_share(tensors: Iterable[tuple[str, torch.Tensor]]) -> Shard:
+    """Slices each tensor and copies the slice, once. Gate and up are copied straight into their fused form."""
+    shard = {}
+    for name, tensor in tensors:
+        axis = cut_axis(name)
+        part = tensor if axis is None else tensor.chunk(TP, axis)[RANK]
+        if half := re.search("(gate|up)_proj", name):
+            fused = name.replace(half[0], "gate_up_proj")
+            if fused not in shard:
+                shard[fused] = part.new_empty(2 * len(part), part.shape[1])
+            shard[fused].chunk(2)[half[1] == "up"].copy_(part)
+        else:
+            shard[name] = part.clone(memory_format=torch.contiguous_format)
+    return shard
+
+
+def with_neuronpar(file: Path) -> Shard:
+    shard = npar.load_shard(file.parent, npar.Neuron(tp=TP), npar.Rank(tp=RANK), framework="torch")
+    del shard["lm_head.weight"]  # another name for the embedding
+    return shard
+
+
+def with_safetensors(file: Path) -> Shard:
+    from safetensors import safe_open
+
+    with safe_open(file, "pt") as mapped:
+        return keep_share((name, mapped.get_tensor(name)) for name in mapped.offset_keys())
+
+
+def with_fastsafetensors(file: Path) -> Shard:
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open(str(file), nogds=True) as opened:
+        return keep_share((name, opened.get_tensor(name)) for name in opened.keys())  # noqa: SIM118
+
+
+def with_streamer(file: Path) -> Shard:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(file))
+        return keep_share(streamer.get_tensors())
+
+
+# By the module that each needs.
+PEERS = {
+    "safetensors": with_safetensors,
+    "fastsafetensors": with_fastsafetensors,
+    "runai_model_streamer": with_streamer,
+}
+
+
+def resident(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def load_once(loader: Callable[[Path], Shard], file: Path, cold: bool) -> tuple[float, float, float, int]:
+    """Seconds, the MB by which the process peaked above its start, the MB of the shard, and its checksum."""
+    with open(file, "rb", buffering=0) as opened:
+        if cold:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before, started = resident("VmRSS"), time.perf_counter()
+    shard = loader(file)
+    seconds, peak = time.perf_counter() - started, resident("VmHWM") - before
+    size = sum(tensor.nbytes for tensor in shard.values()) / 1e6
+    return seconds, peak, size, hash(tuple(npar.fingerprint(shard[name]) for name in sorted(shard)))
+
+
+def loading(cold: bool, peers: Iterable[str] = PEERS) -> Iterator[Figure]:
+    """Loaders take turns, each time in a new process that has done its imports."""
+    file = models.llama_1b() / "model.safetensors"
+    loaders = {"": with_neuronpar} | {name: PEERS[name] for name in peers if find_spec(name)}
+    context = get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.trainer", "neuronpar.jobs.live", *filter(find_spec, PEERS)])
+    if not cold:
+        with open(file, "rb", buffering=0) as opened:
+            while opened.read(1 << 24):
+                pass
+    runs: dict[str, list[tuple[float, float, float, int]]] = {name: [] for name in loaders}
+    for _ in range(3 if cold else ROUNDS):
+        for name, loader in loaders.items():
+            with ProcessPoolExecutor(1, context) as pool:
+                runs[name].append(pool.submit(load_once, loader, file, cold).result())
+    if len({run[3] for taken in runs.values() for run in taken}) > 1:
+        raise AssertionError("the loaders do not agree on the shard")
+    seconds = {name: median(run[0] for run in taken) for name, taken in runs.items()}
+    title, ours = f"Load one rank of {TP}, {'cold' if cold else 'warm'} cache", seconds.pop("")
+    for name, theirs in seconds.items():
+        goal = ("at least 1.5x as fast", ours * 1.5 <= theirs) if name == "safetensors" and not cold else ()
+        yield Figure(title, ours, "s", name, theirs, *goal)
+    if not cold:
+        peak, size = max(run[1] for run in runs[""]), runs[""][0][2]
+        title = f"Load one rank of {TP}, growth of peak memory"
+        yield Figure(title, peak, "MB", "the shard", size, "at most the shard + 100 MB", peak <= size + 100)
+
+
+def in_turns(*steps: Callable[[], object], rounds: int = ROUNDS) -> list[float]:
+    """Median seconds until both ranks have finished, after one unmeasured turn."""
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(rounds + 1):
+        for step, taken in zip(steps, times, strict=True):
+            dist.barrier()
+            started = time.perf_counter()
+            step()
+            dist.barrier()
+            taken.append(time.perf_counter() - started)
+    return [median(taken[1:]) for taken in times]
+
+
+def plain_send(size: int) -> Callable[[], object]:
+    """From rank 0 to rank 1, between contiguous buffers that are already in memory."""
+    data = torch.ones(size, dtype=torch.uint8)
+    return lambda: dist.recv(data, 0) if dist.get_rank() else dist.send(data, 1)
+
+
+def gather_then_broadcast(shard: Shard, whole: Shard | None) -> None:
+    """What trainers commonly do, a tensor at a time."""
+    for name, tensor in shard.items():
+        if name == "lm_head.weight":
+            continue
+        parts = [tensor]
+        if (axis := cut_axis(name)) is not None:
+            parts = [torch.empty_like(tensor) for _ in range(2)]
+            dist.all_gather(parts, tensor)
+        names = [name.replace("gate_up", half) for half in ("gate", "up")] if "gate_up" in name else [name]
+        for i, own in enumerate(names):
+            blocks = [part.chunk(len(names))[i] for part in parts]
+            dist.broadcast(whole[own] if whole else torch.cat(blocks, axis or 0), 0)
+
+
+def sync_on_rank(folder: Path, sources: list, target: tuple, peer: str) -> list[float]:
+    """`sources` has the layout and rank of each process that sends; the second process is the target."""
+    me = dist.get_rank()
+    source = npar.load_shard(folder, *sources[me], framework="torch") if me < len(sources) else None
+    weights = npar.load_shard(folder, *target, framework="torch") if me else None
+    for tensor in weights.values() if weights else ():
+        tensor.zero_()
+    ends = source and (source, *sources[me]), weights and (weights, *target)
+    with npar.Sync(*ends, folder, delta=peer == "delta") as sync:
+        first = sync()
+        size = first.bytes_sent + first.bytes_received
+        if weights:
+            expected = npar.load_shard(folder, *target, framework="torch")
+            if not all(torch.equal(tensor, expected[name]) for name, tensor in weights.items()):
+                raise AssertionError("the sync did not deliver the checkpoint's weights")
+            del expected
+        if peer == "send":
+            return in_turns(sync, plain_send(size))
+        if peer == "gather":
+            return in_turns(sync, lambda: gather_then_broadcast(source, weights), rounds=3)
+        for tensor in set(source.values()) if source else ():
+            words = tensor.view(-1).view(torch.int16)
+            for start in range(0, len(words), 1 << 24):  # one element of every 50, at random
+                count = len(words[start : start + (1 << 24)]) // 50
+                words[start + torch.arange(count) * 50 + torch.randint(50, (count,))] ^= 1
+        dist.barrier()
+        second = sync()
+        if not sync.verify():
+            raise AssertionError("the delta was not exact")
+        return [second.bytes_sent / 1e6, size / 1e6, second.seconds, in_turns(plain_send(size), rounds=3)[0]]
+
+
+def syncing() -> Iterator[Figure]:
+    folder, megatron = models.llama_1b(), (npar.Megatron(), npar.Rank())
+
+    def run(*arguments: object) -> list[float]:
+        return run_on_ranks(sync_on_rank, 2, folder, *arguments, timeout=600)[0]
+
+    for title, source, target in (
+        ("Megatron to Hugging Face", megatron, HF),
+        ("Hugging Face to one rank of Neuron TP 2", HF, (TP2, npar.Rank(tp=1))),
+    ):
+        ours, plain = run([source], target, "send")
+        yield Figure(
+            f"Sync, {title}", ours, "s", "gloo send", plain, "at least 0.8x as fast", ours * 0.8 <= plain
+        )
+    ours, theirs = run([(TP2, npar.Rank(tp=rank)) for rank in range(2)], HF, "gather")
+    yield Figure(
+        "Sync, Neuron TP 2 to Hugging Face on one of the two", ours, "s", "gather, broadcast", theirs
+    )
+    sent, size, seconds, plain = run([megatron], HF, "delta")
+    yield Figure(
+        "Delta sync, 2% changed, bytes sent", sent, "MB", "all", size, "under 0.1x", sent < size / 10
+    )
+    yield Figure("Delta sync, 2% changed, on loopback", seconds, "s", "gloo send of all", plain)
+
+
+def measure() -> list[Figure]:
+    return [*loading(cold=False), *loading(cold=True), *syncing()]
+
+
+if __name__ == "__main__":
+    print(table(measure()))
