@@ -193,5 +193,11 @@ def test_fp8_keeps_its_scales_or_is_dequantized(llama, tmp_path):
         assert npar.verify_shards(target, tmp_path / "fp8")
     assert_same(kept, state)
     assert_same(wide, plain | {K: state[K].astype(np.float32) * np.kron(scales, np.ones((8, 8), np.float32))})
+    expected = npar.load_shard(tmp_path / "fp8", Megatron(), dtype="fp32")
+    fused = blank(expected)  # K lies between Q and V, which are not FP8
+    npar.load_into(fused, tmp_path / "fp8", Megatron())
+    assert_same(fused, expected)
+    with pytest.raises(npar.LayoutError, match=f"missing: {K}_scale_inv"):
+        npar.load_into(kept, tmp_path / "fp8", ignore=["*_scale_inv"])
     with pytest.raises(npar.LayoutError, match="float32 cannot be cast"):
         npar.load_into(blank(plain) | {K: kept[K]}, llama)

@@ -100,7 +100,7 @@ def load_into(
     if any(is_meta(part.tensor) for part in share.parts):
         warnings += materialize(module_or_dict, ignore, device)
         share.bind(module_or_dict)
-    wide = [part for part in share.parts if _dequantized(weights, part.pieces[0].name, part)]
+    wide = [part for part in share.parts if any(_dequantized(weights, p.name, part) for p in part.pieces)]
     if wide:
         warnings += _fill(weights, Casting(weights, dtypes.FLOAT32).source(), wide, limits)
     done = set(wide)
