@@ -162,6 +162,30 @@ def test_ignored_tensors_are_left_alone(llama):
     assert_same(state, load_file(llama / "model.safetensors"))
 
 
+def test_the_models_own_tensors_can_be_ignored_except_in_a_save(llama, tmp_path):
+    stored = load_file(llama / "model.safetensors")
+    del stored["lm_head.weight"]
+    for fill in (
+        lambda state: npar.load_into(state, llama, ignore=["lm_head.*", K]),
+        lambda state: npar.Sync(npar.load_shard(llama), state, llama, ignore=["lm_head.*", K])(),
+    ):
+        state = blank(stored)
+        fill(state)
+        assert npar.verify_shards(state, llama, ignore=["lm_head.*", K]).tensor_count == len(stored) - 1
+        assert npar.verify_shards(state, llama, ignore=["lm_head.*", K])
+        assert not npar.verify_shards(state, llama, ignore=["lm_head.*"])
+        assert_untouched({K: state[K]})
+        assert_same(state | {K: stored[K]}, stored)
+    with pytest.raises(npar.LayoutError, match=r"leaves out lm_head\.weight"):
+        npar.save_shard(stored, tmp_path / "saved", config=llama, ignore=["lm_head.*"])
+
+
+def test_names_that_differ_only_by_a_wrapper_are_refused(llama):
+    state = blank(npar.load_shard(llama))
+    with pytest.raises(npar.LayoutError, match=f"two tensors are both {NORM}"):
+        npar.load_into(state | {f"module.{NORM}": state[NORM].copy()}, llama)
+
+
 def test_wrong_ranks_and_layouts_are_refused(llama):
     with pytest.raises(TypeError, match="say which"):
         npar.load_shard(llama, Neuron(tp=2))

@@ -77,6 +77,39 @@ def test_meta_tensors(tiny_checkpoint, tmp_path):
     assert model.mask.is_meta
 
 
+def test_a_computed_buffer_is_not_given_memory_that_nothing_fills(tiny_checkpoint):
+    folder, name = tiny_checkpoint(), "model.layers.0.self_attn.rotary_emb.inv_freq"
+    state = build(folder, "meta").state_dict() | {name: torch.ones(4, device="meta")}
+    with pytest.warns(npar.CheckpointWarning, match=f"{name} are still on the meta device"):
+        npar.load_into(state, folder)
+    assert [key for key, tensor in state.items() if tensor.is_meta] == [name]
+
+
+def test_computing_buffers_spares_ignored_parameters(tiny_checkpoint):
+    folder = tiny_checkpoint()
+    model = build(folder, "meta")
+    model.score = torch.nn.Linear(2, 2)
+    model.score.register_buffer("mask", torch.ones(2, device="meta"), persistent=False)
+    before = model.score.weight.clone()
+    with pytest.warns(npar.CheckpointWarning, match="Linear.mask"):
+        npar.load_into(model, folder, ignore=["score.*"])
+    assert torch.equal(model.score.weight, before)
+
+
+def test_sync_follows_reallocated_parameters_and_buffers(tiny_checkpoint):
+    folder = tiny_checkpoint()
+    trainer, generator = pretrained(folder), build(folder, "meta")
+    trainer.register_buffer("steps", torch.tensor(0))
+    generator.register_buffer("steps", torch.tensor(0, device="meta"))
+    with npar.Sync(trainer, generator) as sync:
+        for _ in range(2):
+            for parameter in trainer.parameters():
+                parameter.data = parameter.data + 1
+            trainer.steps = trainer.steps + 1
+            sync()
+            assert_same(generator.state_dict(), trainer.state_dict())
+
+
 def test_autograd_sees_the_write(tiny_checkpoint):
     folder = tiny_checkpoint()
     model = build(folder)

@@ -33,6 +33,7 @@ class Side(NamedTuple):
     shapes: dict[str, Shape]
     totals: dict[str, prints.Total]
     drifted: list[Mismatch]
+    skipped: set[str]  # which the ranks were told to ignore, and none holds
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -46,29 +47,32 @@ def survey(
     held: Sequence[Held],
     limits: Limits,
     cast: Mapping[str, str],
+    skipped: Collection[str] = (),
     holder: Callable[[int], str] = "rank {}".format,
 ) -> Side:
     """Collective: sums the fingerprints of what each rank holds of the tensors in its `shapes`."""
     pieces = [piece for tensor in held for piece in tensor.pieces if piece.name in shapes]
-    offers = team.collect(lambda: (dict(shapes), prints.boxes_of(pieces, shapes)))
-    grid = prints.Grid(box for _, boxes in offers for box in boxes)
+    offers = team.collect(lambda: (dict(shapes), prints.boxes_of(pieces, shapes), skipped))
+    grid = prints.Grid(box for _, boxes, _ in offers for box in boxes)
     taken = team.collect(lambda: prints.take(shapes, held, grid, limits, cast))
     totals, drifted = prints.add_up((holder(rank), own) for rank, own in enumerate(taken))
-    return Side(label, {name: shape for own, _ in offers for name, shape in own.items()}, totals, drifted)
+    known = {name: shape for own, _, _ in offers for name, shape in own.items()}
+    unheld = {name for _, _, names in offers for name in names if name not in totals}
+    return Side(label, known, totals, drifted, unheld)
 
 
 def compare(model: Side, reference: Side | None, started: float) -> Verification:
     """With no `reference`, only the model's replicas are compared."""
     sides = [model, reference] if reference else [model]
     differences = [mismatch for side in sides for mismatch in side.drifted]
+    names = [name for name in model.shapes | sides[-1].shapes if name not in model.skipped]
     if reference:
-        found = (_mismatch(name, model, reference) for name in model.shapes | reference.shapes)
-        differences += filter(None, found)
+        differences += filter(None, (_mismatch(name, model, reference) for name in names))
     return Verification(
         a=model.label,
         b=sides[-1].label,
         equal=not differences,
-        tensor_count=len(model.shapes | sides[-1].shapes),
+        tensor_count=len(names),
         bytes=sum(total.elements * dtypes.parse(total.dtype).size for total in model.totals.values()),
         seconds=time.perf_counter() - started,
         differences=differences,
@@ -126,11 +130,12 @@ def verify_shards(
 
     with teams.join(group, timeout) as team:
         limits, weights, share = team.run(prepare)
-        live = survey(team, LIVE, share.shapes, [part.held() for part in share.parts], limits, {})
+        held = [part.held() for part in share.parts]
+        live = survey(team, LIVE, share.shapes, held, limits, {}, share.skipped)
         if weights is None:
             return compare(live, None, started)
         shapes, held = team.run(lambda: _portion(weights, live, team))
-        stored = survey(team, weights.root, shapes, held, limits, live.dtypes, lambda _: weights.root)
+        stored = survey(team, weights.root, shapes, held, limits, live.dtypes, holder=lambda _: weights.root)
     return compare(live, stored, started)
 
 
@@ -142,7 +147,7 @@ def model_of(config: ConfigLike | None, *states: State) -> Model | None:
 
 def _portion(weights: Weights, live: Side, team: teams.Team) -> tuple[dict[str, Shape], list[Held]]:
     """The checkpoint's tensors that this rank reads. They are dealt out in order of size."""
-    names = [name for name in weights.shapes if name in live.shapes]
+    names = [name for name in weights.shapes if name in live.shapes and name not in live.skipped]
     names.sort(key=lambda name: prod(weights.shapes[name]))
     wide = {name for name in weights.scaled if not live.dtypes.get(name, "float8").startswith("float8")}
     held = [one for one in weights.source.held if one.pieces[0].name not in wide]

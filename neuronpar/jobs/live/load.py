@@ -12,7 +12,7 @@ from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.live.filling import Filling, HostBuffer, convertible
 from neuronpar.jobs.live.meta import materialize
-from neuronpar.jobs.live.parts import Part, is_meta
+from neuronpar.jobs.live.parts import Part
 from neuronpar.jobs.live.share import Share, position
 from neuronpar.jobs.live.state import State, own_config
 from neuronpar.jobs.opening import open_weights
@@ -97,8 +97,8 @@ def load_into(
     share.bind(module_or_dict, objection)
     warnings = list(weights.warnings)
     stored_bits = weights.source  # which refuses a checkpoint with gaps
-    if any(is_meta(part.tensor) for part in share.parts):
-        warnings += materialize(module_or_dict, ignore, device)
+    if share.has_meta:
+        warnings += materialize(module_or_dict, share, device)
         share.bind(module_or_dict)
     wide = [part for part in share.parts if any(_dequantized(weights, p.name, part) for p in part.pieces)]
     if wide:

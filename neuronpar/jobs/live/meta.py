@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, MutableMapping
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 from neuronpar.errors import listing
 from neuronpar.jobs.live import aliasing, dtensor
 from neuronpar.jobs.live.parts import Part, is_meta
-from neuronpar.jobs.live.state import State, modules, places
+from neuronpar.jobs.live.share import Share
+from neuronpar.jobs.live.state import State, modules
 from neuronpar.ops.tensors import empty
 
 
-def materialize(state: State, ignore: Collection[str], device: Any) -> list[str]:
-    """Replaces meta tensors with uninitialized ones, keeping ties and attributes. Returns warnings."""
-    waiting = [place for place in places(state, ignore).values() if is_meta(dtensor.local(place.tensor))]
+def materialize(state: State, share: Share, device: Any) -> list[str]:
+    """Replaces a bound share's meta tensors with uninitialized ones, keeping ties and attributes.
+
+    Tensors that nothing is going to fill stay as they are. Returns warnings.
+    """
+    waiting = [place for place in share.places if is_meta(dtensor.local(place.tensor))]
     if fixed := [place.key for place in waiting if not isinstance(place.holder, MutableMapping)]:
         raise TypeError(f"{listing(fixed)} must leave the meta device, but are in a read-only mapping")
     # First, while initializing a parameter costs nothing.
-    left = _recompute_buffers(state, device) if waiting else []
+    left = _recompute_buffers(state, device)
+    left += [name for name, place in share.derived.items() if is_meta(place.tensor)]
     made: dict[Hashable, Any] = {}
     for place, old in [(place, place.tensor) for place in waiting]:
         part = Part(place.key, dtensor.local(old), ())
@@ -38,7 +43,8 @@ def _like(old: Any, part: Part, device: Any) -> Any:
     import torch
 
     spread = dtensor.is_dtensor(old)
-    device = torch.device(device or (old.device_mesh.device_type if spread else "cpu"))
+    usual = old.device_mesh.device_type if spread else "cpu"
+    device = torch.device(usual if device is None else device)
     if device.type == "cpu":
         new = empty(part.shape, part.dtype, "torch")
     else:
@@ -61,10 +67,13 @@ def _recompute_buffers(state: State, device: Any) -> list[str]:
         initialize = getattr(module, "_init_weights", initialize)
         buffers = module._buffers
         old = {key: buffers[key] for key in module._non_persistent_buffers_set if is_meta(buffers.get(key))}
-        if old and initialize:
+        # Initializing would also overwrite any parameter that has values.
+        if old and initialize and all(is_meta(dtensor.local(p)) for p in module.parameters()):
             for key, buffer in old.items():
                 if buffer.is_floating_point():
-                    buffers[key] = buffer.new_full(buffer.shape, float("nan"), device=device or "cpu")
+                    buffers[key] = buffer.new_full(
+                        buffer.shape, float("nan"), device="cpu" if device is None else device
+                    )
             initialize(module)
         for key, buffer in old.items():
             if is_meta(buffers[key]) or buffers[key].isnan().any():

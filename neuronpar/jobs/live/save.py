@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.errors import LayoutError, listing
 from neuronpar.jobs import team as teams
 from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
@@ -60,6 +61,10 @@ def save_shard(
         values, folder = load_config(given)
         model = Model(values)
         share = Share(model, layout, rank, written=False, ignore=ignore).bind(module_or_dict)
+        if share.skipped:
+            raise LayoutError(
+                f"ignore= leaves out {listing(sorted(share.skipped))}, which a checkpoint must have"
+            )
         target = share.layout if to is None else as_layout(to)
         target.check(model)
         assert share.spelling

@@ -10,7 +10,7 @@ import numpy
 from neuronpar.errors import LayoutError, listing
 from neuronpar.jobs.live import aliasing, dtensor
 from neuronpar.jobs.live.parts import Part, await_devices, is_meta
-from neuronpar.jobs.live.state import Place, State, places
+from neuronpar.jobs.live.state import Place, State, matcher, places
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout, scales
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model
@@ -59,16 +59,22 @@ class Share:
         self.parts: list[Part] = []  # tied names have one between them
         self.shapes: dict[str, Shape] = {}
         self.extras: dict[str, Shape] = {}
-        self._written, self._ignore, self._offered = written, ignore, offered
+        self.places: list[Place] = []  # where the parts are kept, and tensors of which this rank has nothing
+        self.derived: dict[str, Place] = {}  # buffers that a model computes, which are passed over
+        self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
+        self._written, self._ignored, self._offered = written, matcher(ignore), offered
         self._block = model and scales.block_of(model.config)
         self._expected: dict[Spelling | None, list[Tensor]] = {}
 
     def bind(self, state: State, objection: Callable[[Part], str | None] = lambda part: None) -> Share:
         """Raises one LayoutError that lists everything wrong, including what `objection` says of a part."""
-        found = places(state, self._ignore)
+        found = places(state, self._ignored)
         problems: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "unusable": []}
         parts: dict[Hashable, Part] = {}
-        for tensor, value in self._match(found, problems):
+        pairs = self._match(found, problems)
+        self.places = [place for _, place in pairs]
+        for tensor, place in pairs:
+            value = place.tensor
             try:
                 framework_of(value)
                 if tuple(value.shape) != tensor.shape:
@@ -99,29 +105,37 @@ class Share:
         await_devices(self.parts)
         return self
 
-    def _match(self, found: dict[str, Place], problems: dict[str, list[str]]) -> list[tuple[Tensor, Any]]:
+    @property
+    def has_meta(self) -> bool:
+        return any(is_meta(dtensor.local(place.tensor)) for place in self.places)
+
+    def _match(self, found: dict[str, Place], problems: dict[str, list[str]]) -> list[tuple[Tensor, Place]]:
         """Pairs tensors by name, and takes note of the logical shapes."""
         self.shapes = {name: param.shape for name, param in self.model.params.items()} if self.model else {}
-        self.extras = {}
+        self.extras, self.derived, self.skipped = {}, {}, set()
         tensors = self._tensors(found)
         # One of a tied pair of names is enough.
         present = {tuple(tensor.pieces) for tensor in tensors if tensor.name in found}
         pairs = []
         for tensor in tensors:
             if tensor.name in found:
-                pairs.append((tensor, found.pop(tensor.name).tensor))
-                if self._block and "float8" in str(getattr(pairs[-1][1], "dtype", "")):
+                pairs.append((tensor, found.pop(tensor.name)))
+                if self._block and "float8" in str(getattr(pairs[-1][1].tensor, "dtype", "")):
                     tensors.append(scales.scales_of(tensor, self.shapes, self._block))
                     for name in {piece.name for piece in tensor.pieces}:
                         self.shapes[name + scales.SUFFIX] = scales.blocks(self.shapes[name], self._block)
-            elif tuple(tensor.pieces) not in present:
+            elif tuple(tensor.pieces) in present:
+                continue
+            elif self._ignored(tensor.name) and not tensor.name.endswith(scales.SUFFIX):
+                self.skipped.update(piece.name for piece in tensor.pieces)
+            else:
                 problems["missing"].append(tensor.name)
         for name, place in found.items():
             if self.model and name.endswith(self.model.family.derived):
-                continue
-            if extra := self._extra(name, place):
+                self.derived[name] = place
+            elif extra := self._extra(name, place):
                 self.extras[extra.name] = extra.shape
-                pairs.append((extra._replace(name=name), place.tensor))
+                pairs.append((extra._replace(name=name), place))
             else:
                 problems["unexpected"].append(name)
         self.shapes |= self.extras

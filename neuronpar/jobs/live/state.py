@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import translate
 from typing import Any, NamedTuple
+
+from neuronpar.errors import LayoutError, plain
 
 # A torch module, a mapping from names to tensors, or a list of either for Megatron's virtual stages.
 State = Any
@@ -44,19 +46,24 @@ def own_config(state: State) -> Any:
     return next((config for config in configs if hasattr(config, "model_type")), None)
 
 
-def places(state: State, ignore: Collection[str] = ()) -> dict[str, Place]:
-    """Parameters and persistent buffers, less those whose names match a glob pattern in `ignore`."""
-    patterns = [ignore] if isinstance(ignore, str) else ignore
+def matcher(patterns: Collection[str]) -> Callable[[str], bool]:
+    """Tells whether a name matches any of the glob patterns."""
+    either = re.compile("|".join(map(translate, [patterns] if isinstance(patterns, str) else patterns)))
+    return lambda name: bool(either.fullmatch(name) and either.pattern)
+
+
+def places(state: State, ignored: Callable[[str], bool]) -> dict[str, Place]:
+    """Parameters and persistent buffers."""
     chunks = state if isinstance(state, (list, tuple)) else [state]
-    found = {}
+    found: dict[str, Place] = {}
     for index, chunk in enumerate(chunks):
         for name, place in _walk(chunk):
             while (bare := _WRAPPERS.sub("", name)) != name:
                 name = bare
             if len(chunks) > 1:
                 name = f"model{index}.{name}"
-            if not any(fnmatchcase(name, pattern) for pattern in patterns):
-                found[name] = place
+            if not ignored(name) and found.setdefault(name, place).tensor is not place.tensor:
+                raise LayoutError(f"two tensors are both {plain(name)}, but for the names that wrappers add")
     return found
 
 

@@ -16,7 +16,7 @@ from neuronpar.jobs.live.courier import Courier, Leg, Traffic
 from neuronpar.jobs.live.filling import Filling, HostBuffer
 from neuronpar.jobs.live.load import overflow_warning
 from neuronpar.jobs.live.meta import materialize
-from neuronpar.jobs.live.parts import Part, is_meta, source_of
+from neuronpar.jobs.live.parts import Part, source_of
 from neuronpar.jobs.live.peers import Offer
 from neuronpar.jobs.live.share import Share
 from neuronpar.jobs.live.state import State
@@ -99,7 +99,7 @@ class Sync:
         threads: int | None = None,
     ) -> None:
         self.complete = False  # whether the target holds all of one call's weights
-        self._delta, self._device, self._ignore = delta, device, ignore
+        self._delta, self._device = delta, device
         self._buffer = HostBuffer()
         self._planned = False
         self._in_place: set[Part] = set()
@@ -154,7 +154,8 @@ class Sync:
 
         def survey(label: str, end: _End, cast: dict[str, str]) -> check.Side:
             held = [part.held() for part in end.parts]
-            return check.survey(self._team, label, end.shapes, held, self._limits, cast)
+            skipped = end.share.skipped if end.share else ()
+            return check.survey(self._team, label, end.shapes, held, self._limits, cast, skipped)
 
         try:
             self._get_ready()
@@ -186,8 +187,8 @@ class Sync:
                         raise ValueError(f"this rank had no {name} when the Sync was built")
                     end.state = state
                 self._planned &= not end.find()
-            if any(is_meta(part.tensor) for part in self._target.parts):
-                warn(materialize(self._target.state, self._ignore, self._device))
+            if (share := self._target.share) and share.has_meta:
+                warn(materialize(self._target.state, share, self._device))
                 self._planned &= not self._target.find()
             before, self._in_place = self._in_place, self._on_both_sides()
             self._planned &= before == self._in_place
