@@ -1,10 +1,29 @@
 /* The kernels in plain C. The vector kernels hand them whatever is too narrow for a vector. */
 #include "core/kernels.h"
 
+/* Copies rows of `width` to twice `width` bytes as two pieces, which may overlap. */
+NPAR_INLINE void move_short(npar_rows job, int64_t width) {
+    for (int64_t row = 0, last = job.cols - width; row < job.rows; row++) {
+        char *dst = job.dst + row * job.dst_pitch;
+        const char *src = job.src + row * job.src_pitch;
+        memcpy(dst, src, (size_t)width);
+        memcpy(dst + last, src + last, (size_t)width);
+    }
+}
+
 static void move(npar_rows job, bool stream) {
     (void)stream;
-    for (int64_t row = 0; row < job.rows; row++)
-        memcpy(job.dst + row * job.dst_pitch, job.src + row * job.src_pitch, (size_t)job.cols);
+    if (job.cols > 64 || job.cols < 4)
+        for (int64_t row = 0; row < job.rows; row++)
+            memcpy(job.dst + row * job.dst_pitch, job.src + row * job.src_pitch, (size_t)job.cols);
+    else if (job.cols > 32)
+        move_short(job, 32);
+    else if (job.cols > 16)
+        move_short(job, 16);
+    else if (job.cols > 8)
+        move_short(job, 8);
+    else
+        move_short(job, 4);
 }
 
 NPAR_INLINE void cast_pair(npar_dtype from, npar_dtype to, npar_rows job, const float *factors) {

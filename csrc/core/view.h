@@ -20,6 +20,17 @@ typedef struct {
  * functions take that for granted. */
 bool npar_view_is_countable(const npar_view *view);
 
+/* Copies only the axes in use: assigning the whole struct is a large part of a small call. */
+static inline void npar_view_assign(npar_view *view, const npar_view *from) {
+    view->data = from->data;
+    view->dtype = from->dtype;
+    view->rank = from->rank;
+    for (int axis = 0; axis < from->rank; axis++) {
+        view->shape[axis] = from->shape[axis];
+        view->strides[axis] = from->strides[axis];
+    }
+}
+
 static inline int64_t npar_view_count(const npar_view *view) {
     int64_t count = 1;
     for (int axis = 0; axis < view->rank; axis++) count *= view->shape[axis];

@@ -135,8 +135,6 @@ static uint64_t visit_rows(walk *self, const npar_pair *pair, int64_t row, int64
 static uint64_t visit_chunk(walk *self, const npar_pair *pair, int64_t chunk) {
     int64_t count = npar_view_count(&pair->src), chunks = self->chunks;
     if (count == 0) return 0;
-    if (chunks == 1 && pair->src.rank == 2)
-        return self->visit(self, (patch){pair, 0, 0, pair->src.shape[0], pair->src.shape[1]});
     int64_t cols = pair->src.shape[pair->src.rank - 1], rows = count / cols;
     int64_t grain = npar_is_column_major(matrix_at(&pair->src, 0)) ? TRANSPOSED_ROW_GRAIN : 1;
     if (rows < grain * chunks && cols >= COL_GRAIN * chunks) {
@@ -163,13 +161,27 @@ static void work(void *arg, int worker) {
     self->sum += sum;
 }
 
+/* For one chunk, where sharing out would take as long as a small copy does. */
+static uint64_t run_alone(walk *self) {
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < self->pair_count; i++) {
+        npar_pair *pair = &self->pairs[i];
+        if (npar_view_count(&pair->src) == 0) continue;
+        simplify(pair);
+        patch whole = {pair, 0, 0, pair->src.shape[0], pair->src.shape[1]};
+        sum += pair->src.rank == 2 ? self->visit(self, whole) : visit_chunk(self, pair, 0);
+    }
+    return sum;
+}
+
 static uint64_t run(walk *self, int64_t bytes) {
+    self->chunks = 1 + bytes / CHUNK_BYTES;
+    if (self->chunks == 1) return run_alone(self);
     for (int64_t i = 0; i < self->pair_count; i++)
         if (npar_view_count(&self->pairs[i].src) > 0) simplify(&self->pairs[i]);
     _Atomic int64_t cursors[NPAR_MAX_THREADS];
     self->cursors = cursors;
-    self->chunks = 1 + bytes / CHUNK_BYTES;
-    self->workers = self->chunks == 1 ? 1 : (int)npar_min(self->chunks, npar_thread_count());
+    self->workers = (int)npar_min(self->chunks, npar_thread_count());
     for (int i = 0; i < self->workers; i++)
         atomic_init(&cursors[i], boundary(self->chunks, i, self->workers, 1));
     npar_run_threads(self->workers, work, self);
@@ -265,7 +277,9 @@ static uint64_t fingerprint_patch(walk *self, patch part) {
 
 uint64_t npar_walk_fingerprint(const npar_view *box, const int64_t *offset, const int64_t *shape,
                                npar_poll poll) {
-    npar_pair pair = {*box, *box};
+    npar_pair pair;
+    npar_view_assign(&pair.dst, box);
+    npar_view_assign(&pair.src, box);
     fingerprint_walk self = {{.visit = fingerprint_patch, .pairs = &pair, .pair_count = 1, .poll = poll}, 0};
     for (int64_t i = box->rank - 1, stride = 1; i >= 0; stride *= shape[i--]) {
         pair.dst.strides[i] = stride;

@@ -97,7 +97,9 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_UnpackTuple(args, "copy", 2, 2, &dst_object, &src_object) ||
         prepare_write(&dst, dst_object, &src, src_object) < 0)
         return NULL;
-    npar_pair pair = {dst.view, src.view};
+    npar_pair pair;
+    npar_view_assign(&pair.dst, &dst.view);
+    npar_view_assign(&pair.src, &src.view);
     npar_view_advise_huge_pages(&dst.view);
     return npar_run_copies(&pair, 1) < 0 ? NULL : Py_NewRef(dst_object);
 }
@@ -139,9 +141,10 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
         npar_read_tensor(&box, object) < 0)
         return NULL;
     int rank = box.view.rank;
-    int64_t offset[NPAR_MAX_RANK] = {0};
-    npar_view full = {.dtype = box.view.dtype, .rank = rank};
-    memcpy(full.shape, box.view.shape, (size_t)rank * sizeof *full.shape);
+    int64_t offset[NPAR_MAX_RANK];
+    npar_view full;
+    npar_view_assign(&full, &box.view);
+    for (int axis = 0; axis < rank; axis++) offset[axis] = full.strides[axis] = 0;
     if ((offset_object != Py_None && npar_read_integers(offset, rank, offset_object, "offset") < 0) ||
         (shape_object != Py_None && npar_read_integers(full.shape, rank, shape_object, "shape") < 0) ||
         check_box(&box.view, offset, &full) < 0)
