@@ -41,8 +41,10 @@ def run_plan(
     resources: tuple[int, int, int],
     flush: bool,
     uncached: bool,
+    findings: bytearray,
+    checked: bytearray,
     /,
-) -> tuple[_Result, int, int, bytes]: ...
+) -> tuple[_Result, int, int]: ...
 
 @disjoint_base
 class HashableSlice:

@@ -31,6 +31,10 @@ class CheckpointError(NeuronparError):
     """A checkpoint or its config is missing, damaged, inconsistent or of an unsupported kind."""
 
 
+class Inconsistent(CheckpointError):
+    """A source contradicts itself, so nothing that was written from it is worth keeping."""
+
+
 class LayoutError(NeuronparError, ValueError):
     """A model cannot be held in the layout that was asked for."""
 

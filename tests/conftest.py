@@ -10,6 +10,7 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.s3"]
 
 
 @pytest.fixture

@@ -239,8 +239,10 @@ npar_result npar_plan_run(const npar_plan *plan, npar_run *run) {
         runner.result.code = NPAR_NO_MEMORY;
     run->bytes_written = runner.bytes_written;
 
-    for (int64_t i = 0; runner.ledgers && i < plan->job->checksums.count; i++)
+    for (int64_t i = 0; runner.ledgers && i < plan->job->checksums.count; i++) {
+        if (run->checked) run->checked[i] = runner.ledgers[i].summed == plan->job->checksums.at[i].size;
         free(runner.ledgers[i].claimed.items);
+    }
     void *owned[] = {workers,        (void *)runner.crcs, runner.needs_crc, runner.ledgers,
                      runner.outputs, runner.unflushed,    runner.finished,  runner.pending};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);

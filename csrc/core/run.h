@@ -38,6 +38,7 @@ typedef struct {
     bool uncached; /* leave as little as possible in the page cache */
 
     npar_finding *findings;            /* out: per tensor, zeroed by the caller */
+    bool *checked;                     /* out, unless null: per checksum, whether all its range was read */
     int64_t bytes_read, bytes_written; /* out */
 } npar_run;
 

@@ -173,23 +173,32 @@ static bool parse_destinations(const npar_job *job, PyObject *paths, PyObject *f
     return true;
 }
 
+/* The memory of a bytearray that the caller has zeroed and leaves at its size, or null. */
+static void *results(PyObject *array, int64_t count, size_t item_size) {
+    if (PyByteArray_Size(array) == count * (int64_t)item_size) return PyByteArray_AsString(array);
+    PyErr_SetString(PyExc_ValueError, "a buffer for results is not the size that was planned");
+    return NULL;
+}
+
 static PyObject *run_plan(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *capsule, *addresses, *paths, *frames, *answer = NULL;
+    PyObject *capsule, *addresses, *paths, *frames, *found, *summed, *answer = NULL;
     host h = {0};
     long long threads, window, open_reads;
     int flush, uncached;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O(LLL)pp", &capsule, &PyTuple_Type, &addresses, &PyTuple_Type, &paths,
-                          &PyTuple_Type, &frames, &h.object, &threads, &window, &open_reads, &flush,
-                          &uncached))
+    if (!PyArg_ParseTuple(args, "OO!O!O!O(LLL)ppYY", &capsule, &PyTuple_Type, &addresses, &PyTuple_Type,
+                          &paths, &PyTuple_Type, &frames, &h.object, &threads, &window, &open_reads, &flush,
+                          &uncached, &found, &summed))
         return NULL;
     const planned *p = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!p) return NULL;
     const npar_job *job = &p->job;
+    npar_finding *findings = results(found, job->tensors.count, sizeof *findings);
+    bool *checked = results(summed, job->checksums.count, sizeof *checked);
+    if (!findings || !checked) return NULL;
     char **places = PyMem_Calloc((size_t)job->stores.count + 1, sizeof *places);
     npar_destination *destinations = PyMem_Calloc((size_t)job->files.count + 1, sizeof *destinations);
-    npar_finding *findings = PyMem_Calloc((size_t)job->tensors.count + 1, sizeof *findings);
-    if (!places || !destinations || !findings) {
+    if (!places || !destinations) {
         PyErr_NoMemory();
     } else if (parse_places(job, addresses, places) && parse_destinations(job, paths, frames, destinations)) {
         npar_run run = {.places = places,
@@ -200,20 +209,19 @@ static PyObject *run_plan(PyObject *module, PyObject *args) {
                         .open_reads = open_reads,
                         .flush = flush,
                         .uncached = uncached,
-                        .findings = findings};
+                        .findings = findings,
+                        .checked = checked};
         PyThreadState *state = PyEval_SaveThread();
         npar_result result = npar_plan_run(&p->plan, &run);
         PyEval_RestoreThread(state);
         if (h.type)
             PyErr_Restore(h.type, h.value, h.traceback);
         else
-            answer = Py_BuildValue("NLLy#", result_tuple(result), (long long)run.bytes_read,
-                                   (long long)run.bytes_written, (char *)findings,
-                                   (Py_ssize_t)(job->tensors.count * (int64_t)sizeof *findings));
+            answer = Py_BuildValue("NLL", result_tuple(result), (long long)run.bytes_read,
+                                   (long long)run.bytes_written);
     }
     PyMem_Free((void *)places);
     PyMem_Free(destinations);
-    PyMem_Free(findings);
     return answer;
 }
 
@@ -221,7 +229,7 @@ static PyMethodDef methods[] = {
     {"make_plan", make_plan, METH_VARARGS, "Returns the result, the plan, and the bytes that it moves."},
     {"coverage", coverage, METH_VARARGS,
      "Returns the result and, per tensor, how many elements the sources hold."},
-    {"run_plan", run_plan, METH_VARARGS, "Returns the result, the bytes read and written, and the findings."},
+    {"run_plan", run_plan, METH_VARARGS, "Returns the result, and the bytes read and written."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import fields
 from typing import Any
 
-from neuronpar.cli import printing
+from neuronpar.cli import launch, printing
 from neuronpar.cli.progress import progress_bar
 from neuronpar.errors import CheckpointWarning, LayoutError, printable
 from neuronpar.jobs.reports import Report
@@ -19,9 +19,10 @@ def run(given: dict[str, Any]) -> int:
     options = dict(given)
     command = options.pop("command")
     as_json, quiet, tensors = (options.pop(name, False) for name in ("json", "quiet", "tensors"))
+    speaks = command == "inspect" or launch.adopt(options, resumes=command != "verify") == 0
     status = 0
     report: Report
-    with warnings.catch_warnings(), progress_bar(shown=not quiet) as progress:
+    with warnings.catch_warnings(), progress_bar(shown=speaks and not quiet) as progress:
         warnings.simplefilter("ignore", CheckpointWarning)  # the report has them
         if command == "inspect":
             from neuronpar.jobs.inspect import inspect
@@ -39,6 +40,8 @@ def run(given: dict[str, Any]) -> int:
             options["to"] = _take_layout(options)
             report = getattr(convert, command)(**options, progress=progress)
             text = printing.conversion(report)
+    if not speaks:
+        return 0  # or the launcher might stop rank 0 before it has printed
     for line in printing.remarks(report, quiet or as_json):
         print(printable(line), file=sys.stderr)
     if as_json:

@@ -116,6 +116,15 @@ def _reading(parser: argparse.ArgumentParser) -> None:
 def _running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-memory", metavar="SIZE", help="a bound on the buffers, such as 64MB")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    parser.add_argument(
+        "--distributed",
+        action=argparse.BooleanOptionalAction,
+        help="share the work over the ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe "
+        "(default: if torchrun started this process)",
+    )
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="how long a rank may be silent (default: 300)"
+    )
 
 
 def _writing(parser: argparse.ArgumentParser) -> None:

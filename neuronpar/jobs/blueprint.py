@@ -9,6 +9,7 @@ from neuronpar.arithmetic import choices
 from neuronpar.errors import LayoutError
 from neuronpar.formats import jsonfile, storage
 from neuronpar.jobs.casting import Casting
+from neuronpar.jobs.contents import Contents
 from neuronpar.layouts import Layout, scales
 from neuronpar.models import Model, side_files
 from neuronpar.plan import Frame
@@ -29,6 +30,10 @@ class Blueprint:
     def nbytes(self) -> int:
         copied = sum(storage.open_store(path).size for path in self.copies.values())
         return copied + sum(frame.size for frame in self.files.values())
+
+    def sources(self, weights: Contents) -> list[str]:
+        """Every file that the output is made from."""
+        return [*weights.files, *self.copies.values(), storage.join(weights.root, weights.config_name)]
 
 
 def draw(casting: Casting, layout: Layout) -> Blueprint:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.errors import CheckpointError, Inconsistent, listing, plain
 from neuronpar.formats import storage
 from neuronpar.layouts import Layout, scales
 from neuronpar.layouts.base import Output, Typing, require_count
@@ -18,10 +18,6 @@ from neuronpar.plan import Difference, Held, Limits, Shape, Source, Tensor
 from neuronpar.units import parse_size
 
 _Self = TypeVar("_Self", bound="Contents")
-
-
-class Inconsistent(CheckpointError):
-    """The source contradicts itself, so nothing that was written from it is worth keeping."""
 
 
 @dataclass(frozen=True, kw_only=True)

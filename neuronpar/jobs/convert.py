@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from neuronpar.errors import CheckpointError, OutputError, listing
@@ -20,6 +21,7 @@ from neuronpar.jobs.finding import SHARDED, PathLike, find
 from neuronpar.jobs.inspect import Inspection, summary
 from neuronpar.jobs.opening import open_contents, open_weights
 from neuronpar.jobs.reports import Report, warn
+from neuronpar.jobs.team import SILENCE, Team, for_files
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, as_layout
 from neuronpar.layouts.adapters.neuron import AdapterShards
@@ -58,32 +60,41 @@ def convert(
     extras_from: PathLike | None = None,
     merge_adapter: PathLike | None = None,
     source_kv_order: str | None = None,
+    distributed: object = False,
+    timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
 ) -> Conversion:
     """Writes the checkpoint at `src`, whose layout is detected, to the folder `dst` in the layout `to`.
 
     `beside` adds the weights to a folder that has other content, and keeps its config and side files.
+    `distributed` is a process group whose ranks all make this call, or True for all ranks.
     `progress` is called with the bytes done and the bytes in all. The other options are the command's.
     """
     started = time.perf_counter()
     layout = as_layout(to)
     limits = make_limits(threads, max_memory, progress)
-    opener = open_contents if merge_adapter is None else open_weights
-    weights = opener(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
-    if merge_adapter is not None and isinstance(weights, Weights):
-        weights = _merged(weights, merge_adapter, dtype)
-    report = convert_weights(
-        weights,
-        os.fspath(dst),
-        layout,
-        dtype,
-        limits=limits,
-        overwrite=overwrite,
-        beside=beside,
-        resume=resume,
-        dry_run=dry_run,
-        fsync=fsync,
-    )
+
+    def opened() -> Contents:
+        opener = open_contents if merge_adapter is None else open_weights
+        weights = opener(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
+        if merge_adapter is not None and isinstance(weights, Weights):
+            return _merged(weights, merge_adapter, dtype)
+        return weights
+
+    with for_files(distributed, timeout) as team:
+        report = convert_weights(
+            team.run(opened),
+            os.fspath(dst),
+            layout,
+            dtype,
+            limits=limits,
+            team=team,
+            overwrite=overwrite,
+            beside=beside,
+            resume=resume,
+            dry_run=dry_run,
+            fsync=fsync,
+        )
     warn(report.warnings)
     return replace(report, seconds=time.perf_counter() - started)
 
@@ -106,6 +117,7 @@ def convert_weights(
     dtype: object,
     *,
     limits: Limits | None = None,
+    team: Team | None = None,
     overwrite: bool = False,
     beside: bool = False,
     resume: bool = False,
@@ -113,13 +125,16 @@ def convert_weights(
     fsync: bool = True,
 ) -> Conversion:
     """`convert`, for weights that are open already."""
-    limits = limits or Limits()
-    if not dry_run:
-        weights = weights.settle_tie(limits._replace(progress=None))
-    casting = Casting(weights, dtype)
-    blueprint = draw(casting, layout)
-    if beside:
-        blueprint = _without_what_is_there(blueprint, casting, dst)
+    limits, team = limits or Limits(), team or Team()
+
+    def planned() -> tuple[Casting, Blueprint]:
+        settled = weights if dry_run else weights.settle_tie(team.watching(limits._replace(progress=None)))
+        casting = Casting(settled, dtype)
+        blueprint = draw(casting, layout)
+        return casting, _without_what_is_there(blueprint, casting, dst) if beside else blueprint
+
+    casting, blueprint = team.run(planned)
+    weights = casting.weights
     destination = Destination(
         dst,
         [*blueprint.copies, *blueprint.files],
@@ -128,28 +143,20 @@ def convert_weights(
         flush=fsync,
         beside=weights.replaces(layout) if beside else None,
     )
-    sources = [*weights.files, *blueprint.copies.values()]
-    destination.check([*sources, storage.join(weights.root, weights.config_name)])
-
     nbytes = blueprint.nbytes()
     warnings = [*weights.warnings, *blueprint.warnings]
     written = writing.Written(0, [])
     if dry_run:
+        destination.check(blueprint.sources(weights))
         try:
             writing.require_space(destination.root, nbytes)
         except OutputError as error:
             warnings.append(str(error))
     else:
-        identity = {
-            "source": weights.stamp(),
-            "config": digest([jsonfile.dumps(weights.config)]),
-            "layout": str(layout),
-            "dtype": str(casting.dtype),
-            "number of tensors": len(casting.dtypes),
-            "source's layout": f"{weights.layout} {weights.kv_order or ''}".strip(),
-            "plan": digest(frame.data for frame in blueprint.files.values() if frame.slots),
-        }
-        written = writing.write(casting, blueprint, destination, identity, limits, resume)
+        identity = team.run(lambda: _identity(casting, blueprint, layout))
+        team.require_same({**identity, "destination": dst})
+        resume = any(team.gather(resume))  # a launcher's restart may have told only some ranks
+        written = writing.Writing(casting, blueprint, destination, identity, limits, team).run(resume)
     if written.overflowed:
         warnings.append(
             f"overflow: finite values became infinite as {casting.dtype} in {listing(written.overflowed)}"
@@ -166,6 +173,21 @@ def convert_weights(
         notes=[*weights.notes, *blueprint.notes],
         warnings=warnings,
     )
+
+
+def _identity(casting: Casting, blueprint: Blueprint, layout: Layout) -> dict[str, Any]:
+    """What decides the bytes of the output."""
+    weights = casting.weights
+    framed = ((name.encode(), frame.data) for name, frame in blueprint.files.items() if frame.slots)
+    return {
+        "source": weights.stamp(),
+        "config": digest([jsonfile.dumps(weights.config)]),
+        "layout": str(layout),
+        "dtype": str(casting.dtype),
+        "number of tensors": len(casting.dtypes),
+        "source's layout": f"{weights.layout} {weights.kv_order or ''}".strip(),
+        "plan": digest(chain.from_iterable(framed)),
+    }
 
 
 def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> Conversion:

@@ -19,11 +19,17 @@ from neuronpar.models import side_files
 
 WORK = ".neuronpar-partial"
 _FLAG = "unfinished.json"
+_LIFTED = "finished"  # cancels the flag where no file can be removed
 _NEW, _OLD = "new", "old"
 
 
+def _flagged(root: str) -> bool:
+    work = storage.join(root, WORK)
+    return storage.exists(storage.join(work, _FLAG)) and not storage.exists(storage.join(work, _LIFTED))
+
+
 def require_finished(path: str) -> None:
-    if storage.exists(storage.join(path, WORK, _FLAG)):
+    if _flagged(path):
         raise unfinished(path)
 
 
@@ -68,11 +74,9 @@ class Destination:
 
     def check(self, sources: Iterable[str]) -> None:
         """Refuses to replace anything without `overwrite`, and the source's own files even with it."""
-        if self._created:
+        if not self._exists():
             return
-        if not storage.is_dir(self.root):
-            raise OutputError(f"{self.root} exists and is not a folder")
-        abandoned = self._read_flag()[1] if storage.exists(self._flag) else ()
+        abandoned = self._read_flag()[1] if _flagged(self.root) else ()
         replaced = [name for name in self._replaced() if name not in abandoned]
         self._spare(sources, [*replaced, *abandoned])
         # A file system's own folder is all that a freshly mounted disk holds.
@@ -88,7 +92,8 @@ class Destination:
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
         """Creates the folder, and keeps other runs on this machine out of it, or with `wait` in line."""
-        storage.makedirs(self.root)
+        if not self._exists():
+            storage.makedirs(self.root)
         if storage.is_remote(self.root):
             yield
             return
@@ -108,12 +113,12 @@ class Destination:
 
     def prepare(self, keep: bool) -> None:
         """Readies `staging`. What an earlier run left is discarded unless `keep`."""
-        if storage.exists(self._flag) and (not keep or storage.exists(storage.join(self.work, _OLD))):
+        if _flagged(self.root) and (not keep or storage.exists(storage.join(self.work, _OLD))):
             self._undo()
         if not keep:
             storage.remove(self.work)
         storage.makedirs(self.work)
-        if storage.exists(self._flag) or self._must_write_in_place():
+        if _flagged(self.root) or self._must_write_in_place():
             self._write_flag((), self._entries)
         self.attach()
         for folder in self._folders():
@@ -121,7 +126,7 @@ class Destination:
 
     def attach(self) -> None:
         """Finds where `prepare`, in this process or another, has put `staging`."""
-        self.staging = self.root if storage.exists(self._flag) else storage.join(self.work, _NEW)
+        self.staging = self.root if _flagged(self.root) else storage.join(self.work, _NEW)
 
     def path(self, name: str) -> str:
         return storage.join(self.staging, name)
@@ -142,7 +147,11 @@ class Destination:
                 with suppress(OutputError, CheckpointError):
                     self._undo()
                 raise
-        storage.remove(self._flag)
+        try:
+            storage.remove(self._flag)
+        except OutputError:
+            storage.write_bytes(storage.join(self.work, _LIFTED), b"", self.flush)
+            return
         with suppress(OutputError):  # the output is whole by now, whatever is left of the working folder
             self._flush_folders([self.work])
             storage.remove(self.work)
@@ -151,11 +160,17 @@ class Destination:
     def discard(self) -> None:
         """Removes every trace of this run, as far as the storage allows."""
         with suppress(OutputError, CheckpointError):
-            if storage.exists(self._flag):
+            if _flagged(self.root):
                 self._undo()
             storage.remove(self.work)
             if self._created and not storage.listdir(self.root):
                 storage.remove(self.root)
+
+    def _exists(self) -> bool:
+        found = storage.exists(self.root)
+        if found and not storage.is_dir(self.root):
+            raise OutputError(f"{self.root} exists and is not a folder")
+        return found
 
     def _replaced(self) -> list[str]:
         """What the new content displaces: the same names, and the parts of any earlier checkpoint."""
@@ -223,6 +238,7 @@ class Destination:
         storage.remove(storage.join(self.work, _OLD))
 
     def _write_flag(self, old: Sequence[str], new: Sequence[str]) -> None:
+        storage.remove(storage.join(self.work, _LIFTED))
         storage.write_bytes(self._flag, jsonfile.dumps({"old": old, "new": new}), self.flush)
         self._flush_folders([self.work, self.root])
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from neuronpar.errors import CheckpointError, OutputError
 from neuronpar.formats import jsonfile, storage
@@ -24,10 +24,15 @@ def _boot() -> str:
         return os.urandom(8).hex()
 
 
+class Progress(NamedTuple):
+    files: set[str]  # that are finished
+    overflowed: set[str]  # the tensors in which a cast had overflowed by then
+
+
 class Journal:
     """A head file that says what is being converted, and batches that list finished files.
 
-    Each batch is a new file, because mounts of object stores cannot append.
+    Each batch is a new file, because mounts of object stores cannot append, and so that ranks need no lock.
     """
 
     def __init__(self, folder: str, flush: bool) -> None:
@@ -35,7 +40,7 @@ class Journal:
         self._flush = flush
         self._pending: list[str] = []
         self._written_at = time.monotonic()
-        self.has_progress = False
+        self.overflowed: Callable[[], list[str]] = list  # asked for each batch
 
     def start(self, identity: Mapping[str, Any]) -> None:
         head = jsonfile.dumps({"format_version": VERSION, **identity})
@@ -59,19 +64,28 @@ class Journal:
                 raise OutputError(f"cannot resume: the {key} changed{was} since the interrupted run; {again}")
         return True
 
-    def finished(self) -> set[str]:
-        names: set[str] = set()
-        for name in storage.listdir(self._folder):
-            if name.startswith(_BATCH):
-                try:
-                    batch = jsonfile.read(storage.join(self._folder, name))
-                except CheckpointError:  # cut short by the interruption; its files are written again
-                    continue
-                # Files that were never flushed cannot be trusted once the machine has restarted.
-                if batch.get("boot") in (None, _boot()) and isinstance(batch.get("files"), list):
-                    names.update(map(str, batch["files"]))
-        self.has_progress = bool(names)
-        return names
+    def void(self) -> None:
+        """Makes sure that nothing is resumed from this run."""
+        storage.remove(storage.join(self._folder, _HEAD))
+
+    def is_worth_keeping(self) -> bool:
+        names = storage.listdir(self._folder)
+        return _HEAD in names and any(name.startswith(_BATCH) for name in names)
+
+    def read(self) -> Progress:
+        def batch(name: str) -> Mapping[str, Any]:
+            try:
+                return jsonfile.read(storage.join(self._folder, name))
+            except CheckpointError:  # cut short by the interruption; its files are written again
+                return {}
+
+        progress = Progress(set(), set())
+        for one in storage.map_io(batch, [n for n in storage.listdir(self._folder) if n.startswith(_BATCH)]):
+            # Files that were never flushed cannot be trusted once the machine has restarted.
+            if one.get("boot") in (None, _boot()) and isinstance(one.get("files"), list):
+                progress.files.update(map(str, one["files"]))
+                progress.overflowed.update(map(str, one.get("overflowed", ())))
+        return progress
 
     def add(self, name: str, urgent: bool = False) -> None:
         """Records a finished file: now if it is `urgent`, else together with its neighbours in time."""
@@ -81,9 +95,9 @@ class Journal:
 
     def write(self) -> None:
         if self._pending:
-            batch = jsonfile.dumps({"boot": None if self._flush else _boot(), "files": self._pending})
+            boot = None if self._flush else _boot()
+            batch = jsonfile.dumps({"boot": boot, "files": self._pending, "overflowed": self.overflowed()})
             # A batch that is lost only costs work, so it is not flushed.
             storage.write_bytes(storage.join(self._folder, f"{_BATCH}{os.urandom(8).hex()}.json"), batch)
             self._pending = []
-            self.has_progress = True
         self._written_at = time.monotonic()

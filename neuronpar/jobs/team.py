@@ -10,9 +10,11 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from neuronpar.errors import SyncError
+from neuronpar.plan import Limits
 
 T = TypeVar("T")
 TIMEOUT = 1800.0  # seconds that a rank waits for one that is alive but silent
+SILENCE = 300.0  # the same in a file job, whose ranks are heard from while they work
 _NEVER_SENT = 1 << 30  # a tag
 
 
@@ -24,6 +26,7 @@ class Team:
 
     rank = 0
     size = 1
+    lost = False  # whether contact is, so that others may still be at work
 
     def gather(self, value: T) -> list[T]:
         """Every rank's small object, in rank order, on every rank."""
@@ -62,6 +65,29 @@ class Team:
         """`collect`, except that only rank 0 runs `step`, and every rank gets that result."""
         return self.collect(lambda: None if self.rank else step())[0]  # type: ignore[return-value]
 
+    def require_same(self, job: Mapping[str, object]) -> None:
+        """Raises on every rank unless all describe their file job alike."""
+        jobs = self.gather(job)
+        for rank, other in enumerate(jobs):
+            if differing := [key for key, value in jobs[0].items() if other.get(key) != value]:
+                raise SyncError(
+                    f"rank {rank} and rank 0 differ in the {' and the '.join(differing)}; all ranks need the same "
+                    "command, and the same files on shared storage"
+                )
+
+    def share(self, sizes: Mapping[T, int]) -> list[T]:
+        """This rank's part of the keys: neighbours, whose sizes come to about as much as any other rank's."""
+        own, before, total = [], 0, sum(sizes.values()) + 1
+        for key, size in sizes.items():
+            if (2 * before + size) * self.size // (2 * total) == self.rank:
+                own.append(key)
+            before += size
+        return own
+
+    def watching(self, limits: Limits) -> Limits:
+        """The limits for a job that is this rank's part of a step."""
+        return limits
+
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
         """Delivers each object to the rank that is its key, and returns those for this rank by sender."""
         return {self.rank: messages[self.rank]} if self.rank in messages else {}
@@ -91,6 +117,20 @@ class Connected(Team):
 
         if timeout <= 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        self._timeout = timedelta(seconds=timeout)
+        self._gloo: Any = None
+        self._loss = ""
+        with self._contact("the other ranks"):
+            own = self._meet(group)
+            # Connecting would wait for as long as the store does, which is the group's timeout.
+            own.set(f"joined/{self.rank}", "")
+            own.wait([f"joined/{rank}" for rank in range(self.size)], self._timeout)
+            self._gloo = dist.ProcessGroupGloo(own, self.rank, self.size, self._timeout)
+
+    def _meet(self, group: Any) -> Any:
+        """Sets `rank` and `size`, and returns a store that no other team has used."""
+        import torch.distributed as dist
+
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(
@@ -98,17 +138,8 @@ class Connected(Team):
                 "pass a group only on its own ranks"
             )
         self.rank, self.size = group.rank(), group.size()
-        self._timeout = timedelta(seconds=timeout)
-        self._gloo: Any = None
-        self._loss = ""
         store = dist.distributed_c10d._get_process_group_store(group)
-        with self._contact("the other ranks"):
-            number = store.add(f"neuronpar/teams/{self.rank}", 1)
-            own = dist.PrefixStore(f"neuronpar/team{number}", store)
-            # Connecting would wait for as long as the store does, which is the group's timeout.
-            own.set(f"joined/{self.rank}", "")
-            own.wait([f"joined/{rank}" for rank in range(self.size)], self._timeout)
-            self._gloo = dist.ProcessGroupGloo(own, self.rank, self.size, self._timeout)
+        return dist.PrefixStore(f"neuronpar/team{store.add(f'neuronpar/teams/{self.rank}', 1)}", store)
 
     def gather(self, value: T) -> list[T]:
         import torch
@@ -184,7 +215,7 @@ class Connected(Team):
                 f"lost contact with {whom}: a process died, failed, or did not take part within "
                 f"{self._timeout.total_seconds():g} s"
             )
-            self._loss = f", since it {loss}"
+            self.lost, self._loss = True, f", since it {loss}"
             self.abort()
             raise SyncError(f"rank {self.rank} of {self.size} {loss}") from error
 
@@ -198,3 +229,12 @@ def in_process_group() -> bool:
 def join(group: Any = None, timeout: float = TIMEOUT) -> Team:
     """The team of `group`, else of the default group, else of this process alone. All its ranks call this."""
     return Connected(group, timeout) if group is not None or in_process_group() else Team()
+
+
+def for_files(distributed: object, timeout: float) -> Team:
+    """The team that a file job's `distributed` asks for: False, True or a process group."""
+    if distributed is False or distributed is None:
+        return Team()
+    from neuronpar.jobs.crew import Crew
+
+    return Crew(None if distributed is True else distributed, timeout)

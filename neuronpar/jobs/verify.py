@@ -5,14 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
-from neuronpar.errors import CheckpointError, plain
+from neuronpar.errors import Inconsistent, plain
 from neuronpar.jobs.contents import Contents, make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.opening import open_contents
 from neuronpar.jobs.reports import Report, warn
+from neuronpar.jobs.team import SILENCE, Team, for_files
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts.binder import NoConfig
 from neuronpar.models import Role
@@ -64,11 +66,13 @@ def verify(
     max_memory: int | str | None = None,
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    distributed: object = False,
+    timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
 ) -> Verification:
     """Compares every tensor of `a` and `b`, and the copies of a tensor within each.
 
-    A checkpoint with no config of its own uses `config`, or else the other's.
+    A checkpoint with no config of its own uses `config`, or else the other's. `distributed` is as in `convert`.
     """
     started = time.perf_counter()
     limits = make_limits(threads, max_memory, progress)
@@ -76,23 +80,32 @@ def verify(
     def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
         return open_contents(path, fallback_config=fallback, drop=drop, kv_order=source_kv_order)
 
-    try:
-        first = opened(a, config)
-    except NoConfig:
-        second = opened(b, None)
-        first = opened(a, second.config)
-    else:
-        second = opened(b, first.config if config is None else config)
+    def both() -> tuple[Contents, Contents]:
+        try:
+            first = opened(a, config)
+        except NoConfig:
+            second = opened(b, None)
+            return opened(a, second.config), second
+        return first, opened(b, first.config if config is None else config)
 
-    damage = []
-    try:
-        first, second, differences = _compare(first, second, limits)
-    except CheckpointError as error:
-        # A changed byte also breaks its zip member's CRC, but where it is makes the better answer.
-        first, second, differences = _compare(_unchecked(first), _unchecked(second), limits)
-        if not differences:
-            raise
-        damage.append(str(error))
+    def compared() -> tuple[Contents, Contents, list[Mismatch], list[str]]:
+        try:
+            return *_compare(*pair, limits, team), []
+        except Inconsistent as error:
+            # A changed byte also breaks its zip member's CRC, but where it is makes the better answer.
+            return *_compare(_unchecked(pair[0]), _unchecked(pair[1]), limits, team), [str(error)]
+
+    with for_files(distributed, timeout) as team:
+        pair = team.run(both)
+        if team.size > 1:
+            team.require_same(team.run(lambda: {"sources": [one.stamp() for one in pair]}))
+        first, second, *own = team.run(compared)
+        found, damaged = zip(*team.gather(own), strict=True)
+    order = {name: index for index, name in enumerate(first.shapes | second.shapes)}
+    differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
+    damage = list(chain(*damaged))
+    if damage and not differences:
+        raise Inconsistent(damage[0])
     warnings = [*first.warnings, *second.warnings, *damage]
     warn(warnings)
     return Verification(
@@ -109,13 +122,17 @@ def verify(
     )
 
 
-def _compare(a: Contents, b: Contents, limits: Limits) -> tuple[Contents, Contents, list[Mismatch]]:
-    quiet = limits._replace(progress=None)
+def _compare(
+    a: Contents, b: Contents, limits: Limits, team: Team
+) -> tuple[Contents, Contents, list[Mismatch]]:
+    """Both as they were compared, and the differences in this rank's share of the tensors."""
+    quiet = team.watching(limits._replace(progress=None))
     a, b = a.settle_tie(quiet), b.settle_tie(quiet)
     a, b = _untied_like(a, b), _untied_like(b, a)
-    order = {name: i for i, name in enumerate(a.shapes | b.shapes)}
+    types = b.dtypes | a.dtypes
+    own = team.share({name: prod(shape) * types[name].size for name, shape in (a.shapes | b.shapes).items()})
     found, comparable = [], []
-    for name in order:
+    for name in own:
         if name not in a.shapes or name not in b.shapes:
             found.append(Mismatch(name, "missing", f"only in {a.root if name in a.shapes else b.root}"))
         elif a.shapes[name] != b.shapes[name]:
@@ -126,15 +143,14 @@ def _compare(a: Contents, b: Contents, limits: Limits) -> tuple[Contents, Conten
             found.append(Mismatch(name, "dtype", f"{a.dtypes[name]} against {b.dtypes[name]}"))
         else:
             comparable.append(name)
-    ours, theirs = (
-        w.source if len(comparable) == len(order) else w.source.select(comparable) for w in (a, b)
-    )
-    found += _described(ours.compare(theirs, limits), "values", "")
+    differences = a.source.select(comparable).compare(b.source.select(comparable), team.watching(limits))
+    found += _described(differences, "values", "")
     for weights in (a, b):
-        found += _described(
-            weights.source.check_replicas(quiet), "replicas", f"its copies within {weights.root} disagree: "
+        differences = weights.source.select(name for name in own if name in weights.shapes).check_replicas(
+            quiet
         )
-    return a, b, sorted(found, key=lambda mismatch: order[mismatch.name])
+        found += _described(differences, "replicas", f"its copies within {weights.root} disagree: ")
+    return a, b, found
 
 
 def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[Mismatch]:

@@ -4,7 +4,7 @@ from neuronpar.plan.boxes import Move, crop, moves, narrow
 from neuronpar.plan.engine import Output
 from neuronpar.plan.limits import Limits
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
-from neuronpar.plan.source import Difference, Outcome, Source, Transfer
+from neuronpar.plan.source import Difference, Outcome, Source, Transfer, check_members
 from neuronpar.plan.stores import (
     Checksum,
     Entry,
@@ -44,6 +44,7 @@ __all__ = [
     "Transfer",
     "View",
     "Writer",
+    "check_members",
     "crop",
     "moves",
     "narrow",

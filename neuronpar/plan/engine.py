@@ -6,15 +6,17 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import IntEnum
+from itertools import compress
 from typing import NamedTuple, cast
 
 from neuronpar import _core
-from neuronpar.errors import CheckpointError, OutputError, plain
+from neuronpar.errors import CheckpointError, Inconsistent, OutputError, plain
 from neuronpar.plan.limits import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, outgrows_cache
-from neuronpar.plan.stores import File, Frame, Memory, Reader, Store, Writer
+from neuronpar.plan.stores import Checksum, File, Frame, Memory, Reader, Store, Writer
 from neuronpar.plan.tables import Tables, pack
 
 Output = tuple[str | Callable[[], Writer], Frame]
+Member = tuple[str, Checksum]  # a range with a checksum, and the name of its store
 
 
 class Kind(IntEnum):
@@ -56,7 +58,8 @@ class Finding(NamedTuple):
 class Result(NamedTuple):
     bytes_read: int
     bytes_written: int
-    findings: list[Finding]  # those whose value is not zero
+    findings: list[Finding]
+    checked: list[Member]  # those that were read whole, and are sound
 
 
 def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[Output] = ()) -> None:
@@ -74,7 +77,7 @@ def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[Output]
         raise CheckpointError(f"{file.name} was truncated after it was opened, when it had {file.size} bytes")
     if code == _Code.BAD_CHECKSUM:
         store, _, name = tables.checksums[index]
-        raise CheckpointError(
+        raise Inconsistent(
             f"{tables.stores[store].name} is damaged: the bytes of {plain(name)} do not match their CRC-32"
         )
     if code == _Code.NO_SOURCE:
@@ -166,16 +169,23 @@ class Job:
             writers=any(callable(where) for where, _ in files),
         )
         packed = (_store_table(tables, limits), *tables.packed)
-        if kind != Kind.WRITE:  # which lets a write's tables serve for checking its replicas
-            packed = (*packed[:-3], b"", b"", b"")
         sizes = (budget.tile, budget.large_tile, budget.open_files)
         result, self._plan, self.size = _core.make_plan(kind, sizes, packed)
         _check(result, tables)
+        self._findings = bytearray()
+
+    def findings(self) -> list[Finding]:
+        """Those whose value is not zero: of the last run, or so far in this one."""
+        rows = memoryview(self._findings).cast("Q")
+        found = compress(self.tables.tensors.items(), rows[::4])
+        return [Finding(name, *rows[4 * i : 4 * i + 4]) for name, i in found]
 
     def run(self, *, flush: bool = False, finished: Callable[[int], None] | None = None) -> Result:
         host, budget = _Host(self, finished), self._budget
+        self._findings = bytearray(32 * len(self.tables.tensors))
+        checked = bytearray(len(self.tables.checksums))
         try:
-            result, read, written, findings = _core.run_plan(
+            result, read, written = _core.run_plan(
                 self._plan,
                 tuple(map(_place, self.tables.stores)),
                 tuple(None if callable(where) else os.fsencode(where) for where, _ in self.files),
@@ -185,12 +195,14 @@ class Job:
                 flush,
                 # Ranks that load a model at once share what they read, so a fill leaves it cached.
                 self.kind != Kind.FILL and outgrows_cache(self.size),
+                self._findings,
+                checked,
             )
         finally:
             host.abort()
         _check(result, self.tables, self.files)
-        rows = memoryview(findings).cast("Q")
-        found = [
-            Finding(name, *rows[4 * i : 4 * i + 4]) for name, i in self.tables.tensors.items() if rows[4 * i]
+        members = [
+            (self.tables.stores[store].name, checksum)
+            for store, checksum, _ in compress(self.tables.checksums, checked)
         ]
-        return Result(read, written, found)
+        return Result(read, written, self.findings(), members)

@@ -7,11 +7,12 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
+from neuronpar.dtypes import UINT8
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan import boxes
-from neuronpar.plan.engine import Job, Kind, Output, Result, coverage
+from neuronpar.plan.engine import Job, Kind, Member, Output, Result, coverage
 from neuronpar.plan.limits import DEFAULT_LIMITS, Limits
-from neuronpar.plan.piece import Piece, Shape, Tensor
+from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.stores import Held, Memory, View, row_major
 from neuronpar.plan.tables import Tables
 
@@ -74,24 +75,31 @@ def _differences(tables: Tables, result: Result) -> list[Difference]:
 class Transfer:
     """A planned fill or write. Each run takes the `address` of every Memory afresh."""
 
-    def __init__(self, job: Job, check_replicas: bool) -> None:
-        self._job, self._check_replicas = job, check_replicas
+    def __init__(self, source: Source, job: Job, check_replicas: bool = False) -> None:
+        self._source, self._job, self._check_replicas = source, job, check_replicas
 
     @property
     def size(self) -> int:
         """The bytes that a run writes."""
         return self._job.size
 
+    def overflowed(self) -> list[str]:
+        """As in the outcome, but also during a run, when it covers every file reported as finished."""
+        return [found.name for found in self._job.findings()]
+
     def run(self, *, flush: bool = False, finished: Callable[[int], None] | None = None) -> Outcome:
-        checked = Result(0, 0, [])
+        """`finished(i)` is called on this thread once file `i` is whole and, with `flush`, on disk.
+
+        That does not vouch for the source, whose checksums may be complete only later.
+        """
+        job, compared = self._job, Result(0, 0, [], [])
         if self._check_replicas:
-            checked = Job(
-                Kind.CHECK_REPLICAS, self._job.tables, self._job.limits._replace(progress=None)
-            ).run()
-        if checked.findings:
-            return Outcome(checked.bytes_read, 0, [], _differences(self._job.tables, checked))
-        read, written, overflows = self._job.run(flush=flush, finished=finished)
-        return Outcome(checked.bytes_read + read, written, [found.name for found in overflows], [])
+            compared = Job(Kind.CHECK_REPLICAS, job.tables, job.limits._replace(progress=None)).run()
+        if compared.findings:
+            return Outcome(compared.bytes_read, 0, [], _differences(job.tables, compared))
+        read, written, _, checked = job.run(flush=flush, finished=finished)
+        self._source.checked.update(checked)
+        return Outcome(compared.bytes_read + read, written, self.overflowed(), [])
 
 
 class Source:
@@ -104,6 +112,7 @@ class Source:
     def __init__(self, shapes: Mapping[str, Shape], held: Iterable[Held]) -> None:
         self.shapes = shapes
         self.held = list(held)
+        self.checked: set[Member] = set()  # by any job so far
         self._pieces: dict[str, list[tuple[Held, Piece]]] = {name: [] for name in shapes}
         for tensor in self.held:
             _check_view(tensor.name, tensor.view)
@@ -115,7 +124,7 @@ class Source:
         """The same source, for some of its tensors."""
         selected = Source({}, ())
         selected.shapes = {name: self.shapes[name] for name in names}
-        selected.held = self.held
+        selected.held, selected.checked = self.held, self.checked
         selected._pieces = {name: self._pieces[name] for name in selected.shapes}
         return selected
 
@@ -131,7 +140,9 @@ class Source:
         tables = Tables(self.shapes)
         for target in targets:
             tables.add_target(target)
-        return Transfer(Job(Kind.FILL, self._with_sources(tables, tables.tensors), limits), check_replicas)
+        return Transfer(
+            self, Job(Kind.FILL, self._with_sources(tables, tables.tensors), limits), check_replicas
+        )
 
     def fill(
         self, targets: Iterable[Held], limits: Limits = DEFAULT_LIMITS, check_replicas: bool = False
@@ -139,15 +150,12 @@ class Source:
         """Copies into views of Memory, of any strides and type, that overlap no source or other target."""
         return self.prepare_fill(targets, limits, check_replicas).run()
 
-    def prepare_write(
-        self, files: Sequence[Output], limits: Limits = DEFAULT_LIMITS, *, check_replicas: bool = True
-    ) -> Transfer:
+    def prepare_write(self, files: Sequence[Output], limits: Limits = DEFAULT_LIMITS) -> Transfer:
         """Plans and checks `write`, touching no file."""
         tables = Tables(self.shapes)
         for _, frame in files:
             tables.add_file(frame)
-        job = Job(Kind.WRITE, self._with_sources(tables, tables.tensors), limits, files)
-        return Transfer(job, check_replicas)
+        return Transfer(self, Job(Kind.WRITE, self._with_sources(tables, tables.tensors), limits, files))
 
     def write(
         self,
@@ -155,16 +163,11 @@ class Source:
         limits: Limits = DEFAULT_LIMITS,
         *,
         flush: bool,
-        check_replicas: bool = True,
+        check_replicas: bool = False,
         finished: Callable[[int], None] | None = None,
     ) -> Outcome:
-        """Writes each frame to a new local file, or to the Writer that a callable opens when its turn comes.
-
-        `finished(i)` is called on this thread once file `i` is whole and, with `flush`, on disk. It does not
-        vouch for the source, whose checksums may be complete only later.
-        """
-        transfer = self.prepare_write(files, limits, check_replicas=check_replicas)
-        return transfer.run(flush=flush, finished=finished)
+        """Writes each frame to a new local file, or to the Writer that a callable opens when its turn comes."""
+        return self.prepare_write(files, limits).run(flush=flush, finished=finished)
 
     def compare(self, other: Source, limits: Limits = DEFAULT_LIMITS) -> list[Difference]:
         """Compares the bytes of every element that both hold; if their types differ, as float64."""
@@ -176,13 +179,40 @@ class Source:
             tables.add_inputs(tables.targets, other._pieces[name])
         return _differences(tables, Job(Kind.COMPARE, tables, limits).run())
 
+    def excess(self) -> dict[str, int]:
+        """For each tensor of several pieces, by how many elements they outweigh it: about its replicas' size."""
+        return {
+            name: max(sum(prod(piece.extent) for _, piece in pieces) - prod(self.shapes[name]), 0)
+            for name, pieces in self._pieces.items()
+            if len(pieces) > 1
+        }
+
     def check_replicas(self, limits: Limits = DEFAULT_LIMITS) -> list[Difference]:
         """Compares each replica with the piece that is read in its place, unless it is the same bytes."""
         names = [name for name, pieces in self._pieces.items() if len(pieces) > 1]
         tables = self._with_sources(Tables(self.shapes), names)
         for name in names:
             tables.add_whole(name)
-        return _differences(tables, Job(Kind.CHECK_REPLICAS, tables, limits).run())
+        result = Job(Kind.CHECK_REPLICAS, tables, limits).run()
+        self.checked.update(result.checked)
+        return _differences(tables, result)
+
+    def unchecked(self) -> dict[Member, Held]:
+        """The members that no job has read whole, each with a stored tensor in it.
+
+        Those that are mostly something else, such as other ranks' shards, are not worth reading for a CRC.
+        """
+        members: dict[Member, dict[int, Held]] = {}
+        for pairs in self._pieces.values():
+            for held, _ in pairs:
+                view = held.view
+                if view.checksum and (member := (view.store.name, view.checksum)) not in self.checked:
+                    members.setdefault(member, {})[id(held)] = held
+        return {
+            member: next(iter(inside.values()))
+            for member, inside in members.items()
+            if 2 * sum(prod(h.view.shape) * h.view.dtype.size for h in inside.values()) >= member[1].size
+        }
 
     def fingerprints(self, limits: Limits = DEFAULT_LIMITS) -> dict[str, int]:
         """For every tensor, the share of its fingerprint that this source holds."""
@@ -196,3 +226,13 @@ class Source:
     def _with_sources(self, tables: Tables, names: Iterable[str]) -> Tables:
         tables.add_inputs(tables.sources, [pair for name in names for pair in self._pieces[name]])
         return tables
+
+
+def check_members(members: Mapping[Member, Held], limits: Limits = DEFAULT_LIMITS) -> None:
+    """Reads what `Source.unchecked` gave for the sake of its checksums, and raises if one is wrong."""
+    held = []
+    for index, ((_, checksum), one) in enumerate(members.items()):
+        view = View(one.view.store, checksum.offset, UINT8, (checksum.size,), (1,), checksum)
+        held.append(Held(one.name, view, whole(str(index), view.shape).pieces))
+    if held:
+        Source({one.pieces[0].name: one.view.shape for one in held}, held).fingerprints(limits)

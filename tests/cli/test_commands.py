@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from tests.support.folders import assert_same, edit_weights, load, snapshot
+from tests.support.folders import assert_same, damage, edit_weights, load, snapshot
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -105,10 +105,7 @@ def test_verify_names_the_tensor_and_the_position(cli, model, shards):
 
 
 def test_a_damaged_zip_member_stops_convert_and_is_located_by_verify(cli, model, shards, out):
-    file = shards / "shards/model/dp_rank_00_tp_rank_01_pp_rank_00.pt.tensors/tensor_0.pt"
-    data = bytearray(file.read_bytes())
-    data[data.index(load(model)["model.embed_tokens.weight"][50].tobytes())] ^= 1
-    file.write_bytes(data)
+    file = damage(shards, load(model)["model.embed_tokens.weight"][50])
     cli.refuses(shards, out, naming=["CRC", file])
     result = cli("verify", model, shards)
     assert result.status == 1

@@ -10,7 +10,6 @@ from neuronpar.errors import CheckpointError, OutputError
 from neuronpar.formats import distcp, safetensors, storage, xser
 from neuronpar.formats.storage import retry
 from tests.formats.files import content, entry, write, write_all
-from tests.support.s3 import bucket, s3_server  # noqa: F401
 
 MIB = 1 << 20
 LARGE = random.Random(0).randbytes(11 * MIB)

@@ -192,13 +192,14 @@ def test_integers_are_not_cast():
         Source(SHAPES, [twin.whole_held("w", MATRIX)]).fill([twin.whole_held("w", MATRIX.astype(np.int32))])
 
 
-def test_replicas_that_differ_stop_a_write_before_it_begins(tmp_path, file):
+def test_replicas_that_differ_stop_a_fill_before_it_begins(file):
     other = MATRIX.copy()
     other[3, 5] = other[9, 0] = -1
     source = Source(SHAPES, [held_in(file), twin.whole_held("w", other)._replace(name="copy")])
-    outcome = source.write([(str(tmp_path / "out"), frame_of(columns(0, 1)))], flush=False)
+    target = np.zeros_like(MATRIX)
+    outcome = source.fill([twin.whole_held("w", target)], check_replicas=True)
     assert outcome.differences == [Difference("w", (3, 5), 2, "w", "copy")]
-    assert not (tmp_path / "out").exists()
+    assert not target.any()
 
 
 def test_replicas_in_the_same_bytes_are_not_read():

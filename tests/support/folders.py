@@ -3,6 +3,7 @@
 import collections
 import io
 import json
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -119,6 +120,16 @@ def flip_in_torch_file(path, member="data/0"):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():
             archive.writestr(name, bytes([data[0] ^ 1]) + data[1:] if name.endswith("/" + member) else data)
+
+
+def damage(folder, row):
+    """Flips a bit where a tensor's row is stored, and leaves the file's size and time as they were."""
+    start = row[:8].tobytes()
+    (file,) = [path for path in folder.rglob("*") if path.is_file() and start in path.read_bytes()]
+    status = file.stat()
+    file.write_bytes(file.read_bytes().replace(start, bytes([start[0] ^ 1]) + start[1:]))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    return file
 
 
 def assert_same(actual, expected):

@@ -1,7 +1,4 @@
-"""An S3 server on loopback, and settings that point every client at it and nowhere else.
-
-A test module imports both fixtures: `from tests.support.s3 import bucket, s3_server  # noqa: F401`.
-"""
+"""An S3 server on loopback, and settings that point every client at it and nowhere else."""
 
 import itertools
 import os
@@ -12,6 +9,8 @@ import time
 from importlib.util import find_spec
 
 import pytest
+
+from tests.support.torchrun import free_port
 
 _numbers = itertools.count()
 
@@ -41,9 +40,7 @@ def s3_server():
         pytest.skip("needs moto[server] and s3fs")
     import boto3
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
     settings = {
         "AWS_ACCESS_KEY_ID": "testing",

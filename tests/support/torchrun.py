@@ -5,15 +5,19 @@ import socket
 import subprocess
 import sys
 
+ENVIRON = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
-def torchrun(ranks, *command):
+
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = (
-        f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    )
-    environ = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run(
-        [sys.executable, *launcher.split(), *map(str, command)], env=environ, check=True, timeout=300
-    )
+        return probe.getsockname()[1]
+
+
+def launcher(ranks, port, *command):
+    options = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    return [sys.executable, "-m", "torch.distributed.run", *options.split(), *map(str, command)]
+
+
+def torchrun(ranks, *command):
+    subprocess.run(launcher(ranks, free_port(), *command), env=os.environ | ENVIRON, check=True, timeout=300)

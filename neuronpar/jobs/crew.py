@@ -1,0 +1,112 @@
+"""A team for file jobs: it needs no process group, and its steps may take hours."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar, cast
+
+from neuronpar.errors import SyncError
+from neuronpar.jobs.team import Connected, in_process_group
+from neuronpar.plan import Limits
+
+T = TypeVar("T")
+_BEAT = 0.5  # seconds
+_LAUNCHER = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class _Beat(NamedTuple):
+    ended: bool = False
+    failed: bool = False
+    done: int = 0  # bytes
+    total: int = 0
+
+
+class _Stopped(Exception):
+    """Ends this rank's part of a step that has failed elsewhere."""
+
+
+class Crew(Connected):
+    """The ranks of a group, of the default group, or else those that a launcher describes in the environment.
+
+    During a step they all hear from each other twice a second. So the timeout bounds a rank's silence and not
+    its work, and a failure anywhere stops the jobs that are `watching`.
+    """
+
+    _own = _Beat()
+    _others: tuple[_Beat, ...] = ()
+
+    def collect(self, step: Callable[[], T]) -> list[T]:
+        return super().collect(lambda: self._with_heartbeat(step))
+
+    def watching(self, limits: Limits) -> Limits:
+        def progress(done: int, total: int) -> None:
+            self._own, others = _Beat(done=done, total=total), self._others
+            if self.lost or any(beat.failed for beat in others):
+                raise _Stopped
+            if limits.progress and others:
+                limits.progress(done + sum(b.done for b in others), total + sum(b.total for b in others))
+
+        return limits._replace(progress=progress)
+
+    def _with_heartbeat(self, step: Callable[[], T]) -> T:
+        ended, failed = threading.Event(), False
+
+        def beat() -> None:
+            with suppress(SyncError):  # which has set `lost`
+                while True:
+                    over = ended.wait(min(_BEAT, self._timeout.total_seconds() / 4))
+                    beats = self.gather(self._own._replace(ended=over, failed=failed))
+                    self._others = (*beats[: self.rank], *beats[self.rank + 1 :])
+                    if all(one.ended for one in beats):
+                        return
+
+        self._own, self._others = _Beat(), ()
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            return step()
+        except _Stopped:
+            return cast(T, None)  # `collect` goes on to raise the reason
+        except BaseException as error:
+            failed = True
+            if not isinstance(error, Exception):  # Ctrl-C waits for nobody
+                self.abort()
+            raise
+        finally:
+            ended.set()
+            thread.join()
+
+    def _meet(self, group: Any) -> Any:
+        import torch.distributed as dist
+
+        if group is not None or in_process_group():
+            return super()._meet(group)
+        if absent := [name for name in _LAUNCHER if name not in os.environ]:
+            raise ValueError(f"a distributed job needs {', '.join(absent)} to be set, as torchrun does")
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store = dist.PrefixStore("neuronpar", next(dist.rendezvous("env://", timeout=self._timeout))[0])
+        return dist.PrefixStore(self._agree_on_name(store), store)
+
+    def _agree_on_name(self, store: Any) -> str:
+        """The launcher's store outlives its restarts, so it may hold any part of an earlier meeting.
+
+        Each rank leaves a new token, and rank 0 answers whatever tokens it finds until all have heard.
+        """
+        token = os.urandom(8).hex()
+        if self.rank:
+            store.set(f"token/{self.rank}", token)
+            store.wait([f"answer/{token}"], self._timeout)
+            return str(store.get(f"answer/{token}").decode())
+        waiting, deadline = list(range(1, self.size)), time.monotonic() + self._timeout.total_seconds()
+        while waiting := [rank for rank in waiting if not store.check([f"{token}/joined/{rank}"])]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {waiting[0]} never came")
+            for rank in waiting:
+                if store.check([f"token/{rank}"]):
+                    store.set(f"answer/{store.get(f'token/{rank}').decode()}", token)
+            time.sleep(0.01)
+        return token
