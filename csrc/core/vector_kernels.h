@@ -19,7 +19,14 @@
 
 #include "core/vector_types.h"
 
-enum { NEAR_BYTES = 4096, FAR_BYTES = 8192, TRANSPOSE_LEAD_ROWS = 16 };
+/* How many bytes ahead each loop asks for its source. On Zen 3, which stands here for the CPUs that stop at
+ * AVX2, the long leads make a copy a fifth slower. */
+#if VECTOR_BYTES == 32
+enum { MOVE_LEAD = 512, CAST_LEAD = 2048, WEIGH_LEAD = 1536 };
+#else
+enum { MOVE_LEAD = 4096, CAST_LEAD = 4096, WEIGH_LEAD = 8192 };
+#endif
+enum { GAPPED_LEAD = 8192, TRANSPOSE_LEAD_ROWS = 16 };
 
 VECTOR_INLINE vu32 splat(uint32_t value) { return (vu32){0} + value; }
 
@@ -60,19 +67,19 @@ VECTOR_INLINE void prefetch(const char *src, int64_t lead, bool far) {
 
 /* The hardware's prefetcher follows one long run well, but starts afresh after each gap between rows. */
 VECTOR_INLINE bool has_gaps(npar_rows job, int64_t row_bytes) {
-    return job.rows > 1 && row_bytes < 4 * FAR_BYTES && job.src_pitch > row_bytes + 2 * NPAR_LINE_BYTES;
+    return job.rows > 1 && row_bytes < 4 * GAPPED_LEAD && job.src_pitch > row_bytes + 2 * NPAR_LINE_BYTES;
 }
 
 /* How far ahead in memory a streaming loop should ask for its source. */
-VECTOR_INLINE int64_t lead_of(npar_rows job, int64_t row_bytes) {
-    return has_gaps(job, row_bytes) ? (FAR_BYTES + row_bytes - 1) / row_bytes * job.src_pitch : NEAR_BYTES;
+VECTOR_INLINE int64_t lead_of(npar_rows job, int64_t row_bytes, int64_t usual) {
+    return has_gaps(job, row_bytes) ? (GAPPED_LEAD + row_bytes - 1) / row_bytes * job.src_pitch : usual;
 }
 
 /* ---- Copies ---- */
 
 VECTOR_INLINE void move_rows(npar_rows job, bool stream) {
     const bool far = has_gaps(job, job.cols);
-    const int64_t lead = stream ? lead_of(job, job.cols) : 0;
+    const int64_t lead = stream ? lead_of(job, job.cols, MOVE_LEAD) : 0;
     for (int64_t row = 0; row < job.rows; row++) {
         char *dst = job.dst + row * job.dst_pitch;
         const char *src = job.src + row * job.src_pitch;
@@ -117,15 +124,16 @@ VECTOR_INLINE void stride_sized(int64_t size, npar_rows job, int64_t dst_step, i
     npar_stride_cases(size, job, dst_step, src_step);
 }
 
-TARGET static void stride(npar_rows job, int64_t dst_step, int64_t src_step,
-                          int64_t size){NPAR_WITH_SIZE(size, stride_sized, job, dst_step, src_step)}
+TARGET static void stride(npar_rows job, int64_t dst_step, int64_t src_step, int64_t size) {
+    NPAR_WITH_SIZE(size, stride_sized, job, dst_step, src_step)
+}
 
 /* ---- Transposes ---- */
 
 /* Transposes 16 / size rows of one vector each. Every 16 bytes of them are a square, and shuffling n rows
  * perfectly log2(n) times transposes all the squares at once. */
-VECTOR_INLINE
-    void transpose_block(int64_t size, char *dst, int64_t dst_pitch, const char *src, int64_t src_pitch) {
+VECTOR_INLINE void transpose_block(int64_t size, char *dst, int64_t dst_pitch, const char *src,
+                                   int64_t src_pitch) {
     const int64_t side = 16 / size;
     vu32 rows[16], shuffled[16];
 #pragma GCC unroll 16
@@ -163,7 +171,7 @@ VECTOR_INLINE void transpose_sized(int64_t size, npar_rows job) {
     }
 }
 
-TARGET static void transpose(npar_rows job, int64_t size){NPAR_WITH_SIZE(size, transpose_sized, job)}
+TARGET static void transpose(npar_rows job, int64_t size) { NPAR_WITH_SIZE(size, transpose_sized, job) }
 
 /* ---- Casts: scalar.h, a vector at a time ---- */
 
@@ -227,7 +235,7 @@ VECTOR_INLINE void cast_pair(npar_dtype from, npar_dtype to, npar_rows job, cons
                              bool stream) {
     const int64_t src_size = npar_dtype_size(from), dst_size = npar_dtype_size(to);
     const bool far = has_gaps(job, job.cols * src_size);
-    const int64_t lead = stream ? lead_of(job, job.cols * src_size) : 0;
+    const int64_t lead = stream ? lead_of(job, job.cols * src_size, CAST_LEAD) : 0;
     for (int64_t row = 0; row < job.rows; row++) {
         char *dst = job.dst + row * job.dst_pitch;
         const char *src = job.src + row * job.src_pitch;
@@ -243,8 +251,9 @@ VECTOR_INLINE void cast_pair(npar_dtype from, npar_dtype to, npar_rows job, cons
     }
 }
 
-VECTOR_INLINE void cast_to(npar_dtype to, npar_dtype from, npar_rows job, const float *factors,
-                           bool stream){NPAR_WITH_FLOAT_TYPE(from, cast_pair, to, job, factors, stream)}
+VECTOR_INLINE void cast_to(npar_dtype to, npar_dtype from, npar_rows job, const float *factors, bool stream) {
+    NPAR_WITH_FLOAT_TYPE(from, cast_pair, to, job, factors, stream)
+}
 
 TARGET static void cast(npar_rows job, npar_dtype to, npar_dtype from, const float *factors, bool stream) {
     if (job.cols < LANES) {
@@ -270,7 +279,7 @@ VECTOR_INLINE uint64_t weigh_vectors(int64_t size, const char *src, int64_t coun
     vi32 low_upper = {0}, middle_upper = {0};
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; i += 2 * LANES) {
-        prefetch(src + i * size, FAR_BYTES, true);
+        prefetch(src + i * size, WEIGH_LEAD, true);
         vu32 words = size == 1 ? load_byte_words(src + i) : load_full(src + 2 * i);
         vi32 by_low = multiply_pairs(words, load_full(&keys->digits[0][slot + i]));
         vi32 by_middle = multiply_pairs(words, load_full(&keys->digits[1][slot + i]));
