@@ -5,7 +5,7 @@
 #   make -C csrc tsan       under ThreadSanitizer
 #   make -C csrc arm        cross-compiled for aarch64 and run under qemu
 #   make -C csrc warnings   gcc and clang with warnings as errors, the binding included
-#   make -C csrc tidy       clang-tidy
+#   make -C csrc tidy       clang-tidy, a file at a time; tidy-core/walk.c checks one
 #   make -C csrc fuzz       the planner under libFuzzer, for SECONDS
 #
 # ONLY=matrix runs tests/test_matrix.c alone. A test that needs link flags sets LINK_test_<name> below.
@@ -35,8 +35,9 @@ COMPILE := $(or $(COMPILER_$(MODE)),$(CC)) $(BASE) $(FLAGS_$(MODE)) $(CFLAGS)
 CORE := $(patsubst %.c,$(OUT)/%.o,$(wildcard core/*.c))
 TESTS := $(patsubst tests/%.c,%,$(wildcard tests/test_$(ONLY).c))
 SOURCES := $(wildcard core/*.c python/*.c tests/*.c fuzz/*.c)
+TIDY := $(addprefix tidy-,$(wildcard core/*.c python/*.c))
 
-.PHONY: test asan tsan arm run warnings tidy fuzz clean
+.PHONY: test asan tsan arm run warnings tidy $(TIDY) fuzz clean
 .SECONDARY:
 
 test asan tsan arm:
@@ -65,8 +66,12 @@ warnings:
 	gcc $(BASE) $(BINDING) -Werror -fsyntax-only $(SOURCES)
 	clang $(BASE) $(BINDING) -Werror -fsyntax-only $(SOURCES)
 
-tidy:
-	clang-tidy --quiet $(wildcard core/*.c python/*.c) -- $(BASE) $(BINDING)
+tidy: $(TIDY)
+
+# At its default of 225,000 states per function, the analyzer takes twice as long.
+$(TIDY): tidy-%:
+	clang-tidy --quiet $* -- $(BASE) $(if $(filter python/%,$*),$(BINDING)) -fno-caret-diagnostics \
+		-Xclang -analyzer-config -Xclang max-nodes=100000
 
 clean:
 	rm -rf ../build/c
