@@ -80,21 +80,23 @@ def measure() -> list[Figure]:
         ("torch tensors", lambda: torch.empty(4, 4)),
         ("NumPy arrays", lambda: numpy.empty((4, 4))),
     ):
-        states = [state_dict(count, make) for count in (TENSORS, TENSORS // 4)]
-        # Even a linear job slows as its tables outgrow the cache, so one is timed alongside.
+        states = [state_dict(count, make) for count in (TENSORS, TENSORS // 16)]
+        # Even a linear job slows as its tables outgrow the cache, so growth is judged against such a job's.
+        # Time that grew as n**1.15 would miss the target.
         jobs = (dedup, lambda state: {name: at for at, name in enumerate(state)})
         timers = [timeit.Timer(partial(job, state)) for job in jobs for state in states]
-        ours, quarter, peer, peer_quarter = (seconds * 1e3 for seconds in best(*timers))
+        ours, ours_on_few, peer, peer_on_few = (seconds * 1e3 for seconds in best(*timers))
+        growth, linear = ours / ours_on_few, peer / peer_on_few
         figures += [
             Figure(f"dedup by storage, {TENSORS:,} {name}", ours, "ms", target="under 50 ms", met=ours < 50),
             Figure(
-                f"dedup by storage, time for 4 times the {name}",
-                ours / quarter,
+                f"dedup by storage, time for 16 times the {name}",
+                growth,
                 "x",
                 "a dict of the names",
-                peer / peer_quarter,
-                "under 8, between linear's 4 and quadratic's 16",
-                ours < 8 * quarter,
+                linear,
+                "linear: at most 1.5x the dict's growth",
+                growth <= 1.5 * linear,
             ),
         ]
 
