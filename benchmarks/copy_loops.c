@@ -42,6 +42,12 @@ void by_streaming_four_pages(char *dst, const char *src, size_t bytes) {
     __sync_synchronize();
 }
 
+/* Not a copy: it repeats the first line, so it takes the time that the writes alone need. */
+void fill_by_streaming(char *dst, const char *src, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += LINE) stream_line(dst + at, src);
+    __sync_synchronize();
+}
+
 void by_string_move(char *dst, const char *src, size_t bytes) {
 #ifdef __x86_64__
     __asm__ volatile("rep movsb" : "+D"(dst), "+S"(src), "+c"(bytes) : : "memory");

@@ -203,25 +203,26 @@ def copy_loops() -> ctypes.CDLL:
 
 def beside_copy_loops(x: torch.Tensor) -> Iterator[Figure]:
     """Each copy beside the best loop on the same buffers. For a cast, the loop's time is scaled by the bytes
-    that the cast reads and writes."""
+    that the cast reads and writes. That flatters the loop where writes are dearer than reads, so the widening
+    cast is also timed beside a loop that only writes."""
     library, threads = copy_loops(), npar.get_num_threads()
     share = x.nbytes // threads // (4 * PAGE) * (4 * PAGE)
     buffers = [empty([2 * x.nbytes + PAGE], dtypes.UINT8, "torch").zero_() for _ in range(2)]
     dst, src = (buffer[-buffer.data_ptr() % PAGE :] for buffer in buffers)
 
-    def copy_share(loop: Any, thread: int) -> None:
+    def copy_share(loop: Any, share: int, thread: int) -> None:
         addresses = (ctypes.c_void_p(side.data_ptr() + thread * share) for side in (dst, src))
         loop(*addresses, ctypes.c_size_t(share))
 
-    def run(loop: Any) -> None:
-        others = [pool.submit(copy_share, loop, thread) for thread in range(1, threads)]
-        copy_share(loop, 0)
+    def run(loop: Any, share: int) -> None:
+        others = [pool.submit(copy_share, loop, share, thread) for thread in range(1, threads)]
+        copy_share(loop, share, 0)
         for other in others:
             other.result()
 
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
     with ThreadPoolExecutor(threads) as pool:
-        loops = [partial(run, library[f"by_{name}"]) for name in LOOPS]
+        loops = [partial(run, library[f"by_{name}"], share) for name in LOOPS]
         for source, target in ((bf16, bf16), (fp32, bf16), (bf16, fp32), (bf16, fp16)):
             a, b = dst.view(target)[: x.numel()], src.view(source)[: x.numel()].copy_(x.view(-1))
             ours, *theirs = best_times(LARGE, partial(npar.copy, a, b), *loops)
@@ -230,6 +231,10 @@ def beside_copy_loops(x: torch.Tensor) -> Iterator[Figure]:
             name = f"copy {dtypes.parse(source)} into {dtypes.parse(target)}, {LARGE.name}"
             peer = f"best loop ({loop.replace('_', ' ')}, {threads} threads), as many bytes"
             yield Figure(name, ours, "ms", peer, best, "at least 90% of its speed", best >= 0.9 * ours)
+            if a.nbytes > b.nbytes:
+                fill = partial(run, library.fill_by_streaming, 2 * share)
+                ours, floor = best_times(LARGE, partial(npar.copy, a, b), fill)
+                yield Figure(name, ours, "ms", f"writing the result alone, {threads} threads", floor)
 
 
 def measure() -> list[Figure]:
