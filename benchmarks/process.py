@@ -1,5 +1,6 @@
 """Timing a whole process."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -8,6 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import neuronpar
+
+# pip does this for every install but an editable one.
+compileall.compile_dir(Path(neuronpar.__file__).parent, quiet=1)
 NEURONPAR = [str(Path(sys.executable).with_name("neuronpar"))]
 
 # A child's peak memory starts at that of its parent, so the parent must be small: this, not the benchmark.
