@@ -14,7 +14,8 @@ from neuronpar.jobs.live.routes import Packer
 from neuronpar.jobs.team import Connected
 from neuronpar.ops.tensors import empty
 
-IN_FLIGHT = 4  # messages, and so buckets
+BUCKETS = 4
+IN_FLIGHT = 16  # messages. With few, a run of short ones leaves the connection idle between handshakes
 
 
 class Leg(NamedTuple):
@@ -53,25 +54,32 @@ class Courier:
         self._previous: dict[Packer, Packer] | None = None
         size = max((leg.packer.size for leg in self._legs), default=0) + delta.HEADER
         # Their pages cost nothing until they are used. The last two are for making and applying deltas.
-        *self._buckets, self._new, self._old = (empty((size,), dtypes.UINT8) for _ in range(IN_FLIGHT + 2))
+        *self._buckets, self._new, self._old = (empty((size,), dtypes.UINT8) for _ in range(BUCKETS + 2))
 
     def run(self, traffic: Traffic) -> None:
         if self._previous is None:
-            self._pump(self._legs, self._send, self._receive, traffic)
+            self._pump(self._legs, traffic, as_deltas=False)
         else:
-            self._pump(self._legs, self._send_delta, self._receive_delta, traffic)
-            self._pump(self._agree_on(traffic.stale), self._send, self._receive, traffic)
+            self._pump(self._legs, traffic, as_deltas=True)
+            self._pump(self._agree_on(traffic.stale), traffic, as_deltas=False)
         if self._deltas:
             self._remember()
 
-    def _pump(self, legs: Sequence[Leg], send: Start, receive: Start, traffic: Traffic) -> None:
-        pending: deque[Callable[[], None]] = deque()
-        for index, leg in enumerate(legs):
-            if len(pending) == IN_FLIGHT:
-                pending.popleft()()
+    def _pump(self, legs: Sequence[Leg], traffic: Traffic, as_deltas: bool) -> None:
+        send, receive = (self._send_delta, self._receive_delta) if as_deltas else (self._send, self._receive)
+        pending: deque[tuple[Callable[[], None], Any]] = deque()
+        free = list(self._buckets)
+        for leg in legs:
+            packed = as_deltas or leg.packer.needs_bucket
+            while len(pending) == IN_FLIGHT or (packed and not free):
+                finish, bucket = pending.popleft()
+                finish()
+                if bucket is not None:
+                    free.append(bucket)
+            bucket = free.pop() if packed else None
             start = send if leg.sender == self._team.rank else receive
-            pending.append(start(leg, self._buckets[index % IN_FLIGHT], traffic))
-        for finish in pending:
+            pending.append((start(leg, bucket, traffic), bucket))
+        for finish, _ in pending:
             finish()
 
     def _send(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
@@ -133,6 +141,3 @@ class Courier:
             self._copies = dict(zip(self._sources, snapshot(self._sources), strict=True))
             sent = (leg.packer for leg in self._legs if leg.sender == self._team.rank)
             self._previous = {packer: packer.on(self._copies) for packer in sent}
-
-
-Start = Callable[[Leg, Any, Traffic], Callable[[], None]]  # returns what finishes the message

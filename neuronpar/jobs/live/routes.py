@@ -122,8 +122,32 @@ class Packer:
         pieces = [(others[part], piece) for part, piece in self._pieces]
         return Packer(self.dtype, pieces, self._buffer, self._limits)
 
-    def in_place(self) -> Any:
-        """The tensor's own bytes, if they are the message as they lie; else None."""
+    @property
+    def needs_bucket(self) -> bool:
+        return self._start is None
+
+    def room(self, bucket: Any) -> Any:
+        """Where the message is sent from or received: in `bucket`, or else in its tensor's own memory."""
+        if self._start is None:
+            return bucket[: self.size]
+        return self._pieces[0][0].array(self._start, (self.size,), (1,), 1)
+
+    def pack(self, bucket: Any, overflowed: list[str]) -> Any:
+        """Puts the message in `room(bucket)`, and returns that."""
+        if self.needs_bucket:
+            self._run(self._packing, bucket, overflowed)
+        return self.room(bucket)
+
+    def unpack(self, bucket: Any, overflowed: list[str]) -> None:
+        """Finishes what was put in `room(bucket)`."""
+        if self.needs_bucket:
+            self._run(self._unpacking, bucket, overflowed)
+        else:
+            mark_written(self._pieces[0][0].tensor)
+
+    @cached_property
+    def _start(self) -> int | None:
+        """The message's offset in its one tensor, if it lies there as it is sent."""
         part, piece = self._pieces[0]
         if self._pieces[1:] or not part.addressable or part.dtype is not self.dtype:
             return None
@@ -131,26 +155,7 @@ class Packer:
         for axis, step, count, needed in zip(piece.axes, piece.steps, piece.extent, dense, strict=True):
             if count > 1 and strides[axis] * step != needed:
                 return None
-        return part.array(sum(map(mul, piece.at, strides)), (self.size,), (1,), 1)
-
-    def pack(self, bucket: Any, overflowed: list[str]) -> Any:
-        """The message, in `bucket` unless it needs no packing."""
-        if (own := self.in_place()) is not None:
-            return own
-        self._run(self._packing, bucket, overflowed)
-        return bucket[: self.size]
-
-    def room(self, bucket: Any) -> Any:
-        """Where to receive the message."""
-        own = self.in_place()
-        return bucket[: self.size] if own is None else own
-
-    def unpack(self, bucket: Any, overflowed: list[str]) -> None:
-        """Finishes what was put in `room(bucket)`."""
-        if self.in_place() is None:
-            self._run(self._unpacking, bucket, overflowed)
-        else:
-            mark_written(self._pieces[0][0].tensor)
+        return int(sum(map(mul, piece.at, strides)))
 
     def _run(self, plan: Transfer | Filling, bucket: Any, overflowed: list[str]) -> None:
         self._memory.address = bucket.ctypes.data
