@@ -77,6 +77,7 @@ def _fail_to_save(src, dst):
     refused(f"missing: {NORM}", {name: a for name, a in shard.items() if (name, rank) != (NORM, 2)})
     refused("do not hold all of", at=(TP2, Rank(0)))
     refused("not saving the same thing: dtype", dtype="fp32" if rank == 1 else None)
+    refused("not saving the same thing: save_id 8 against 7", save_id=8 if rank == 1 else 7)
     refused(f"{K}: its copies differ: .* rank 0 against .* rank 2", shard | {K: shard[K] + (rank == 2)})
     refused("cannot see them|cannot write", dst=dst.parent / "elsewhere" if rank else dst)
     with pytest.MonkeyPatch.context() as patch:
@@ -225,9 +226,9 @@ def _lose_a_sender(src, fate, timeout):
     if rank == 1:
         if os.fork():
             return None
-        pack, calls = routes.Packer.pack, iter(range(10))
+        pack, calls = routes.Packer.pack, iter(range(60))
         routes.Packer.pack = lambda *args: fate(100) if next(calls, None) is None else pack(*args)
-    sync = npar.Sync(*ends, src, bucket_size=1000, timeout=timeout)
+    sync = npar.Sync(*ends, src, bucket_size=100, timeout=timeout)
     with pytest.raises(npar.SyncError, match=r"lost contact.*weights are incomplete"):
         sync()
     assert not sync.complete

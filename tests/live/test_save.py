@@ -135,6 +135,13 @@ def test_an_abandoned_save_is_not_joined(llama, tiny_checkpoint, tmp_path):
     assert npar.verify(llama, dst)
 
 
+def test_ranks_that_leave_their_group_aside_must_name_the_save(llama, tmp_path):
+    with pytest.raises(TypeError, match="pass a save_id"):
+        save_rank(llama, tmp_path / "shards", TP2, Rank(0), collective=False)
+    assert not save_rank(llama, tmp_path / "shards", TP2, Rank(0), collective=False, save_id=7).complete
+    assert save_rank(llama, tmp_path / "whole", HuggingFace(), Rank(), collective=False).complete
+
+
 def test_the_config_states_the_type_that_was_saved(llama, tmp_path):
     npar.save_shard(npar.load_shard(llama, dtype="fp32"), tmp_path / "saved", config=llama)
     assert config_of(tmp_path / "saved")["dtype"] == "float32"

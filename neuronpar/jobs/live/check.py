@@ -14,12 +14,11 @@ from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.live import prints
 from neuronpar.jobs.live.share import Share
-from neuronpar.jobs.live.state import State, own_config
+from neuronpar.jobs.live.state import State, model_of, own_config
 from neuronpar.jobs.opening import open_weights
 from neuronpar.jobs.verify import Mismatch, Verification
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, Rank
-from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Held, Limits, Shape
 
@@ -137,12 +136,6 @@ def verify_shards(
         shapes, held = team.run(lambda: _portion(weights, live, team))
         stored = survey(team, weights.root, shapes, held, limits, live.dtypes, holder=lambda _: weights.root)
     return compare(live, stored, started)
-
-
-def model_of(config: ConfigLike | None, *states: State) -> Model | None:
-    """The model that `config` describes, or else the config of a transformers model among `states`."""
-    known = [given for given in (config, *map(own_config, states)) if given is not None]
-    return Model.from_config(known[0]) if known else None
 
 
 def _portion(weights: Weights, live: Side, team: teams.Team) -> tuple[dict[str, Shape], list[Held]]:

@@ -33,8 +33,8 @@ def encode(new: Any, old: Any, itemsize: int, out: Any) -> Any:
     header[0] = count
     positions = numpy.flatnonzero(changed)
     kept, low, ends = _fields(body, sizes, values)
-    kept[:] = values[positions]
-    low[:] = positions % _BLOCK
+    kept[:] = values.take(positions)
+    low[:] = positions  # the cast keeps the low bits
     ends[:] = numpy.searchsorted(positions, numpy.arange(1, len(ends) + 1) * _BLOCK)
     return out[: HEADER + sum(sizes)]
 

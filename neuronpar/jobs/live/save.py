@@ -43,7 +43,7 @@ def save_shard(
     collective: bool = True,
     group: Any = None,
     timeout: float = teams.TIMEOUT,
-    save_id: object = None,
+    save_id: int | str | None = None,
 ) -> Saved | Future[Saved]:
     """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
 
@@ -65,6 +65,11 @@ def save_shard(
             raise LayoutError(
                 f"ignore= leaves out {listing(sorted(share.skipped))}, which a checkpoint must have"
             )
+        if not collective and save_id is None and len(share.layout.ranks(model)) > 1:
+            raise TypeError(
+                "with collective=False, pass a save_id, such as the step; without one, a restarted job could "
+                "complete an abandoned save with weights from two steps"
+            )
         target = share.layout if to is None else as_layout(to)
         target.check(model)
         assert share.spelling
@@ -85,6 +90,7 @@ def save_shard(
             overwrite=overwrite,
             fsync=fsync,
             check_replicas=check_replicas,
+            save_id=save_id,
             limits=make_limits(threads),
             parts=snapshot(share.parts) if async_save else share.parts,
         )
@@ -100,8 +106,9 @@ def save_shard(
 
     def finish() -> Saved:
         with team:
-            together = isinstance(team, teams.Connected) and team.size > 1
-            return save_together(save, team) if together else save_alone(save, save_id)  # type: ignore[arg-type]
+            if isinstance(team, teams.Connected) and team.size > 1:
+                return save_together(save, team)
+            return save_alone(save)
 
     if async_save:
         return _in_background(finish, save.dst)

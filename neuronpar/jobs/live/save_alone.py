@@ -27,9 +27,10 @@ from neuronpar.layouts import HuggingFace, Rank, scales
 from neuronpar.plan import Entry, Frame, Held, Shape, Source
 
 _SETTINGS = "ranks.json"
+_VERSION = "1"  # of what ranks leave for one another
 
 
-def save_alone(save: Save, save_id: object) -> Saved:
+def save_alone(save: Save) -> Saved:
     ranks = save.layout.ranks(save.model)
     own = _index(save, ranks)
     holdings = [
@@ -49,7 +50,7 @@ def save_alone(save: Save, save_id: object) -> Saved:
         raise save.incomplete(missing)
 
     with destination.locked(wait=True):
-        _enter(save, destination, save.settings | {"save_id": str(save_id)})
+        _enter(save, destination, save.settings | {"version": _VERSION})
         outputs = {destination.path(name): blueprint.files[name] for name in files}
         if spilled:
             outputs[_path(destination, own, "safetensors")] = _spill_frame(spilled, inventory)

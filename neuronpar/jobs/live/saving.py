@@ -90,6 +90,7 @@ class Save:
     overwrite: bool
     fsync: bool
     check_replicas: bool
+    save_id: int | str | None
     limits: Limits
 
     @property
@@ -97,7 +98,8 @@ class Save:
         """What all ranks must agree on."""
         sizes = [(param.name, param.shape) for param in self.model.params.values()]
         model = f"{self.model.family.model_type} of {sum(prod(shape) for _, shape in sizes):,} parameters"
-        return {"model": model, "layout": str(self.layout), "to": str(self.to), "dtype": str(self.dtype)}
+        own = {"layout": self.layout, "to": self.to, "dtype": self.dtype, "save_id": self.save_id}
+        return {"model": model} | {key: str(value) for key, value in own.items()}
 
     def inventory(self) -> Inventory:
         own = (Inventory({p.name: part.dtype.name for p in part.pieces}, {}) for part in self.parts)

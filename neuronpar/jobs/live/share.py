@@ -94,11 +94,11 @@ class Share:
                 for a, b in aliasing.overlaps(self.parts)
             ]
         if lines := [f"{kind}: {listing(names, _LISTED)}" for kind, names in problems.items() if names]:
-            place = "" if isinstance(self.layout, HuggingFace) else f" as {self.rank} of {self.layout}"
+            where = "" if isinstance(self.layout, HuggingFace) else f" as {self.rank} of {self.layout}"
             advice = ["Pass ignore= to leave out tensors that are not the model's."]
             raise LayoutError(
                 "\n  ".join(
-                    [f"these tensors do not fit the model{place}:", *lines]
+                    [f"these tensors do not fit the model{where}:", *lines]
                     + advice * bool(problems["unexpected"])
                 )
             )

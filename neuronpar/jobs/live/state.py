@@ -9,6 +9,8 @@ from fnmatch import translate
 from typing import Any, NamedTuple
 
 from neuronpar.errors import LayoutError, plain
+from neuronpar.models import Model
+from neuronpar.models.config import ConfigLike
 
 # A torch module, a mapping from names to tensors, or a list of either for Megatron's virtual stages.
 State = Any
@@ -44,6 +46,12 @@ def own_config(state: State) -> Any:
     """The config that a transformers model carries, or None."""
     configs = (getattr(module, "config", None) for module in modules(state))
     return next((config for config in configs if hasattr(config, "model_type")), None)
+
+
+def model_of(config: ConfigLike | None, *states: State) -> Model | None:
+    """The model that `config` describes, or else the config of a transformers model among `states`."""
+    known = [given for given in (config, *map(own_config, states)) if given is not None]
+    return Model.from_config(known[0]) if known else None
 
 
 def matcher(patterns: Collection[str]) -> Callable[[str], bool]:

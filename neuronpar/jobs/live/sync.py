@@ -19,7 +19,7 @@ from neuronpar.jobs.live.meta import materialize
 from neuronpar.jobs.live.parts import Part, source_of
 from neuronpar.jobs.live.peers import Offer
 from neuronpar.jobs.live.share import Share
-from neuronpar.jobs.live.state import State
+from neuronpar.jobs.live.state import State, model_of
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.verify import Verification
 from neuronpar.layouts import Layout
@@ -98,7 +98,7 @@ class Sync:
         ignore: Collection[str] = (),
         threads: int | None = None,
     ) -> None:
-        self.complete = False  # whether the target holds all of one call's weights
+        self._complete = False
         self._delta, self._device = delta, device
         self._buffer = HostBuffer()
         self._planned = False
@@ -109,7 +109,7 @@ class Sync:
             self._limits = make_limits(threads)
             self._bucket = max(parse_size(bucket_size), _SMALLEST_BUCKET)
             sides = [_unpacked(source), _unpacked(target)]
-            model = check.model_of(config, *(state for state, _, _ in sides))
+            model = model_of(config, *(state for state, _, _ in sides))
             self._source, self._target = (
                 _End(
                     state,
@@ -126,6 +126,11 @@ class Sync:
             self.close()
             raise
         self._release()
+
+    @property
+    def complete(self) -> bool:
+        """False until a call has delivered every weight, and again once one has broken off."""
+        return self._complete
 
     def __call__(self, source: State = None, target: State = None) -> Synced:
         """Takes the tensors afresh from the modules or dicts, which those given here replace.
@@ -265,7 +270,7 @@ class Sync:
         return Filling(source_of(shapes, sources), wanted, self._buffer, self._limits)
 
     def _transfer(self) -> Traffic:
-        self.complete = False
+        self._complete = False
         try:
             traffic = Traffic(overflowed=self._local.run().overflowed)
             if self._courier:
@@ -281,7 +286,7 @@ class Sync:
                 f"the sync broke off: {error}. {state} weights are incomplete, and may be a mixture of two "
                 "steps; build a new Sync and call it before using them"
             ) from error
-        self.complete = True
+        self._complete = True
         return traffic
 
 
