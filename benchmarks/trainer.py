@@ -159,61 +159,75 @@ def gather_then_broadcast(shard: Shard, whole: Shard | None) -> None:
             dist.broadcast(whole[own] if whole else torch.cat(blocks, axis or 0), 0)
 
 
-def sync_on_rank(folder: Path, sources: list, target: tuple, peer: str) -> list[float]:
-    """`sources` has the layout and rank of each process that sends; the second process is the target."""
+def ends_of(folder: Path, sources: list[tuple], target: tuple) -> tuple[tuple | None, tuple | None]:
+    """`sources` has the layout and rank of each process that sends. The second one has the target, as zeros."""
     me = dist.get_rank()
-    source = npar.load_shard(folder, *sources[me], framework="torch") if me < len(sources) else None
-    weights = npar.load_shard(folder, *target, framework="torch") if me else None
-    for tensor in weights.values() if weights else ():
+    sent = (npar.load_shard(folder, *sources[me], framework="torch"), *sources[me]) if sources[me:] else None
+    if not me:
+        return sent, None
+    weights = npar.load_shard(folder, *target, framework="torch")
+    for tensor in weights.values():
         tensor.zero_()
-    ends = source and (source, *sources[me]), weights and (weights, *target)
-    with npar.Sync(*ends, folder, delta=peer == "delta") as sync:
-        first = sync()
-        size = first.bytes_sent + first.bytes_received
-        if weights:
-            expected = npar.load_shard(folder, *target, framework="torch")
-            if not all(torch.equal(tensor, expected[name]) for name, tensor in weights.items()):
-                raise AssertionError("the sync did not deliver the checkpoint's weights")
-            del expected
-        if peer == "send":
-            return in_turns(sync, plain_send(size))
-        if peer == "gather":
-            return in_turns(sync, lambda: gather_then_broadcast(source, weights), rounds=3)
-        for tensor in set(source.values()) if source else ():
-            words = tensor.view(-1).view(torch.int16)
-            for start in range(0, len(words), 1 << 24):  # one element of every 50, at random
-                count = len(words[start : start + (1 << 24)]) // 50
-                words[start + torch.arange(count) * 50 + torch.randint(50, (count,))] ^= 1
-        dist.barrier()
-        second = sync()
-        if not sync.verify():
-            raise AssertionError("the delta was not exact")
-        return [second.bytes_sent / 1e6, size / 1e6, second.seconds, in_turns(plain_send(size), rounds=3)[0]]
+    return sent, (weights, *target)
+
+
+def checked(sync: npar.Sync) -> tuple[int, float]:
+    """The bytes that one call moves, and its seconds."""
+    dist.barrier()
+    report = sync()
+    if not (verdict := sync.verify()):
+        raise AssertionError(f"the sync did not deliver the weights: {verdict}")
+    return report.bytes_sent + report.bytes_received, report.seconds
+
+
+def change_two_percent(shard: Shard) -> None:
+    """One element of every 50, at random."""
+    for tensor in set(shard.values()):
+        for words in tensor.view(-1).view(torch.int16).split(50 << 18):
+            count = len(words) // 50
+            words[torch.arange(count) * 50 + torch.randint(50, (count,))] ^= 1
+
+
+def against_send(folder: Path, title: str, source: tuple, target: tuple, delta: bool) -> list[Figure]:
+    ends = ends_of(folder, [source], target)
+    with npar.Sync(*ends, folder) as sync:
+        size, _ = checked(sync)
+        ours, plain = in_turns(sync, plain_send(size))
+    goal = "at least 0.8x as fast", ours * 0.8 <= plain
+    figures = [Figure(f"Sync, {title}", ours, "s", "gloo send", plain, *goal)]
+    if not delta:
+        return figures
+    with npar.Sync(*ends, folder, delta=True) as sync:
+        sync()
+        if ends[0]:
+            change_two_percent(ends[0][0])
+        sent, seconds = checked(sync)
+    goal = "under 0.1x", sent < size / 10
+    return [
+        *figures,
+        Figure("Delta sync, 2% changed, bytes sent", sent / 1e6, "MB", "all", size / 1e6, *goal),
+        Figure("Delta sync, 2% changed, on loopback", seconds, "s", "gloo send of all", plain),
+    ]
+
+
+def against_gather(folder: Path) -> list[Figure]:
+    source, target = ends_of(folder, [(TP2, npar.Rank(tp=rank)) for rank in range(2)], HF)
+    with npar.Sync(source, target, folder) as sync:
+        checked(sync)
+        ours, theirs = in_turns(
+            sync, lambda: gather_then_broadcast(source[0], target and target[0]), rounds=3
+        )
+    title = "Sync, Neuron TP 2 to Hugging Face on one of the two"
+    return [Figure(title, ours, "s", "gather, broadcast", theirs)]
 
 
 def syncing() -> Iterator[Figure]:
-    folder, megatron = models.llama_1b(), (npar.Megatron(), npar.Rank())
-
-    def run(*arguments: object) -> list[float]:
-        return run_on_ranks(sync_on_rank, 2, folder, *arguments, timeout=600)[0]
-
-    for title, source, target in (
-        ("Megatron to Hugging Face", megatron, HF),
-        ("Hugging Face to one rank of Neuron TP 2", HF, (TP2, npar.Rank(tp=1))),
+    for function, *arguments in (
+        (against_send, "Megatron to Hugging Face", (npar.Megatron(), npar.Rank()), HF, True),
+        (against_send, "Hugging Face to one rank of Neuron TP 2", HF, (TP2, npar.Rank(tp=1)), False),
+        (against_gather,),
     ):
-        ours, plain = run([source], target, "send")
-        yield Figure(
-            f"Sync, {title}", ours, "s", "gloo send", plain, "at least 0.8x as fast", ours * 0.8 <= plain
-        )
-    ours, theirs = run([(TP2, npar.Rank(tp=rank)) for rank in range(2)], HF, "gather")
-    yield Figure(
-        "Sync, Neuron TP 2 to Hugging Face on one of the two", ours, "s", "gather, broadcast", theirs
-    )
-    sent, size, seconds, plain = run([megatron], HF, "delta")
-    yield Figure(
-        "Delta sync, 2% changed, bytes sent", sent, "MB", "all", size, "under 0.1x", sent < size / 10
-    )
-    yield Figure("Delta sync, 2% changed, on loopback", seconds, "s", "gloo send of all", plain)
+        yield from run_on_ranks(function, 2, models.llama_1b(), *arguments, timeout=600)[0]
 
 
 def measure() -> list[Figure]:
