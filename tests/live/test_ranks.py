@@ -1,6 +1,8 @@
 """Real gloo ranks. A launch is slow, so each runs several checks."""
 
+import multiprocessing
 import os
+import sys
 import time
 
 import numpy as np
@@ -218,27 +220,43 @@ def test_peers_that_disagree_all_fail_before_any_write(tiny_checkpoint):
     run_on_ranks(_disagree, 3, tiny_checkpoint(), tiny_checkpoint(intermediate_size=64))
 
 
-def _lose_a_sender(src, fate, timeout):
-    """Rank 1 has a child take its place, since the launcher would end everyone on seeing a rank die."""
-    rank, target = dist.get_rank(), blank(npar.load_shard(src))
+def _lose_a_sender(rank, store, src, fate, timeout):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=3)
+    target = blank(npar.load_shard(src))
     ends = (None, target) if rank == 2 else ((npar.load_shard(src, TP2, Rank(rank)), TP2, Rank(rank)), None)
-    dist.barrier()
     if rank == 1:
-        if os.fork():
-            return None
         pack, calls = routes.Packer.pack, iter(range(60))
         routes.Packer.pack = lambda *args: fate(100) if next(calls, None) is None else pack(*args)
+    dist.barrier()
     sync = npar.Sync(*ends, src, bucket_size=100, timeout=timeout)
     with pytest.raises(npar.SyncError, match=r"lost contact.*weights are incomplete"):
         sync()
     assert not sync.complete
     with pytest.raises(npar.SyncError, match="closed"):
         sync()
-    return np.mean([np.isnan(array.astype(np.float32)).any() for array in target.values()])
+    if rank == 2:
+        assert (
+            0 < np.concatenate([np.isnan(a.astype(np.float32)).ravel() for a in target.values()]).mean() < 1
+        )
 
 
-# A death is noticed without waiting for the timeout, which here would outlast the launch.
+# A death is noticed without waiting for the timeout, which here would outlast the test.
 @pytest.mark.parametrize(("fate", "timeout"), [(os._exit, 1000), (time.sleep, 4)], ids=["dies", "hangs"])
-def test_a_lost_sender_leaves_a_receiver_that_knows(tiny_checkpoint, fate, timeout):
-    unfinished = run_on_ranks(_lose_a_sender, 3, tiny_checkpoint(), fate, timeout, timeout=60)[2]
-    assert 0 < unfinished < 1
+def test_a_lost_sender_leaves_a_receiver_that_knows(tiny_checkpoint, tmp_path, fate, timeout):
+    # Not run_on_ranks, which ends every rank when one dies.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    arguments = tmp_path / "store", tiny_checkpoint(), fate, timeout
+    ranks = [context.Process(target=_lose_a_sender, args=(rank, *arguments)) for rank in range(3)]
+    try:
+        for process in ranks:
+            process.start()
+        for survivor in ranks[::2]:
+            survivor.join(60)
+            assert survivor.exitcode == 0
+    finally:
+        for process in ranks:
+            if process.is_alive():
+                process.kill()
+                process.join()
