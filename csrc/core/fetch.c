@@ -7,7 +7,7 @@
     ((int64_t)32 << 20) /* bytes in a fill, past which its targets would not stay in cache                   \
                          */
 #define PADDING 256     /* bytes between stored tensors that are always worth reading over */
-/* So many reads in a row, each so long, show a slow filesystem rather than a busy processor. */
+/* So many reads in a row, each so long or from disk, show slow storage rather than a busy processor. */
 #define SLOW_READS 6
 #define SLOW_NANOSECONDS 200000
 #define SLOW_GAP ((int64_t)512 << 10)
@@ -206,11 +206,12 @@ static bool probe(npar_worker *worker, const cluster *c) {
     if (runner->slow || runner->job->stores.at[w->store].kind != NPAR_IN_FILE || lines.count < 2 * SLOW_READS)
         return true;
     for (int64_t i = 0; i < SLOW_READS; i++) {
-        int64_t before = npar_sys_nanoseconds();
+        int64_t disk_reads = npar_sys_disk_reads(), before = npar_sys_nanoseconds();
         if (!npar_input_read(worker, w->store, w->grid.start + i * lines.stride, worker->window, 1))
             return false;
         worker->bytes_read--;
-        if (npar_sys_nanoseconds() - before < SLOW_NANOSECONDS) return true;
+        bool quick = npar_sys_nanoseconds() - before < SLOW_NANOSECONDS;
+        if (quick && npar_sys_disk_reads() == disk_reads) return true;
     }
     runner->slow = true;
     return true;
