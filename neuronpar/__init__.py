@@ -42,7 +42,13 @@ __all__ = sorted(_MODULE_OF)
 def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'neuronpar' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"neuronpar.{_MODULE_OF[name]}"), name)
+    try:
+        value = globals()[name] = getattr(import_module(f"neuronpar.{_MODULE_OF[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers", "accelerate"):
+            raise
+        message = f"neuronpar.{name} needs {error.name}, which neuronpar's `train` extra installs"
+        raise ModuleNotFoundError(message, name=error.name) from None
     return value
 
 

@@ -22,7 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status = commands.run(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print("neuronpar: interrupted", file=sys.stderr)
+        hint = "; --resume keeps the files that were finished" * ("dst" in options)
+        print(f"neuronpar: interrupted{hint}", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as after `| head`; the exit's own flush must not fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

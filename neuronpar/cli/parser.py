@@ -96,7 +96,7 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config",
         metavar="PATH",
-        help="config.json, or a folder or Hub id with one, for a source that has none",
+        help="config.json, or a folder or Hub id with one, in place of the source's own or if it has none",
     )
     parser.add_argument(
         "--drop",

@@ -53,6 +53,8 @@ def conversion(report: Conversion) -> str:
     output = f"{format_size(report.bytes)} in {_files(report.file_count)} to {report.path} as {report.layout}"
     if report.dry_run:
         return f"{inspection(report.source)}\ndry run: would write {output}"
+    if report.resumed_files == report.file_count:
+        return f"{report.path} already holds this output: {format_size(report.bytes)} as {report.layout}"
     if report.resumed_files:
         kept = _files(report.resumed_files)
         return f"wrote {output} in {report.seconds:.2f} s, keeping {kept} from the interrupted run"

@@ -59,6 +59,8 @@ class TrainingNeuronConfig(StoredConfig):
 
     def __post_init__(self) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+            if isinstance(getattr(self, name), str):
+                raise TypeError(f"{name} must be an integer, not {getattr(self, name)!r}")
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be 1 or more, not {getattr(self, name)}")
         if isinstance(self.checkpoint_dir, str):

@@ -7,6 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+from neuronpar.layouts.neuron.folder import TRN_CONFIG
+
 FILE_NAME = "neuron_config.json"
 _KIND = "_serialized_key"
 # A key, the distribution whose version it records, and what a mismatch raises.
@@ -98,9 +100,14 @@ class StoredConfig:
         token: str | bool | None = None,
         revision: str = "main",
     ) -> C:
-        """Loads from a folder or, if there is no such folder, from that repository of the Hub."""
+        """Loads from a folder or, if there is no such folder, from that repository of the Hub.
+
+        A checkpoint's folder has the constructor's arguments in `trn_config.json` instead, which serves too.
+        """
         name = os.fspath(config_file_name or FILE_NAME)
         path = Path(pretrained_model_name, name)
+        if config_file_name is None and not path.exists() and (saved := path.with_name(TRN_CONFIG)).exists():
+            return cls(**json.loads(saved.read_bytes()))
         if not os.path.isdir(pretrained_model_name):
             from transformers.utils import cached_file
 

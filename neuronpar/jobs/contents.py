@@ -106,6 +106,8 @@ class Contents(ABC):
             raise Inconsistent(
                 f"the copies of {plain(name)} in {self.root} differ, first at {list(index)}: {ours} against "
                 f"{theirs}. The files may be from different steps or runs, or the replicas drifted apart in training"
+                + f", or the source's KV order is not {self.kv_order}"
+                * bool(self.kv_order)
             )
 
 

@@ -19,7 +19,8 @@ from neuronpar.jobs.contents import Contents, digest, make_limits
 from neuronpar.jobs.destination import Destination
 from neuronpar.jobs.finding import SHARDED, PathLike, find
 from neuronpar.jobs.inspect import Inspection, summary
-from neuronpar.jobs.opening import open_contents, open_weights
+from neuronpar.jobs.opening import open_contents
+from neuronpar.jobs.recognizing import already_written
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.team import SILENCE, Team, for_files
 from neuronpar.jobs.weights import Weights
@@ -75,11 +76,8 @@ def convert(
     limits = make_limits(threads, max_memory, progress)
 
     def opened() -> Contents:
-        opener = open_contents if merge_adapter is None else open_weights
-        weights = opener(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
-        if merge_adapter is not None and isinstance(weights, Weights):
-            return _merged(weights, merge_adapter, dtype)
-        return weights
+        weights = open_contents(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
+        return weights if merge_adapter is None else _merged(weights, merge_adapter, dtype)
 
     with for_files(distributed, timeout) as team:
         report = convert_weights(
@@ -99,14 +97,15 @@ def convert(
     return replace(report, seconds=time.perf_counter() - started)
 
 
-def _merged(base: Weights, path: PathLike, dtype: object) -> Weights:
+def _merged(base: Contents, path: PathLike, dtype: object) -> Weights:
     from neuronpar.jobs.merging import merged  # only this needs NumPy
 
     adapter = open_contents(path)
+    order = "the base goes first, as the source, and the adapter after --merge-adapter"
+    if not isinstance(base, Weights):
+        raise CheckpointError(f"{base.root} is a LoRA adapter, not a model; {order}")
     if not isinstance(adapter, AdapterWeights):
-        raise CheckpointError(
-            f"{adapter.root} is a model, not a LoRA adapter; the base goes first, as the source"
-        )
+        raise CheckpointError(f"{adapter.root} is a model, not a LoRA adapter; {order}")
     return merged(base, adapter, dtype)
 
 
@@ -156,7 +155,8 @@ def convert_weights(
         identity = team.run(lambda: _identity(casting, blueprint, layout))
         team.require_same({**identity, "destination": dst})
         resume = any(team.gather(resume))  # a launcher's restart may have told only some ranks
-        written = writing.Writing(casting, blueprint, destination, identity, limits, team).run(resume)
+        kept = already_written(casting, blueprint, destination, limits, team) if resume else None
+        written = kept or writing.Writing(casting, blueprint, destination, identity, limits, team).run(resume)
     if written.overflowed:
         warnings.append(
             f"overflow: finite values became infinite as {casting.dtype} in {listing(written.overflowed)}"

@@ -35,7 +35,7 @@ def require_finished(path: str) -> None:
 
 def unfinished(path: str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is the output of a run that did not finish; run it again, or with --resume"
+        f"{path} is the output of a run that did not finish; run that again, with --resume to keep what it finished"
     )
 
 
@@ -123,6 +123,10 @@ class Destination:
         self.attach()
         for folder in self._folders():
             storage.makedirs(folder)
+
+    def is_finished(self) -> bool:
+        """False while the folder holds a mixture."""
+        return not _flagged(self.root)
 
     def attach(self) -> None:
         """Finds where `prepare`, in this process or another, has put `staging`."""

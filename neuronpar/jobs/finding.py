@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 
 from neuronpar.errors import CheckpointError, listing
@@ -13,13 +12,12 @@ from neuronpar.layouts import LAYOUTS, HuggingFace, Layout
 from neuronpar.layouts.adapters.neuron import AdapterShards
 from neuronpar.layouts.adapters.peft import PeftFolder
 from neuronpar.layouts.base import Place
-from neuronpar.models import hub
+from neuronpar.models import hub, side_files
 
 PathLike = str | os.PathLike[str]
 Kind = type[Layout] | type[AdapterShards] | type[PeftFolder]
 KINDS: tuple[Kind, ...] = (*LAYOUTS, PeftFolder, AdapterShards)
 SHARDED = tuple(kind for kind in KINDS if kind not in (HuggingFace, PeftFolder))
-_STEP = re.compile(r"(?:checkpoint|step)[-_](\d+)")
 
 
 def find(source: PathLike, kinds: Sequence[Kind] = KINDS) -> tuple[Kind, Place, list[str]]:
@@ -30,21 +28,30 @@ def find(source: PathLike, kinds: Sequence[Kind] = KINDS) -> tuple[Kind, Place, 
     for kind in kinds:
         if place := kind.locate(path):
             found.setdefault(place.weights, (kind, place))
+    names = storage.listdir(path) if storage.is_dir(path) else []
+    numbered = sorted((int(match[1]), name) for name in names if (match := side_files.STEP.fullmatch(name)))
+    steps = [name for _, name in numbered]
     if found:
         (kind, place), *others = found.values()
         destination.require_finished(place.root)
+        unread = [f"there are also {other.name} weights in {at.weights}, not read" for other, at in others]
         return (
             kind,
             place,
-            [f"there are also {other.name} weights in {at.weights}, not read" for other, at in others],
+            unread + [f"reading the weights in {path} itself, not {listing(steps)}"] * bool(steps),
         )
-    names = storage.listdir(path) if storage.is_dir(path) else []
-    if steps := sorted((int(match[1]), name) for name in names if (match := _STEP.fullmatch(name))):
-        kind, place, notes = find(storage.join(path, steps[-1][1]), kinds)
-        return (
-            kind,
-            place,
-            [f"reading {steps[-1][1]}, the latest of {len(steps)} checkpoints in {path}", *notes],
+    if steps:
+        *earlier, latest = steps
+        try:
+            kind, place, notes = find(storage.join(path, latest), kinds)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error}. Earlier checkpoints there: {listing(earlier[::-1]) or 'none'}"
+            ) from None
+        return kind, place, [f"reading {latest}, the latest checkpoint in {path}", *notes]
+    if HuggingFace not in kinds and (HuggingFace.locate(path) or PeftFolder.locate(path)):
+        raise CheckpointError(
+            f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it"
         )
     if destination.WORK in names:
         raise destination.unfinished(path)

@@ -15,7 +15,7 @@ from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, scales
 from neuronpar.layouts.base import Hints, require_choice
 from neuronpar.layouts.huggingface.spelling import Spelling
-from neuronpar.models import Model
+from neuronpar.models import Model, side_files
 from neuronpar.models.config import CONFIG, ConfigLike, amended, load_config
 from neuronpar.plan import Held
 
@@ -63,11 +63,20 @@ def open_contents(
     elif (given := fallback_config if config is None else config) is not None:
         values, folder = load_config(given)
         side_folders += [folder] if folder else []
+    elif (run := side_files.run_of(place.root)) and storage.exists(storage.join(run, CONFIG)):
+        values = load_config(run).values
+        notes.append(f"the {CONFIG} is taken from {run}")
     if values is not None:
         scales.block_of(values)  # refuses packed formats by name, before their shapes can confuse a reader
     recorded, kept_aside = ({}, {}) if layout.holds_extras else manifest.read(place.root)
     opened = layout.read(place, Hints(values, recorded, kv_order))
     model, spelling = opened.model, Spelling.recalled(opened.model, recorded | opened.recorded)
+    if values and values.get("model_type") != model.config.get("model_type"):
+        opened.warnings.append(
+            f"the config has model_type {values['model_type']}, but the architecture and settings of "
+            f"{model.config['model_type']}. It is read as that, and a config.json that is written says so; from the "
+            "old one, transformers would load another model"
+        )
 
     unclaimed = {name: [view] for name, view in kept_aside.items()} | opened.unclaimed
     if extras_from is not None:

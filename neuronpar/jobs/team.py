@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from neuronpar.errors import SyncError
@@ -235,6 +236,8 @@ def for_files(distributed: object, timeout: float) -> Team:
     """The team that a file job's `distributed` asks for: False, True or a process group."""
     if distributed is False or distributed is None:
         return Team()
+    if not find_spec("torch"):
+        raise ImportError("sharing a job over ranks needs torch, which is not installed")
     from neuronpar.jobs.crew import Crew
 
     return Crew(None if distributed is True else distributed, timeout)

@@ -53,6 +53,20 @@ def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     )
 
 
+def with_true_type(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy whose `model_type` is that of the class that saved it, if only its settings tell the two apart.
+
+    optimum-neuron's Granite has Llama's config class, so it saves "llama" beside Granite's multipliers.
+    """
+    stated = families().get(str(config.get("model_type")))
+    if stated and (saved_by := config.get("architectures")) != [stated.architecture]:
+        for family in (family for family in families().values() if family.rows == stated.rows):
+            own = family.defaults.keys() - stated.defaults.keys()
+            if saved_by == [family.architecture] and any(config.get(key) is not None for key in own):
+                return {**config, "model_type": family.model_type}
+    return dict(config)
+
+
 def amended(config: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
     """A copy with keys set, or removed where the value is None, here and in the configs nested in it."""
     result = {**config}

@@ -44,6 +44,6 @@ def resolve(source: str | os.PathLike[str], weights: bool = True) -> str:
     except Exception as error:  # the client's errors share no base across its versions
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise CheckpointError(
-            f"{path}: no such file or folder, and the Hub did not supply it: {reason}"
+            f"{path}: no such file or folder. It was also tried as a Hub id, which failed with: {reason}"
         ) from error
     return folder

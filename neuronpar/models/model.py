@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from neuronpar.errors import CheckpointError
-from neuronpar.models.config import ConfigLike, family_of, load_config
+from neuronpar.models.config import ConfigLike, family_of, load_config, with_true_type
 from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
 from neuronpar.models.table import Row, holds
@@ -54,7 +54,7 @@ class Model:
     """
 
     def __init__(self, config: Mapping[str, Any], with_head: bool = False) -> None:
-        self.config = dict(config)
+        self.config = config = with_true_type(config)
         self.family, text = family_of(config)
         self.multimodal = text is not config
         self.settings = settings = Settings(text, self.family.keys, self.family.defaults)

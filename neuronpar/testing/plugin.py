@@ -30,15 +30,16 @@ def _neuronpar_clean_state(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 @pytest.fixture
-def pretend_world() -> Iterator[Callable[..., None]]:
-    """`pretend_world(world_size, rank=0)` lasts until the next call or the end of the test."""
+def pretend_world() -> Iterator[Callable[..., ExitStack]]:
+    """`pretend_world(world_size, rank=0)` lasts until the next call, or the end of its `with` or of the test."""
     from neuronpar.testing import isolation
 
     with ExitStack() as stack:
 
-        def enter(world_size: int, rank: int = 0) -> None:
+        def enter(world_size: int, rank: int = 0) -> ExitStack:
             stack.close()
             stack.enter_context(isolation.pretend_world(world_size, rank))
+            return stack
 
         yield enter
 

@@ -38,6 +38,8 @@ def run_on_ranks(
     Ranks are forked from a process that has imported torch and the modules in `preload`, and that is kept
     for later calls with the same `preload`.
     """
+    if not callable(fn) or not isinstance(world_size, int):
+        raise TypeError(f"expected a function and then the number of ranks, not {fn!r} and {world_size!r}")
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
     try:

@@ -221,3 +221,11 @@ def test_push_to_hub_uploads_the_file(monkeypatch):
     TrainingNeuronConfig(use_xser=False).push_to_hub("me/model", private=True)
     hub().create_repo.assert_called_once_with("me/model", private=True, exist_ok=True)
     assert (sent["path_in_repo"], json.loads(sent["text"])["use_xser"]) == ("neuron_config.json", False)
+
+
+def test_from_pretrained_reads_a_checkpoints_trn_config(tiny_checkpoint, pretend_world):
+    folder = tiny_checkpoint(layout=neuronpar.Neuron(tp=2, xser=False))
+    with pretend_world(4):
+        assert neuronpar.TrainingNeuronConfig.from_pretrained(folder).layout == neuronpar.Neuron(
+            tp=2, xser=False
+        )

@@ -157,7 +157,7 @@ def test_ctrl_c_at_every_moment(tmp_path):
             status, _, err = job.run()
         if record.calls <= nth:
             break
-        assert (status, err) == (130, "neuronpar: interrupted\n"), (nth, err)
+        assert status == 130 and err.startswith("neuronpar: interrupted; --resume"), (nth, err)
         assert visible(job.out) in (job.wanted, job.replaced)
         job.recover(resume=nth % 2)
     assert nth > 20

@@ -144,3 +144,15 @@ def test_a_source_with_no_config_takes_it_and_the_side_files_from_elsewhere(
     assert npar.verify(tmp_path / "shards", model)
     cli.convert(tmp_path / "shards", out, "--config", model / "config.json")
     assert sorted(os.listdir(out)) == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def test_granite_saved_with_llamas_model_type_is_corrected(cli, tiny_checkpoint, out):
+    shards = tiny_checkpoint("granite", layout=npar.Neuron(tp=2), logits_scaling=8.0)
+    edit_json(shards / "config.json", model_type="llama")
+    assert "transformers would load another model" in cli.convert(shards, out).err
+    assert read_json(out / "config.json")["model_type"] == "granite"
+
+
+def test_another_class_name_alone_changes_no_model_type(cli, tiny_checkpoint, out):
+    assert not cli.convert(tiny_checkpoint(architectures=["GraniteForCausalLM"]), out).err
+    assert read_json(out / "config.json")["model_type"] == "llama"

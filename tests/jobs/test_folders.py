@@ -228,6 +228,20 @@ def test_any_path_into_a_run_folder(cli, tiny_checkpoint, model, tmp_path, inner
     assert ("checkpoint-100" in result.err) == (inner == "")
 
 
+def test_a_checkpoint_borrows_what_it_lacks_from_its_run_folder(cli, model, full, tmp_path, out):
+    run = tmp_path / "run"
+    cli.convert(model, run / "checkpoint-5", "--to", "neuron", "--tp", "2")
+    (run / "checkpoint-5/config.json").rename(run / "config.json")
+    for name in ("tokenizer.json", "train.py"):
+        (run / name).write_text("{}")
+    assert f"config.json is taken from {run}" in cli.ok("consolidate", run, out).err
+    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert_same(load(out), full)
+    (run / "checkpoint-10").mkdir()
+    assert "Earlier checkpoints there: checkpoint-5" in cli("inspect", run).err
+    assert "Hugging Face form already" in cli("consolidate", out).err
+
+
 def test_a_path_to_one_file(cli, model, full, out):
     (model / "model.safetensors").rename(model / "final.safetensors")
     cli.convert(model / "final.safetensors", out)

@@ -77,6 +77,16 @@ def test_another_job_is_not_resumed(cli, interrupt, model, out, change, options,
     assert "keeping" not in cli.convert(model, out, *options).out
 
 
+def test_resuming_a_finished_output_succeeds_only_if_it_is_this_jobs(cli, model, tiny_checkpoint, out):
+    options = (*TO, "--dtype", "fp16", "--resume")
+    cli.convert(model, out, *options)
+    before = snapshot(out)
+    assert "already holds this output" in cli.convert(model, out, *options).out
+    result = cli("convert", tiny_checkpoint(seed=1), out, *options)
+    assert result.status == 2 and "already exists" in result.err
+    assert snapshot(out) == before
+
+
 def test_a_journal_of_another_version_is_refused(cli, interrupt, model, out):
     interrupt(model, *TO)
     edit_json(out / WORK / "journal.json", format_version=2)

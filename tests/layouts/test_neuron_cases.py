@@ -178,3 +178,17 @@ def test_case_54_optimizer_state(cli, shard, out):
     (shards / "shards/optim").mkdir()
     (shards / "shards/optim" / name()).write_text("never read")
     assert "cannot resume" in cli.convert(shards, out, "--to", "neuron", "--tp", 4).err
+
+
+@pytest.mark.parametrize("format", ["optimum", "nxd"])
+def test_a_known_kv_order_is_not_overridden(cli, tiny_checkpoint, out, format):
+    shards = tiny_checkpoint(layout=npar.Neuron(tp=4, format=format))
+    assert "mispaired is ignored" in cli.convert(shards, out, "--source-kv-order", "mispaired").err
+    assert_same(load(out), load(tiny_checkpoint()))
+
+
+def test_options_that_change_nothing_are_pointed_out(cli, tiny_checkpoint, out):
+    err = cli.convert(
+        tiny_checkpoint(), out, "--to=neuron", "--tp=2", "--fuse-qkv", "--kv-size-multiplier=2"
+    ).err
+    assert "fuse_qkv changes nothing" in err and "kv_size_multiplier changes nothing" in err

@@ -37,6 +37,10 @@ def test_reads_back_bit_for_bit(case, out):
     npar.convert(case / "sharded", out, config=case / "hf" if needs_config else None, source_kv_order=order)
     assert_same(load(out), load(case / "hf"))
     assert npar.verify(case / "sharded", case / "hf", source_kv_order=order)
+    if (out / "config.json").exists():
+        assert (
+            read_json(out / "config.json")["model_type"] == read_json(case / "hf/config.json")["model_type"]
+        )
 
 
 @pytest.mark.parametrize("case", WRITABLE, ids=lambda case: case.name)

@@ -97,3 +97,11 @@ def test_weights_are_compared_across_layouts(tiny_checkpoint, assert_same_weight
 def test_ranks_are_a_fixture_too(run_on_ranks):
     pytest.importorskip("torch")
     assert run_on_ranks(os.getenv, 2, "RANK") == ["0", "1"]
+
+
+def test_common_slips_are_explained(tiny_checkpoint, run_on_ranks):
+    assert (tiny_checkpoint(layout="neuron") / "shards").is_dir()
+    with pytest.raises(TypeError, match=r"layout=Neuron\(tp=2\)"):
+        tiny_checkpoint(tp=2)
+    with pytest.raises(TypeError, match="a function and then the number"):
+        run_on_ranks(2, print)

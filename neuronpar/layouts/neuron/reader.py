@@ -187,7 +187,13 @@ def _require_every_tp_rank(shards: Shards, model: Model) -> None:
     if not known and len(shape) == 2 and shape[0] == model.settings.size("hidden_size") and shape[1]:
         tp, rest = divmod(width, shape[1])
         if not rest and tp > shards.tp:
-            folder.require_grid(shards.folder, shards.files, tp, shards.pp, shards.ep)
+            try:
+                folder.require_grid(shards.folder, shards.files, tp, shards.pp, shards.ep)
+            except CheckpointError as error:
+                sizes = model.settings.explain("num_attention_heads head_dim")
+                raise CheckpointError(
+                    f"going by the config ({sizes}), {error}, or give the right config"
+                ) from None
 
 
 def _place_layers(shards: Shards, model: Model) -> list[list[int]]:
@@ -208,12 +214,20 @@ def _place_layers(shards: Shards, model: Model) -> list[list[int]]:
 
 
 def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tuple[str, list[str]]:
-    """The order of the copies of KV heads: as told, as recorded, or else as the copies themselves show."""
-    told = hints.kv_order or hints.recorded.get("kv_order")
-    if told in ("tiled", "blocked", cut.MISPAIRED):
+    """The order of the copies of KV heads: as recorded, as told, or else as the copies themselves show."""
+    told, known = hints.kv_order, hints.recorded.get("kv_order")
+    if layout.multiplier(model) == 1 or model.kv_heads == 1:
+        return told or known or "tiled", []
+    # Only NxD's converter mispairs. A wrong "blocked" shows when the copies are compared, so it may be tried.
+    if known not in ("tiled", "blocked"):
+        known = "tiled" if layout.format == "optimum" and told != "blocked" else None
+    if known:
+        ignored = (
+            f"the KV heads in {shards.folder} are known to be {known}, so the order {told} is ignored for it"
+        )
+        return known, [ignored] * (told not in (None, known))
+    if told:
         return told, []
-    if layout.multiplier(model) == 1 or model.kv_heads == 1 or layout.format == "optimum":
-        return "tiled", []
     fitting = [
         order for order in ("tiled", "blocked") if _copies_agree(cut.Cutter(layout, model, order), shards)
     ]

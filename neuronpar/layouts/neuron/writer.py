@@ -43,6 +43,7 @@ def output(layout: Neuron, model: Model, typing: Typing) -> Output:
     return Output(
         files,
         markers,
+        notes=_notes(layout, cutter),
         warnings=_warnings(layout, model, blocked) if optimum else (),
         # The Neuron stack pins transformers 4.
         config={} if model.multimodal else older_rope_spelling(model.config),
@@ -65,6 +66,15 @@ def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str
     if len(names) == 2:
         state[names[1]] = state[names[0]]
     return state
+
+
+def _notes(layout: Neuron, cutter: Cutter) -> list[str]:
+    idle = {
+        "fuse_qkv": layout.fuse_qkv and not cutter.fused_qkv and layout.names == "hf",
+        "kv_size_multiplier": layout.kv_size_multiplier not in (None, cutter.multiplier),
+    }
+    why = f"as in optimum-neuron, since tp={layout.tp} divides the {cutter.model.kv_heads} KV heads"
+    return [f"{option} changes nothing here, {why}" for option in idle if idle[option]]
 
 
 def _warnings(layout: Neuron, model: Model, blocked: bool) -> list[str]:
