@@ -1,5 +1,7 @@
 /* One tile of each kind of job. */
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "core/runner.h"
 
@@ -53,12 +55,28 @@ static bool supply(npar_worker *worker, const parts *p, npar_matrix dst) {
     return true;
 }
 
+/* What is loaded mostly goes to new memory, whose pages cost less in one call than in a fault each. */
+static void populate(npar_matrix dst, npar_box box) {
+#ifdef MADV_POPULATE_WRITE
+    int64_t size = npar_dtype_size(dst.dtype), bytes = npar_box_area(box) * size;
+    if (bytes < 1 << 16 || dst.col_stride != size || (box.rows > 1 && dst.row_stride != box.cols * size))
+        return;
+    size_t lead = (uintptr_t)dst.data % (size_t)sysconf(_SC_PAGESIZE);
+    madvise(dst.data - lead, lead + (size_t)bytes, MADV_POPULATE_WRITE);
+#else
+    (void)dst, (void)box;
+#endif
+}
+
 static bool fill(npar_worker *worker, int64_t low, int64_t high) {
     npar_runner *runner = worker->runner;
     int64_t bytes = 0;
     for (parts p = find_parts(runner->plan, low, high, false); next_part(&p);
-         bytes += part_bytes(runner->job, &p))
-        if (!supply(worker, &p, npar_memory_matrix(runner, p.move->to, p.box))) return false;
+         bytes += part_bytes(runner->job, &p)) {
+        npar_matrix dst = npar_memory_matrix(runner, p.move->to, p.box);
+        if (p.move->from && !npar_rect_in_memory(runner->job, p.move->from)) populate(dst, p.box);
+        if (!supply(worker, &p, dst)) return false;
+    }
     if (!npar_fetch(worker)) return false;
     runner->bytes_written += bytes;
     runner->done += bytes;
