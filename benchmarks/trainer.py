@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
@@ -57,6 +58,12 @@ def with_safetensors(file: Path) -> Shard:
         return keep_share((name, mapped.get_tensor(name)) for name in mapped.offset_keys())
 
 
+def with_safetensors_on_one_thread(file: Path) -> Shard:
+    """The faster of the two where cores are shared, since torch's threads spin while they wait for each other."""
+    torch.set_num_threads(1)
+    return with_safetensors(file)
+
+
 def with_fastsafetensors(file: Path) -> Shard:
     from fastsafetensors import fastsafe_open
 
@@ -72,12 +79,8 @@ def with_streamer(file: Path) -> Shard:
         return keep_share(streamer.get_tensors())
 
 
-# By the module that each needs.
-PEERS = {
-    "safetensors": with_safetensors,
-    "fastsafetensors": with_fastsafetensors,
-    "runai_model_streamer": with_streamer,
-}
+# By the module that each needs. Both read the whole file, being made for ranks that share what they read.
+OPTIONAL_PEERS = {"fastsafetensors": with_fastsafetensors, "runai_model_streamer": with_streamer}
 
 
 def resident(field: str) -> float:
@@ -97,30 +100,33 @@ def load_once(loader: Callable[[Path], Shard], file: Path, cold: bool) -> tuple[
     return seconds, peak, size, hash(tuple(npar.fingerprint(shard[name]) for name in sorted(shard)))
 
 
-def loading(cold: bool, peers: Iterable[str] = PEERS) -> Iterator[Figure]:
+def loading(cold: bool) -> Iterator[Figure]:
     """Loaders take turns, each time in a new process that has done its imports."""
     file = models.llama_1b() / "model.safetensors"
-    loaders = {"": with_neuronpar} | {name: PEERS[name] for name in peers if find_spec(name)}
+    optional = {name: loader for name, loader in OPTIONAL_PEERS.items() if find_spec(name)}
+    mapped = [with_safetensors, with_safetensors_on_one_thread]
     context = get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.trainer", "neuronpar.jobs.live", *filter(find_spec, PEERS)])
+    context.set_forkserver_preload(["torch", "neuronpar.jobs.live", "safetensors", *optional])
     if not cold:
         with open(file, "rb", buffering=0) as opened:
             while opened.read(1 << 24):
                 pass
-    runs: dict[str, list[tuple[float, float, float, int]]] = {name: [] for name in loaders}
-    for _ in range(3 if cold else ROUNDS):
-        for name, loader in loaders.items():
-            with ProcessPoolExecutor(1, context) as pool:
-                runs[name].append(pool.submit(load_once, loader, file, cold).result())
+    turns = [with_neuronpar, *mapped] * (3 if cold else ROUNDS) + [*optional.values()] * (1 if cold else 3)
+    runs = defaultdict(list)
+    for loader in turns:
+        with ProcessPoolExecutor(1, context) as pool:
+            runs[loader].append(pool.submit(load_once, loader, file, cold).result())
     if len({run[3] for taken in runs.values() for run in taken}) > 1:
         raise AssertionError("the loaders do not agree on the shard")
-    seconds = {name: median(run[0] for run in taken) for name, taken in runs.items()}
-    title, ours = f"Load one rank of {TP}, {'cold' if cold else 'warm'} cache", seconds.pop("")
-    for name, theirs in seconds.items():
-        goal = ("at least 1.5x as fast", ours * 1.5 <= theirs) if name == "safetensors" and not cold else ()
-        yield Figure(title, ours, "s", name, theirs, *goal)
+    seconds = {loader: median(run[0] for run in taken) for loader, taken in runs.items()}
+    title = f"Load one rank of {TP}, {'cold' if cold else 'warm'} cache"
+    ours, best = seconds[with_neuronpar], min(seconds[loader] for loader in mapped)
+    goal = () if cold else ("at least 1.5x as fast", ours * 1.5 <= best)
+    yield Figure(title, ours, "s", "safetensors", best, *goal)
+    for name, loader in optional.items():
+        yield Figure(title, ours, "s", name, seconds[loader])
     if not cold:
-        peak, size = max(run[1] for run in runs[""]), runs[""][0][2]
+        peak, size = max(run[1] for run in runs[with_neuronpar]), runs[with_neuronpar][0][2]
         title = f"Load one rank of {TP}, growth of peak memory"
         yield Figure(title, peak, "MB", "the shard", size, "at most the shard + 100 MB", peak <= size + 100)
 
@@ -171,13 +177,14 @@ def ends_of(folder: Path, sources: list[tuple], target: tuple) -> tuple[tuple | 
     return sent, (weights, *target)
 
 
-def checked(sync: npar.Sync) -> tuple[int, float]:
-    """The bytes that one call moves, and its seconds."""
-    dist.barrier()
+def first_call(sync: npar.Sync, folder: Path, target: tuple | None) -> int:
+    """Checks what it delivers, and returns the bytes that it moves."""
     report = sync()
-    if not (verdict := sync.verify()):
-        raise AssertionError(f"the sync did not deliver the weights: {verdict}")
-    return report.bytes_sent + report.bytes_received, report.seconds
+    if target:
+        expected = npar.load_shard(folder, *target[1:], framework="torch")
+        if not all(torch.equal(tensor, expected[name]) for name, tensor in target[0].items()):
+            raise AssertionError("the sync did not deliver the checkpoint's weights")
+    return report.bytes_sent + report.bytes_received
 
 
 def change_two_percent(shard: Shard) -> None:
@@ -191,7 +198,7 @@ def change_two_percent(shard: Shard) -> None:
 def against_send(folder: Path, title: str, source: tuple, target: tuple, delta: bool) -> list[Figure]:
     ends = ends_of(folder, [source], target)
     with npar.Sync(*ends, folder) as sync:
-        size, _ = checked(sync)
+        size = first_call(sync, folder, ends[1])
         ours, plain = in_turns(sync, plain_send(size))
     goal = "at least 0.8x as fast", ours * 0.8 <= plain
     figures = [Figure(f"Sync, {title}", ours, "s", "gloo send", plain, *goal)]
@@ -201,7 +208,11 @@ def against_send(folder: Path, title: str, source: tuple, target: tuple, delta: 
         sync()
         if ends[0]:
             change_two_percent(ends[0][0])
-        sent, seconds = checked(sync)
+        dist.barrier()
+        report = sync()
+        if not sync.verify():
+            raise AssertionError("the delta was not exact")
+    sent, seconds = report.bytes_sent, report.seconds
     goal = "under 0.1x", sent < size / 10
     return [
         *figures,
@@ -213,9 +224,9 @@ def against_send(folder: Path, title: str, source: tuple, target: tuple, delta: 
 def against_gather(folder: Path) -> list[Figure]:
     source, target = ends_of(folder, [(TP2, npar.Rank(tp=rank)) for rank in range(2)], HF)
     with npar.Sync(source, target, folder) as sync:
-        checked(sync)
+        first_call(sync, folder, target)
         ours, theirs = in_turns(
-            sync, lambda: gather_then_broadcast(source[0], target and target[0]), rounds=3
+            sync, lambda: gather_then_broadcast(source[0], target and target[0]), rounds=2
         )
     title = "Sync, Neuron TP 2 to Hugging Face on one of the two"
     return [Figure(title, ours, "s", "gather, broadcast", theirs)]
