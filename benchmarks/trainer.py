@@ -123,6 +123,10 @@ def loading(cold: bool) -> Iterator[Figure]:
     ours, best = seconds[with_neuronpar], min(seconds[loader] for loader in mapped)
     goal = () if cold else ("at least 1.5x as fast", ours * 1.5 <= best)
     yield Figure(title, ours, "s", "safetensors", best, *goal)
+    if not cold:
+        # In a virtual machine that hands free memory back to its host, huge pages are slow in some runs.
+        fastest = [min(run[0] for run in runs[loader]) for loader in (with_neuronpar, *mapped)]
+        yield Figure(f"{title}, fastest run of each", fastest[0], "s", "safetensors", min(fastest[1:]))
     for name, loader in optional.items():
         yield Figure(title, ours, "s", name, seconds[loader])
     if not cold:
