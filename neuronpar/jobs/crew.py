@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
 from neuronpar.errors import SyncError
-from neuronpar.jobs.team import Connected, in_process_group
+from neuronpar.jobs.connected import Connected, in_process_group
 from neuronpar.plan import Limits
 
 T = TypeVar("T")

@@ -164,7 +164,7 @@ def intact(names: Iterable[str], blueprint: Blueprint, destination: Destination)
     return {name for name, ok in zip(known, storage.map_io(whole, known), strict=True) if ok}
 
 
-def publish(blueprint: Blueprint, destination: Destination, others_wrote: bool) -> None:
+def publish(blueprint: Blueprint, destination: Destination, others_wrote: bool = True) -> None:
     """Adds the files that hold no tensors, and makes the whole the destination's content."""
     large = [name for name, frame in blueprint.files.items() if frame.slots and others_wrote]
     if absent := sorted(set(large) - intact(large, blueprint, destination)):
@@ -172,11 +172,11 @@ def publish(blueprint: Blueprint, destination: Destination, others_wrote: bool) 
             f"other ranks wrote {listing(absent, 4)}, but this one cannot see them; {destination.root} must be "
             "on storage that all ranks share"
         )
-    write_the_rest(blueprint, destination)
+    _write_the_rest(blueprint, destination)
     destination.publish()
 
 
-def write_the_rest(blueprint: Blueprint, destination: Destination) -> None:
+def _write_the_rest(blueprint: Blueprint, destination: Destination) -> None:
     """Side files, metadata, and last of all the markers."""
 
     def put(name: str) -> None:

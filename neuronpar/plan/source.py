@@ -163,7 +163,6 @@ class Source:
         limits: Limits = DEFAULT_LIMITS,
         *,
         flush: bool,
-        check_replicas: bool = False,
         finished: Callable[[int], None] | None = None,
     ) -> Outcome:
         """Writes each frame to a new local file, or to the Writer that a callable opens when its turn comes."""

@@ -15,7 +15,7 @@ from neuronpar.compat.synchronizer import gather, hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType
 from neuronpar.compat.synchronizer.paired import EXPERT_TYPES, PairedSynchronizer
 from neuronpar.formats import storage
-from neuronpar.jobs.team import Connected
+from neuronpar.jobs.connected import Connected
 from neuronpar.layouts.huggingface import files
 from neuronpar.plan import Entry, Frame, Held
 from neuronpar.plan.piece import whole

@@ -13,7 +13,7 @@ from neuronpar import dtypes, ops
 from neuronpar.compat import transfer
 from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, SyncError, listing
-from neuronpar.jobs.team import Connected
+from neuronpar.jobs.connected import Connected
 from neuronpar.ops.tensors import empty
 from neuronpar.plan import Held
 from neuronpar.plan.piece import Shape

@@ -15,7 +15,7 @@ from neuronpar.compat.synchronizer import hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType, logger
 from neuronpar.compat.synchronizer.paired import PairedSynchronizer
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.jobs.team import Connected
+from neuronpar.jobs.connected import Connected
 from neuronpar.plan.stores import View
 
 

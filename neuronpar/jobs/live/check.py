@@ -8,7 +8,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from neuronpar import dtypes
-from neuronpar.jobs import team as teams
+from neuronpar.jobs import connected
 from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
@@ -16,6 +16,7 @@ from neuronpar.jobs.live import prints
 from neuronpar.jobs.live.share import Share
 from neuronpar.jobs.live.state import State, model_of, own_config
 from neuronpar.jobs.opening import open_weights
+from neuronpar.jobs.team import Team
 from neuronpar.jobs.verify import Mismatch, Verification
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, Rank
@@ -40,7 +41,7 @@ class Side(NamedTuple):
 
 
 def survey(
-    team: teams.Team,
+    team: Team,
     label: str,
     shapes: Mapping[str, Shape],
     held: Sequence[Held],
@@ -103,7 +104,7 @@ def verify_shards(
     config: ConfigLike | None = None,
     *,
     group: Any = None,
-    timeout: float = teams.TIMEOUT,
+    timeout: float = connected.TIMEOUT,
     ignore: Collection[str] = (),
     threads: int | None = None,
     drop: Collection[str] = (),
@@ -127,7 +128,7 @@ def verify_shards(
         share = Share(model, layout, rank, written=False, ignore=ignore, offered=offered)
         return limits, weights, share.bind(module_or_dict)
 
-    with teams.join(group, timeout) as team:
+    with connected.join(group, timeout) as team:
         limits, weights, share = team.run(prepare)
         held = [part.held() for part in share.parts]
         live = survey(team, LIVE, share.shapes, held, limits, {}, share.skipped)
@@ -138,7 +139,7 @@ def verify_shards(
     return compare(live, stored, started)
 
 
-def _portion(weights: Weights, live: Side, team: teams.Team) -> tuple[dict[str, Shape], list[Held]]:
+def _portion(weights: Weights, live: Side, team: Team) -> tuple[dict[str, Shape], list[Held]]:
     """The checkpoint's tensors that this rank reads. They are dealt out in order of size."""
     names = [name for name in weights.shapes if name in live.shapes and name not in live.skipped]
     names.sort(key=lambda name: prod(weights.shapes[name]))

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from neuronpar import dtypes
+from neuronpar.jobs.connected import Connected
 from neuronpar.jobs.live import delta
 from neuronpar.jobs.live.parts import Part, overwrite, snapshot
 from neuronpar.jobs.live.routes import Packer
-from neuronpar.jobs.team import Connected
 from neuronpar.ops.tensors import empty
 
 BUCKETS = 4

@@ -12,8 +12,8 @@ import numpy
 
 from neuronpar import dtypes
 from neuronpar.errors import SyncError
+from neuronpar.jobs.connected import Connected
 from neuronpar.jobs.live.parts import Elements, Part
-from neuronpar.jobs.team import Connected
 from neuronpar.plan import Held, Piece, Shape, View, row_major
 
 _REQUEST, _REPLY = 1, 2  # tags

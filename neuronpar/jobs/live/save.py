@@ -10,7 +10,7 @@ from typing import Any
 
 from neuronpar import dtypes
 from neuronpar.errors import LayoutError, listing
-from neuronpar.jobs import team as teams
+from neuronpar.jobs import connected
 from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.live.parts import snapshot
@@ -20,6 +20,7 @@ from neuronpar.jobs.live.saving import Save, Saved
 from neuronpar.jobs.live.share import Share
 from neuronpar.jobs.live.state import State, modules, own_config
 from neuronpar.jobs.reports import warn
+from neuronpar.jobs.team import Team
 from neuronpar.layouts import Layout, Rank, as_layout
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike, load_config
@@ -42,7 +43,7 @@ def save_shard(
     threads: int | None = None,
     collective: bool = True,
     group: Any = None,
-    timeout: float = teams.TIMEOUT,
+    timeout: float = connected.TIMEOUT,
     save_id: int | str | None = None,
 ) -> Saved | Future[Saved]:
     """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
@@ -97,7 +98,7 @@ def save_shard(
 
     if group is not None and not collective:
         raise ValueError("a save with collective=False uses no group; leave one of the two out")
-    team = teams.join(group, timeout) if collective else teams.Team()
+    team = connected.join(group, timeout) if collective else Team()
     try:
         save = team.run(prepare)
     except BaseException:
@@ -106,7 +107,7 @@ def save_shard(
 
     def finish() -> Saved:
         with team:
-            if isinstance(team, teams.Connected) and team.size > 1:
+            if isinstance(team, connected.Connected) and team.size > 1:
                 return save_together(save, team)
             return save_alone(save)
 

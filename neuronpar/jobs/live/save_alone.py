@@ -176,7 +176,7 @@ def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved)
         destination.path(n): frame for n, frame in blueprint.files.items() if frame.slots and n not in done
     }
     written, warnings = save.write(Source(shapes, held), rest)
-    saving.publish(blueprint, destination)
+    writing.publish(blueprint, destination)
     return replace(
         saved,
         complete=True,

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from neuronpar.errors import SyncError
 from neuronpar.jobs import writing
 from neuronpar.jobs.blueprint import Blueprint
+from neuronpar.jobs.connected import Connected
 from neuronpar.jobs.destination import Destination
 from neuronpar.jobs.live import prints, saving
 from neuronpar.jobs.live.peers import Offer, Peer, serving
 from neuronpar.jobs.live.saving import Inventory, Save, Saved
-from neuronpar.jobs.team import Connected
 from neuronpar.plan import Source
 
 
@@ -57,7 +57,7 @@ def save_together(save: Save, team: Connected) -> Saved:
         team.lead(begin)
         team.run(destination.attach)
         written, warnings = team.run(lambda: _write(save, team, plan))
-        team.lead(lambda: saving.publish(blueprint, destination))
+        team.lead(lambda: writing.publish(blueprint, destination))
     return Saved(
         path=destination.root,
         complete=True,

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
-from neuronpar.errors import LayoutError, OutputError, SyncError, listing, plain
+from neuronpar.errors import LayoutError, SyncError, listing, plain
 from neuronpar.formats import storage
-from neuronpar.jobs import writing
 from neuronpar.jobs.blueprint import Blueprint, draw
 from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.destination import Destination
@@ -146,7 +145,7 @@ class Save:
     def write(self, source: Source, files: Mapping[str, Frame]) -> tuple[int, list[str]]:
         """Writes frames to their paths. Returns the bytes written, and warnings."""
         outputs = [(storage.sink(path, frame.size), frame) for path, frame in files.items()]
-        outcome = source.write(outputs, self.limits, flush=self.fsync, check_replicas=False)
+        outcome = source.write(outputs, self.limits, flush=self.fsync)
         return outcome.bytes_written, overflow_warning(outcome.overflowed)
 
 
@@ -162,18 +161,6 @@ def require_agreement(taken: Mapping[str, Sequence[prints.Print]]) -> None:
             f"nothing was saved, as replicas have drifted apart or are from different steps: {listing(drifted, 4)}. "
             "With check_replicas=False, whichever copy the writing rank has is saved"
         )
-
-
-def publish(blueprint: Blueprint, destination: Destination) -> None:
-    """Adds the files that hold no tensors, once every other one is seen to be there."""
-    large = [name for name, frame in blueprint.files.items() if frame.slots]
-    if absent := sorted(set(large) - writing.intact(large, blueprint, destination)):
-        raise OutputError(
-            f"other ranks wrote {listing(absent, 4)}, but this one cannot see them; {destination.root} must be "
-            "on storage that all ranks share"
-        )
-    writing.write_the_rest(blueprint, destination)
-    destination.publish()
 
 
 class Division(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.errors import SyncError, listing
-from neuronpar.jobs import team as teams
+from neuronpar.jobs import connected
 from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.live import aliasing, check, routes
 from neuronpar.jobs.live.courier import Courier, Leg, Traffic
@@ -93,7 +93,7 @@ class Sync:
         delta: bool = False,
         bucket_size: int | str = "8MiB",
         group: Any = None,
-        timeout: float = teams.TIMEOUT,
+        timeout: float = connected.TIMEOUT,
         device: Any = None,
         ignore: Collection[str] = (),
         threads: int | None = None,
@@ -118,7 +118,7 @@ class Sync:
                 for i, (state, layout, rank) in enumerate(sides)
             )
 
-        self._team = teams.join(group, timeout)
+        self._team = connected.join(group, timeout)
         try:
             self._team.run(prepare)
             self._get_ready()
@@ -254,7 +254,7 @@ class Sync:
                     packer = routes.Packer(dtypes.parse(dtype), pieces, self._buffer, self._limits)
                     legs.append(Leg(*ends, number, len(messages), packer))
         used = {move.source for messages in outgoing.values() for one in messages for move in one.moves}
-        if isinstance(team, teams.Connected):
+        if isinstance(team, connected.Connected):
             self._courier = Courier(team, legs, [sources[index] for index in sorted(used)], self._delta)
 
     def _plan_locally(self, shapes: dict[str, Shape], own: Sequence[Move]) -> Filling:
