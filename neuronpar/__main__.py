@@ -1,5 +1,3 @@
-import sys
+from neuronpar.cli import program
 
-from neuronpar.cli import main
-
-sys.exit(main())
+program()

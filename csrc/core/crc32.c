@@ -86,8 +86,23 @@ __attribute__((target("avx2,pclmul"))) static uint32_t update_pclmul(uint32_t st
     return update_portable(update_portable(0, rest, sizeof rest), data, size);
 }
 
+__attribute__((target("avx2,vpclmulqdq"))) static uint32_t
+update_vpclmul_256(uint32_t state, const uint8_t *data, int64_t size) {
+    __m256i lanes[8], fold = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)tables.fold_256));
+    for (int64_t i = 0; i < 8; i++) lanes[i] = _mm256_loadu_si256((const void *)(data + 32 * i));
+    lanes[0] ^= _mm256_setr_epi32((int)state, 0, 0, 0, 0, 0, 0, 0);
+    for (data += 256, size -= 256; size >= 256; data += 256, size -= 256)
+        for (int64_t i = 0; i < 8; i++)
+            lanes[i] = _mm256_clmulepi64_epi128(lanes[i], fold, 0x00) ^
+                       _mm256_clmulepi64_epi128(lanes[i], fold, 0x11) ^
+                       _mm256_loadu_si256((const void *)(data + 32 * i));
+    uint8_t rest[sizeof lanes];
+    for (int64_t i = 0; i < 8; i++) _mm256_storeu_si256((void *)(rest + 32 * i), lanes[i]);
+    return update_portable(update_portable(0, rest, sizeof rest), data, size);
+}
+
 __attribute__((target("avx512f,vpclmulqdq"))) static uint32_t
-update_vpclmul(uint32_t state, const uint8_t *data, int64_t size) {
+update_vpclmul_512(uint32_t state, const uint8_t *data, int64_t size) {
     __m512i lanes[4], fold = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)tables.fold_256));
     for (int64_t i = 0; i < 4; i++) lanes[i] = _mm512_loadu_si512(data + 64 * i);
     lanes[0] ^= _mm512_maskz_set1_epi32(1, (int)state);
@@ -102,9 +117,10 @@ update_vpclmul(uint32_t state, const uint8_t *data, int64_t size) {
 
 static uint32_t update(uint32_t state, const uint8_t *data, int64_t size) {
     npar_cpu level = size < 256 ? NPAR_CPU_PORTABLE : npar_cpu_level();
-    if (level == NPAR_CPU_AVX512 && __builtin_cpu_supports("vpclmulqdq"))
-        return update_vpclmul(state, data, size);
-    return level == NPAR_CPU_PORTABLE ? update_portable(state, data, size) : update_pclmul(state, data, size);
+    if (level == NPAR_CPU_PORTABLE) return update_portable(state, data, size);
+    /* Short runs gain nothing from wider lanes, which also keeps the narrow variant tested on any CPU. */
+    if (size < 512 || !__builtin_cpu_supports("vpclmulqdq")) return update_pclmul(state, data, size);
+    return (level == NPAR_CPU_AVX512 ? update_vpclmul_512 : update_vpclmul_256)(state, data, size);
 }
 
 #elif defined(__aarch64__) && defined(__ORDER_LITTLE_ENDIAN__) &&                                            \

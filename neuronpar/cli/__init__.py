@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from neuronpar.cli import parser
 from neuronpar.errors import NeuronparError, printable
@@ -46,3 +48,10 @@ def _report(error: Exception, as_json: bool) -> int:
 
         print(json.dumps({"error": message}))
     return REFUSED
+
+
+def program() -> NoReturn:
+    """`main`, as the whole of a process."""
+    status = main()
+    gc.freeze()  # or the exit would search the plan's many small objects for cycles
+    sys.exit(status)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from neuronpar.arithmetic import choices
 from neuronpar.errors import LayoutError
 from neuronpar.formats import jsonfile, storage
+from neuronpar.formats.bulk import no_collection
 from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import Contents
 from neuronpar.layouts import Layout, scales
@@ -36,6 +37,7 @@ class Blueprint:
         return [*weights.files, *self.copies.values(), storage.join(weights.root, weights.config_name)]
 
 
+@no_collection()
 def draw(casting: Casting, layout: Layout) -> Blueprint:
     """Raises LayoutError if the layout cannot hold the model."""
     weights = casting.weights

@@ -146,6 +146,7 @@ def convert_weights(
     warnings = [*weights.warnings, *blueprint.warnings]
     written = writing.Written(0, [])
     if dry_run:
+        casting.source()  # which checks that every tensor is there
         destination.check(blueprint.sources(weights))
         try:
             writing.require_space(destination.root, nbytes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import jsonfile, storage
+from neuronpar.formats.bulk import no_collection
 from neuronpar.jobs import extras, manifest
 from neuronpar.jobs.adapter import AdapterWeights
 from neuronpar.jobs.contents import Contents, files_of
@@ -69,7 +70,8 @@ def open_contents(
     if values is not None:
         scales.block_of(values)  # refuses packed formats by name, before their shapes can confuse a reader
     recorded, kept_aside = ({}, {}) if layout.holds_extras else manifest.read(place.root)
-    opened = layout.read(place, Hints(values, recorded, kv_order))
+    with no_collection():
+        opened = layout.read(place, Hints(values, recorded, kv_order))
     model, spelling = opened.model, Spelling.recalled(opened.model, recorded | opened.recorded)
     if values and values.get("model_type") != model.config.get("model_type"):
         opened.warnings.append(

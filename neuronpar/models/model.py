@@ -73,7 +73,8 @@ class Model:
             raise CheckpointError(f"a setting in the config has the wrong type: {error}") from error
         self.experts = settings.size("num_experts") if self.sparse_layers else 0
         self._check_count(self.experts * len(self.sparse_layers), "num_experts")
-        self._by_key = self._make_params()
+        self._by_key: dict[_Key, Param] = {}
+        self._groups = list(self._make_params())
         self.params = {param.name: param for param in self._by_key.values()}
         self.roles = frozenset(key[0] for key in self._by_key)
         self.embedding = self._by_key[Role.EMBEDDING, None, None, False]
@@ -109,10 +110,14 @@ class Model:
 
     def groups(self, fused_experts: bool = False) -> Iterator[Group]:
         """The Hugging Face tensors, with the experts as the family saves them or else fused."""
-        rows = self.family.rows
-        if fused_experts:
-            replaced = {role for row in self.family.fused_experts for role in row.roles}
-            rows = [*(row for row in rows if replaced.isdisjoint(row.roles)), *self.family.fused_experts]
+        if not fused_experts:
+            yield from self._groups
+            return
+        replaced = {role for row in self.family.fused_experts for role in row.roles}
+        rows = [
+            *(row for row in self.family.rows if replaced.isdisjoint(row.roles)),
+            *self.family.fused_experts,
+        ]
         for name, row, keys in self._instances(rows):
             yield Group(name, row, [self._by_key[key] for key in keys])
 
@@ -121,11 +126,10 @@ class Model:
         param = self.params[name]
         return self.settings.explain(" ".join(param.role.shape[: len(param.shape)]))
 
-    def _make_params(self) -> dict[_Key, Param]:
+    def _make_params(self) -> Iterator[Group]:
         shapes: dict[Role, Shape] = {}
-        params = {}
         for name, row, keys in self._instances(self.family.rows):
-            stacked = "{expert}" not in row.name
+            stacked, params = "{expert}" not in row.name, []
             for key in keys:
                 role, _, expert, bias = key
                 if role not in shapes:
@@ -135,8 +139,11 @@ class Model:
                     suffix = f"[{expert},{role.name.lower()}]"
                 elif len(keys) > 1 or (row.transposed and not bias):
                     suffix = f"[{role.name.lower()}]"
-                params[key] = Param(name + suffix, shapes[role][:1] if bias else shapes[role], *key)
-        return params
+                param = self._by_key[key] = Param(
+                    name + suffix, shapes[role][:1] if bias else shapes[role], *key
+                )
+                params.append(param)
+            yield Group(name, row, params)
 
     def _instances(self, rows: Sequence[Row]) -> Iterator[tuple[str, Row, list[_Key]]]:
         """Repeats the rows that apply over the layers and experts."""
@@ -156,13 +163,14 @@ class Model:
         for layer, scopes in (*places, (None, ("last",))):
             here = (item for item in present if item[2][0].scope in scopes)
             for per_expert, run in groupby(here, lambda item: "{expert}" in item[0]):
-                items = list(run)
+                items = [(item[0].replace("{layer}", str(layer)), *item[1:]) for item in run]
                 for expert in range(self.experts) if per_expert else (None,):
+                    number = str(expert)
                     for name, row, roles, bias in items:
                         stacked = not per_expert and roles[0].scope == "expert"
                         experts = range(self.experts) if stacked else (expert,)
                         keys = [(role, layer, e, bias) for e in experts for role in roles]
-                        yield name.replace("{layer}", str(layer)).replace("{expert}", str(expert)), row, keys
+                        yield name.replace("{expert}", number), row, keys
 
     def _check_count(self, count: int, key: str) -> None:
         if count > _MOST_REPEATS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
@@ -35,9 +36,12 @@ class Tensor(NamedTuple):
     pieces: Sequence[Piece]
 
 
-def whole(name: str, shape: Shape) -> Tensor:
+def whole(name: str, shape: Shape, stored_name: str | None = None) -> Tensor:
     """A logical tensor stored as it is."""
-    zeros = (0,) * len(shape)
-    return Tensor(
-        name, shape, (Piece(name, zeros, shape, zeros, tuple(range(len(shape))), (1,) * len(shape)),)
-    )
+    zeros, axes, ones = _plainly(len(shape))
+    return Tensor(stored_name or name, shape, (Piece(name, zeros, shape, zeros, axes, ones),))
+
+
+@cache
+def _plainly(rank: int) -> tuple[Shape, Shape, Shape]:
+    return (0,) * rank, tuple(range(rank)), (1,) * rank

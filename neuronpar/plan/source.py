@@ -130,8 +130,13 @@ class Source:
 
     def missing(self) -> list[str]:
         """The tensors with an element that no piece holds."""
-        held = coverage(self._with_sources(Tables(self.shapes), self.shapes))
-        return [name for name, shape in self.shapes.items() if held.get(name, 0) < prod(shape)]
+        cut = [
+            name
+            for name, shape in self.shapes.items()
+            if not any(piece.extent == shape and not any(piece.offset) for _, piece in self._pieces[name][:1])
+        ]
+        held = coverage(self._with_sources(Tables(self.shapes), cut))
+        return [name for name in cut if held.get(name, 0) < prod(self.shapes[name])]
 
     def prepare_fill(
         self, targets: Iterable[Held], limits: Limits = DEFAULT_LIMITS, check_replicas: bool = False

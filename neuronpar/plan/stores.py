@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -89,6 +90,7 @@ class View(NamedTuple):
     scale: Scale | None = None
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape, itemsize: int) -> Shape:
     """The byte strides of a contiguous tensor."""
     strides = []

@@ -9,6 +9,7 @@ from itertools import chain, product
 from math import prod
 from operator import lt, mul
 from struct import Struct
+from typing import NamedTuple
 
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan.boxes import narrow, split
@@ -22,10 +23,6 @@ _pack_rect = _ROWS[10]
 
 def pack(rows: Iterable[Shape]) -> bytes:
     return array("q", chain.from_iterable(rows)).tobytes()
-
-
-def _misplaced(piece: Piece, owner: str, bounds: Shape) -> AssertionError:
-    return AssertionError(f"internal error: {piece} does not lie within {plain(owner)}, of shape {bounds}")
 
 
 def _fits(piece: Piece, bounds: Shape) -> bool:
@@ -62,6 +59,31 @@ def _matrices(
         yield box, narrow(piece, first[lift:], ()).at, (row_stride, moves[-1])
 
 
+class _Matrix(NamedTuple):
+    real: bool  # not padding
+    box: Shape
+    at: Shape
+    start: int  # bytes from the view's offset
+    strides: Shape
+
+
+def _lowered(piece: Piece, shape: Shape, view: View, padded: bool) -> Iterator[_Matrix]:
+    if len(shape) != len(piece.extent):
+        raise AssertionError(f"internal error: {piece} is not of a tensor of shape {shape}")
+    if 0 in piece.extent:
+        return
+    origin = (0,) * len(shape)
+    real, padding = split(piece, origin, shape)
+    parts = [(True, shape, real)] if real else []
+    parts += [(False, part.extent, part._replace(offset=origin)) for part in padding if padded]
+    for is_real, whole, part in parts:
+        if not _fits(part, view.shape):
+            raise AssertionError(f"internal error: {part} does not lie within a stored shape of {view.shape}")
+        for box, at, strides in _matrices(part, whole, view.strides, merge=view.scale is None):
+            start = sum(map(mul, at, view.strides))
+            yield _Matrix(is_real, box if is_real else (0, 0, *box[2:]), at, start, strides)
+
+
 class Tables:
     """The tables of one job, with what their indexes stand for."""
 
@@ -77,6 +99,7 @@ class Tables:
         self._checksum_ids: dict[tuple[int, Checksum], int] = {}
         self._held_ids: dict[int, int] = {}
         self._factor_ids: dict[Shape, int] = {}
+        self._lowered: dict[object, list[_Matrix]] = {}
         self._stored = bytearray()
         self._factors = bytearray()
         self._files = bytearray()
@@ -91,7 +114,7 @@ class Tables:
             pack((store, *checksum) for store, checksum, _ in self.checksums),
             pack((prod(shape[:-1]), shape[-1] if shape else 1) for shape in shapes),
         ]
-        for ids in (self._store_ids, self._checksum_ids, self._held_ids, self._factor_ids):
+        for ids in (self._store_ids, self._checksum_ids, self._held_ids, self._factor_ids, self._lowered):
             ids.clear()
         for rows in (
             self._stored,
@@ -126,14 +149,16 @@ class Tables:
         shape = self.shapes[name]
         if all(shape):
             box = (0, 0, prod(shape[:-1]), shape[-1] if shape else 1)
-            self.targets += _pack_rect(self._tensor(name), *box, NONE, 0, 0, 0, NONE)
+            self.targets += _pack_rect(
+                self.tensors.setdefault(name, len(self.tensors)), *box, NONE, 0, 0, 0, NONE
+            )
 
     def add_file(self, frame: Frame) -> None:
         file, data = len(self._files) // 24, 0
         patches = []
         for entry, position, crc_at in frame.slots:
             name, dtype, shape, pieces = entry
-            size, slot = entry.nbytes, len(self._slots) // 24
+            size, slot = prod(shape) * dtype.size, len(self._slots) // 24
             stored = self._add_stored(name, file, position + data, dtype.code, NONE)
             self._slots += _ROWS[3](stored, size, position)
             patches += [(at, slot) for at in crc_at]
@@ -144,9 +169,6 @@ class Tables:
         for at, slot in sorted(patches):
             self._patches += _ROWS[2](slot, at)
         self._files += _ROWS[3](len(frame.data), len(frame.slots), len(patches))
-
-    def _tensor(self, name: str) -> int:
-        return self.tensors.setdefault(name, len(self.tensors))
 
     def _add_stored(self, name: str, store: int, offset: int, dtype: int, checksum: int) -> int:
         self._stored += _ROWS[4](store, offset, dtype, checksum)
@@ -168,49 +190,18 @@ class Tables:
         return self._add_stored(name, store, view.offset, view.dtype.code, checksum)
 
     def _add_piece(self, rects: bytearray, piece: Piece, stored: int, view: View, padded: bool) -> None:
-        name, offset, extent, at, axes, steps = piece
-        shape, bounds, strides = self.shapes.get(name), view.shape, view.strides
+        name, scale = piece.name, view.scale
+        shape = self.shapes.get(name)
         if shape is None:
             raise CheckpointError(f"the source has no tensor {plain(name)}")
-        if len(shape) == len(extent) == 2 and view.scale is None:  # nearly every piece, and ten times as fast
-            (row, col), (rows, cols), (down, across) = offset, extent, axes
-            if (
-                0 <= row < row + rows <= shape[0]
-                and 0 <= col < col + cols <= shape[1]
-                and down != across
-                and steps == (1, 1)
-                and at[down] + rows <= bounds[down]
-                and at[across] + cols <= bounds[across]
-                and (len(at) == len(bounds) == 2 or (len(at) == len(bounds) and all(map(lt, at, bounds))))
-                and min(at) >= 0
-            ):
-                start = view.offset + sum(map(mul, at, strides))
-                row_stride, col_stride = strides[down] if rows > 1 else 0, strides[across] if cols > 1 else 0
-                tensor = self.tensors.setdefault(name, len(self.tensors))
-                rects += _pack_rect(tensor, row, col, rows, cols, stored, start, row_stride, col_stride, NONE)
-                return
-        if len(shape) != len(extent):
-            raise AssertionError(f"internal error: {piece} is not of a tensor of shape {shape}")
-        if 0 in extent:
-            return
-        real, padding = split(piece, (0,) * len(shape), shape)
-        if real:
-            self._add_box(rects, self._tensor(name), shape, real, stored, view)
-        for part in padding if padded else ():
-            self._add_box(rects, NONE, part.extent, part._replace(offset=(0,) * len(shape)), stored, view)
-
-    def _add_box(
-        self, rects: bytearray, tensor: int, shape: Shape, piece: Piece, stored: int, view: View
-    ) -> None:
-        name = self.stored_names[stored]
-        if not _fits(piece, view.shape):
-            raise _misplaced(piece, name, view.shape)
-        for box, at, strides in _matrices(piece, shape, view.strides, merge=view.scale is None):
-            if tensor == NONE:
-                box = (0, 0, *box[2:])
-            start = view.offset + sum(map(mul, at, view.strides))
-            factors = self._add_factors(name, view, piece, box, at) if view.scale else NONE
-            rects += _pack_rect(tensor, *box, stored, start, *strides, factors)
+        geometry = (shape, piece[1:], view.shape, view.strides, padded, not scale)
+        matrices = self._lowered.get(geometry)  # layers and experts repeat a few of them
+        if matrices is None:
+            matrices = self._lowered[geometry] = list(_lowered(piece, shape, view, padded))
+        for real, box, at, start, strides in matrices:
+            tensor = self.tensors.setdefault(name, len(self.tensors)) if real else NONE
+            factors = self._add_factors(self.stored_names[stored], view, piece, box, at) if scale else NONE
+            rects += _pack_rect(tensor, *box, stored, view.offset + start, *strides, factors)
 
     def _add_factors(self, name: str, view: View, piece: Piece, box: Shape, at: Shape) -> int:
         """Turns a scale, whose blocks are of the stored tensor's last axes, to face the matrix at `at`."""

@@ -117,8 +117,9 @@ class _Machine:
                 elif op == 0x7D:  # EMPTY_DICT
                     push({})
                 elif op == 0x75:  # SETITEMS
-                    items = self.pop_marked()
-                    self.set_items(stack[-1], items)
+                    mark = marks.pop() or len(stack) + 1  # a mark with nothing below it must fail
+                    self.set_items(stack[mark - 1], stack[mark:])
+                    del stack[mark:]
                 elif op == 0x62:  # BUILD
                     state = pop()
                     if isinstance(stack[-1], Record):
@@ -148,6 +149,8 @@ class _Machine:
                     at = end
                 elif op == 0x74:  # TUPLE
                     push(tuple(self.pop_marked()))
+                elif op == 0x30:  # POP
+                    pop()
                 elif op == 0x2E:  # STOP
                     return pop()
                 else:
@@ -198,8 +201,6 @@ class _Machine:
         elif op == 0x92:  # NEWOBJ_EX
             keywords, args = stack.pop(), stack.pop()
             stack[-1] = self.call(stack[-1], (args, keywords))
-        elif op == 0x30:  # POP
-            stack.pop()
         elif op == 0x31:  # POP_MARK
             self.pop_marked()
         else:

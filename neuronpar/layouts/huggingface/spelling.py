@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from neuronpar.layouts.compose import interleaved, share, stacked, transposed
 from neuronpar.models import Group, Model, Role
-from neuronpar.plan import Tensor
+from neuronpar.plan import Tensor, whole
 
 _WRAPPER = "language_model."
 
@@ -70,9 +70,12 @@ def _body(model: Model) -> str:
 
 def _tensor(name: str, group: Group) -> Tensor:
     row, params = group.row, group.params
+    stacks = params[0].expert is not None and "{expert}" not in row.name
+    if len(params) == 1 and not (stacks or row.transposed):  # nearly every tensor
+        return whole(params[0].name, params[0].shape, name)
     each = len(row.roles)
     join = interleaved if row.interleaved else share
     parts = [join(name, params[i : i + each]) for i in range(0, len(params), each)]
     if row.transposed:
         parts = [transposed(part) for part in parts]
-    return stacked(parts) if params[0].expert is not None and "{expert}" not in row.name else parts[0]
+    return stacked(parts) if stacks else parts[0]
