@@ -1,10 +1,13 @@
 /* Files being written: strictly front to back, then flushed away from the threads that copy. */
+#include <sched.h>
 #include <string.h>
 
 #include "core/crc32.h"
 #include "core/runner.h"
 
-#define SPIN_NANOSECONDS 150000 /* a turn usually comes sooner than a sleeping thread would wake */
+/* A thread that sleeps through its turn delays the next until that sleeps too, and so on for the whole file.
+ */
+#define SPIN_NANOSECONDS 2000000
 #define WRITE_BACK ((int64_t)8 << 20)
 #define CACHED_BEHIND (4 * WRITE_BACK)
 
@@ -83,21 +86,23 @@ static void add_frame(const npar_runner *runner, const chunk *c) {
     }
 }
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
+/* Sleeps until at most `ahead` bytes are left to be written before `position`. */
+static void await_written(npar_worker *worker, const npar_output *output, int64_t position, int64_t ahead) {
+    npar_runner *runner = worker->runner;
+    if (output->written >= position - ahead) return;
+    pthread_mutex_lock(&runner->lock);
+    while (output->written < position - ahead && !runner->stopped) npar_wait(worker);
+    pthread_mutex_unlock(&runner->lock);
 }
 
-static bool await_turn(npar_worker *worker, const npar_output *output, int64_t position) {
+/* Only the next in line stays awake, and it gives way to any thread that needs its processor. */
+static bool await_turn(npar_worker *worker, const npar_output *output, int64_t low, int64_t high) {
     npar_runner *runner = worker->runner;
-    for (int64_t until = npar_sys_nanoseconds() + SPIN_NANOSECONDS; npar_sys_nanoseconds() < until; relax())
-        if (output->written == position) return !runner->stopped;
-    pthread_mutex_lock(&runner->lock);
-    while (output->written != position && !runner->stopped) npar_wait(worker);
-    pthread_mutex_unlock(&runner->lock);
+    await_written(worker, output, low, npar_max(high - low, runner->job->sizes.tile));
+    for (int64_t until = npar_sys_nanoseconds() + SPIN_NANOSECONDS;
+         output->written != low && npar_sys_nanoseconds() < until;)
+        sched_yield();
+    await_written(worker, output, low, 0);
     return !runner->stopped;
 }
 
@@ -138,7 +143,7 @@ bool npar_output_append(npar_worker *worker, int64_t file, int64_t low, int64_t 
     npar_runner *runner = worker->runner;
     chunk c = make_chunk(runner, file, low, high, data);
     add_crcs(runner, &c);
-    if (!await_turn(worker, &runner->outputs[file], low)) return false;
+    if (!await_turn(worker, &runner->outputs[file], low, high)) return false;
     add_frame(runner, &c);
     if (!send(runner, &c)) return false;
     runner->outputs[file].written = high;
