@@ -23,14 +23,14 @@ MOE_LAYOUTS = {
 
 
 def side_by_side(*commands: Sequence[object], rounds: int = ROUNDS) -> list[Cost]:
-    """The median time and the peak memory of commands that take turns, after one unmeasured turn each."""
+    """The median time and the peak memory of commands that take turns, after a few unmeasured turns."""
     costs: list[list[Cost]] = [[] for _ in commands]
-    for _ in range(rounds + 1):
+    for _ in range(1 + rounds // 4 + rounds):
         for command, taken in zip(commands, costs, strict=True):
             remove(OUT)
             taken.append(run(command))
     remove(OUT)
-    return [Cost(median(c.seconds for c in taken[1:]), max(c.megabytes for c in taken)) for taken in costs]
+    return [Cost(median(c.seconds for c in taken[-rounds:]), max(c.megabytes for c in taken)) for taken in costs]
 
 
 def against(name: str, ours: Cost, peer: str, theirs: Cost, most: float | None = None) -> Figure:
