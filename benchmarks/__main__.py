@@ -12,7 +12,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import chart, models
-from benchmarks.figures import Figure, table
+from benchmarks.figures import table
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
@@ -25,11 +25,6 @@ SECTIONS = {
     "keys": ("keys", "measure"),
 }
 PEERS = ("numpy", "torch", "safetensors", "xxhash", "fastsafetensors", "runai-model-streamer")
-
-
-def measure(section: str) -> list[Figure]:
-    module, function = SECTIONS[section]
-    return getattr(importlib.import_module(f"benchmarks.{module}"), function)()
 
 
 def machine() -> str:
@@ -59,9 +54,11 @@ def rewrite(section: str, text: str) -> None:
 def main() -> None:
     models.SCRATCH.mkdir(parents=True, exist_ok=True)
     for section in sys.argv[1:] or SECTIONS:
+        module, function = SECTIONS[section]
+        measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
         # A process each, so that one benchmark's threads and memory do not linger through the next.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            figures = pool.submit(measure, section).result()
+            figures = pool.submit(measure).result()
         print(table(figures), end="\n\n", flush=True)
         rewrite(section, table(figures))
         if section == "convert":
