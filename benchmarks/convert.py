@@ -30,7 +30,9 @@ def side_by_side(*commands: Sequence[object], rounds: int = ROUNDS) -> list[Cost
             remove(OUT)
             taken.append(run(command))
     remove(OUT)
-    return [Cost(median(c.seconds for c in taken[-rounds:]), max(c.megabytes for c in taken)) for taken in costs]
+    return [
+        Cost(median(c.seconds for c in taken[-rounds:]), max(c.megabytes for c in taken)) for taken in costs
+    ]
 
 
 def against(name: str, ours: Cost, peer: str, theirs: Cost, most: float | None = None) -> Figure:
