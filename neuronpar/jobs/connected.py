@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -32,15 +34,16 @@ class Connected(Team):
         self._timeout = timedelta(seconds=timeout)
         self._gloo: Any = None
         self._loss = ""
-        with self._contact("the other ranks"):
-            own = self._meet(group)
+        with self._contact("the other ranks, which must all make this call"):
+            store = dist.PrefixStore("neuronpar", self._find_store(group))
+            own = dist.PrefixStore(self._agree_on_name(store), store)
             # Connecting would wait for as long as the store does, which is the group's timeout.
             own.set(f"joined/{self.rank}", "")
             own.wait([f"joined/{rank}" for rank in range(self.size)], self._timeout)
             self._gloo = dist.ProcessGroupGloo(own, self.rank, self.size, self._timeout)
 
-    def _meet(self, group: Any) -> Any:
-        """Sets `rank` and `size`, and returns a store that no other team has used."""
+    def _find_store(self, group: Any) -> Any:
+        """Sets `rank` and `size`, and returns the store in which they meet."""
         import torch.distributed as dist
 
         group = dist.group.WORLD if group is None else group
@@ -50,8 +53,27 @@ class Connected(Team):
                 "pass a group only on its own ranks"
             )
         self.rank, self.size = group.rank(), group.size()
-        store = dist.distributed_c10d._get_process_group_store(group)
-        return dist.PrefixStore(f"neuronpar/team{store.add(f'neuronpar/teams/{self.rank}', 1)}", store)
+        return dist.distributed_c10d._get_process_group_store(group)
+
+    def _agree_on_name(self, store: Any) -> str:
+        """The store may hold any part of an earlier meeting: one that some ranks missed, or from before a restart.
+
+        Each rank leaves a new token, and rank 0 answers whatever tokens it finds until all have heard.
+        """
+        token = os.urandom(8).hex()
+        if self.rank:
+            store.set(f"token/{self.rank}", token)
+            store.wait([f"answer/{token}"], self._timeout)
+            return str(store.get(f"answer/{token}").decode())
+        waiting, deadline = list(range(1, self.size)), time.monotonic() + self._timeout.total_seconds()
+        while waiting := [rank for rank in waiting if not store.check([f"{token}/joined/{rank}"])]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {waiting[0]} never came")
+            for rank in waiting:
+                if store.check([f"token/{rank}"]):
+                    store.set(f"answer/{store.get(f'token/{rank}').decode()}", token)
+            time.sleep(0.002)
+        return token
 
     def gather(self, value: T) -> list[T]:
         import torch

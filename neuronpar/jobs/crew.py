@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, cast
@@ -80,33 +79,12 @@ class Crew(Connected):
             ended.set()
             thread.join()
 
-    def _meet(self, group: Any) -> Any:
+    def _find_store(self, group: Any) -> Any:
         import torch.distributed as dist
 
         if group is not None or in_process_group():
-            return super()._meet(group)
+            return super()._find_store(group)
         if absent := [name for name in _LAUNCHER if name not in os.environ]:
             raise ValueError(f"a distributed job needs {', '.join(absent)} to be set, as torchrun does")
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        store = dist.PrefixStore("neuronpar", next(dist.rendezvous("env://", timeout=self._timeout))[0])
-        return dist.PrefixStore(self._agree_on_name(store), store)
-
-    def _agree_on_name(self, store: Any) -> str:
-        """The launcher's store outlives its restarts, so it may hold any part of an earlier meeting.
-
-        Each rank leaves a new token, and rank 0 answers whatever tokens it finds until all have heard.
-        """
-        token = os.urandom(8).hex()
-        if self.rank:
-            store.set(f"token/{self.rank}", token)
-            store.wait([f"answer/{token}"], self._timeout)
-            return str(store.get(f"answer/{token}").decode())
-        waiting, deadline = list(range(1, self.size)), time.monotonic() + self._timeout.total_seconds()
-        while waiting := [rank for rank in waiting if not store.check([f"{token}/joined/{rank}"])]:
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"rank {waiting[0]} never came")
-            for rank in waiting:
-                if store.check([f"token/{rank}"]):
-                    store.set(f"answer/{store.get(f'token/{rank}').decode()}", token)
-            time.sleep(0.01)
-        return token
+        return next(dist.rendezvous("env://", timeout=self._timeout))[0]

@@ -8,6 +8,7 @@ to undo, so that neuronpar refuses to read the folder and the next run can put i
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -60,6 +61,10 @@ class Destination:
         flush: bool,
         beside: Sequence[str] | None = None,
     ) -> None:
+        if re.match(r"[a-z][a-z0-9]+:/(?!/)", root):
+            raise OutputError(
+                f"{root} looks like a URL that has lost a slash, as in pathlib; give it as a string with ://"
+            )
         self.root = root if storage.is_remote(root) else os.path.abspath(root)
         self.work = storage.join(self.root, WORK)
         self.flush = flush

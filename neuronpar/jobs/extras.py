@@ -41,11 +41,13 @@ def sort(
     dropped = {name for name in unclaimed if any(fnmatchcase(name, pattern) for pattern in drop)}
     kept = {name: views for name, views in unclaimed.items() if name not in dropped}
     if unknown := [name for name in kept if not _is_known(name, model, spelling)]:
+        layers = layer_count([*unknown, *model.params], model)
+        pattern = plain(unknown[0]) if len(unknown) == 1 else "PATTERN"
         raise CheckpointError(
             f"the checkpoint has tensors that a {model.family.model_type} model with "
-            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}"
-            f"{layer_count([*unknown, *model.params], model)}. Check the config, or leave them out with "
-            f"--drop '{plain(unknown[0]) if len(unknown) == 1 else '*'}' (drop= in Python)"
+            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}{layers}. Check the config"
+            + f". If the model works without them, leave them out with --drop '{pattern}' (drop= in Python)"
+            * (not layers)
         )
     held = []
     for name, views in kept.items():

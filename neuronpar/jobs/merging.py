@@ -33,6 +33,7 @@ _UNMERGEABLE = (
     "use_qalora",
     "lora_bias",
     "target_parameters",
+    "trainable_token_indices",
 )
 # PEFT changes the base when it loads an adapter that was initialized in one of these ways.
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -95,6 +96,8 @@ def _require_mergeable(adapter: AdapterWeights) -> None:
     unmergeable = [key for key in _UNMERGEABLE if settings.get(key)]
     if str(settings.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
         unmergeable.append(f"init_lora_weights={settings['init_lora_weights']}")
+    if settings.get("use_dora") and any("lora_embedding_A" in name for name in adapter.shapes):
+        unmergeable.append("DoRA on an embedding")
     if unmergeable:
         raise CheckpointError(
             f"the adapter in {adapter.root} uses {listing(unmergeable)}, which only PEFT can merge"

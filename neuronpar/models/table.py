@@ -10,6 +10,12 @@ from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
 
 Condition = bool | str | Callable[[Settings], Any]
+_TOGETHER = (
+    (Role.Q, Role.K, Role.V),
+    (Role.UP, Role.DOWN),
+    (Role.ROUTER, Role.EXPERT_UP, Role.EXPERT_DOWN),
+    (Role.SHARED_UP, Role.SHARED_DOWN),
+)
 
 
 class Row(NamedTuple):
@@ -62,6 +68,10 @@ class Family:
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):
+            if not all(isinstance(role, Role) for role in row.roles):
+                raise TypeError(
+                    f"{row.name}: a role is a member of Role, such as Role.DOWN, not {row.role!r}"
+                )
             scopes = {role.scope for role in row.roles}
             if len(scopes) != 1:
                 raise ValueError(f"{row.name}: the roles of one row must all occur in the same place")
@@ -74,6 +84,9 @@ class Family:
             raise ValueError(f"{self.model_type}: more than one row has the role {', '.join(twice)}")
         if Role.EMBEDDING not in roles or Role.HEAD not in roles:
             raise ValueError(f"{self.model_type}: a family needs rows for Role.EMBEDDING and Role.HEAD")
+        for together in _TOGETHER:
+            if 0 < len(absent := [role.name for role in together if role not in roles]) < len(together):
+                raise ValueError(f"{self.model_type}: the table lacks a row for {', '.join(absent)}")
 
 
 def holds(condition: Condition, settings: Settings) -> bool:

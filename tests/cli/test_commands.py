@@ -170,3 +170,8 @@ def test_a_source_that_is_not_there(cli, tmp_path, out):
     cli.refuses(tmp_path / "absent", out, naming=["absent", "no such file"])
     cli.refuses(tmp_path, out, naming=["no weights"])
     assert "no weights" in json.loads(cli("inspect", tmp_path, "--json").out)["error"]
+
+
+def test_a_url_that_lost_a_slash_is_no_folder_name(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli.refuses(model, "s3:/bucket/model", naming=["lost a slash"])

@@ -22,6 +22,11 @@ OBJECT_STORE = ("rename", "alter")
 PARTS = ("--max-file-size", "12kB")
 
 
+def turns():
+    """Every call's number with NEURONPAR_ALL_FAULTS, as in CI; otherwise a quick sample."""
+    return itertools.chain(range(4), itertools.count(4, 1 if os.environ.get("NEURONPAR_ALL_FAULTS") else 7))
+
+
 def command(*arguments):
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         return Result(main([str(argument) for argument in arguments]), out.getvalue(), err.getvalue())
@@ -88,7 +93,7 @@ class Job:
 )
 def test_the_nth_call_fails(tmp_path, call, failure, lasting, replacing):
     job, refusals = Job(tmp_path, replacing=replacing), 0
-    for nth in itertools.count():
+    for nth in turns():
         job.reset()
         with faulty(tmp_path, [call], nth, failure, lasting) as record:
             status, _, err = job.run()
@@ -107,7 +112,7 @@ def test_the_nth_call_fails(tmp_path, call, failure, lasting, replacing):
 
 def test_threads_that_cannot_start_are_not_missed(tmp_path):
     job = Job(tmp_path)
-    for nth in itertools.count():
+    for nth in turns():
         job.reset()
         with faulty(tmp_path, ["thread"], nth, errno.EAGAIN, lasting=True) as record:
             assert job.run().status == 0
@@ -120,7 +125,7 @@ def test_threads_that_cannot_start_are_not_missed(tmp_path):
 @pytest.mark.parametrize("call", ["read", "allocate"])
 def test_a_fault_is_never_a_verdict_of_verify(tmp_path, call):
     job = Job(tmp_path)
-    for nth in itertools.count():
+    for nth in turns():
         with faulty(tmp_path, [call], nth, errno.EIO) as record:
             status, _, err = command("verify", job.source, job.out)
         if record.calls <= nth:
@@ -135,7 +140,7 @@ def test_a_fault_is_never_a_verdict_of_verify(tmp_path, call):
 )
 def test_case_57_killed_at_every_moment(tmp_path, options, replacing, forbidden):
     job = Job(tmp_path, options, replacing)
-    for nth in itertools.count():
+    for nth in turns():
         job.reset()
         if not (child := os.fork()):
             with faulty(tmp_path, CHANGES, nth, -signal.SIGKILL, forbidden=forbidden):
@@ -151,7 +156,7 @@ def test_case_57_killed_at_every_moment(tmp_path, options, replacing, forbidden)
 
 def test_ctrl_c_at_every_moment(tmp_path):
     job = Job(tmp_path, replacing=True)
-    for nth in itertools.count():
+    for nth in turns():
         job.reset()
         with faulty(tmp_path, CHANGES, nth, -signal.SIGINT) as record:
             status, _, err = job.run()

@@ -230,3 +230,11 @@ def test_a_registered_family_converts_like_any_other(tiny_checkpoint, out, monke
 def test_a_table_is_checked_when_it_is_made(row, complaint):
     with pytest.raises(ValueError, match=complaint):
         Family("mine", "MineForCausalLM", (*families()["llama"].rows, row))
+
+
+def test_a_table_with_half_a_block_or_a_misspelt_role_is_refused():
+    rows = [row for row in families()["llama"].rows if row.role is not npar.Role.DOWN]
+    with pytest.raises(ValueError, match="lacks a row for DOWN"):
+        npar.Family("mine", "MineForCausalLM", rows)
+    with pytest.raises(TypeError, match="a member of Role"):
+        npar.Family("mine", "MineForCausalLM", [*rows, npar.Row("{layer}.down.weight", "down")])

@@ -17,9 +17,9 @@ from tests.live.device import OnDevice, on_device, on_host  # noqa: E402
 IDS = torch.arange(12).reshape(2, 6)
 
 
-def build(folder, device="cpu"):
+def build(folder, device="cpu", **changes):
     with torch.device(device):
-        config = transformers.AutoConfig.from_pretrained(folder)
+        config = transformers.AutoConfig.from_pretrained(folder, **changes)
         return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
@@ -172,3 +172,40 @@ def test_a_subclass_that_loses_writes_is_an_error(tiny_checkpoint):
         npar.load_into(state | {K: Quantized(torch.zeros_like(state[K]))}, folder)
     with pytest.raises(npar.LayoutError, match=f"{NORM} .*sparse"):
         npar.load_into(state | {NORM: state[NORM].to_sparse()}, folder)
+
+
+def test_a_live_config_that_gives_the_same_shapes_another_meaning(tiny_checkpoint):
+    folder = tiny_checkpoint()
+    other = build(folder, num_attention_heads=8, num_key_value_heads=4, head_dim=4)
+    for call in (
+        lambda: npar.load_into(other, folder),
+        lambda: npar.verify_shards(other, folder),
+        lambda: npar.Sync(source=build(folder), target=other),
+    ):
+        with pytest.raises(npar.LayoutError, match="num_attention_heads 8 against 4"):
+            call()
+    with pytest.warns(npar.CheckpointWarning, match="model_type granite against llama"):
+        npar.load_into(build(tiny_checkpoint("granite")), folder)
+
+
+def test_a_save_keeps_the_generation_config_and_an_untied_head(tiny_checkpoint, out):
+    model = build(tiny_checkpoint(tie_word_embeddings=True))
+    model.generation_config.eos_token_id = [2, 7]
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight * 2)
+    with pytest.raises(npar.SyncError, match="set tie_word_embeddings=False"):
+        npar.save_shard(model, out)
+    model.config.tie_word_embeddings = False
+    npar.save_shard(model, out)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert saved.generation_config.eos_token_id == [2, 7]
+    assert torch.equal(saved.lm_head.weight, model.lm_head.weight)
+
+
+def test_buffers_that_hold_garbage_are_pointed_out(tiny_checkpoint, recwarn):
+    folder = tiny_checkpoint()
+    model = build(folder).to(torch.bfloat16)
+    npar.load_into(model, folder)
+    assert not [one for one in recwarn if one.category is npar.CheckpointWarning]
+    model.model.rotary_emb.inv_freq.zero_()
+    with pytest.warns(npar.CheckpointWarning, match="inv_freq are not what the model computes"):
+        npar.load_into(model, folder)

@@ -42,6 +42,11 @@ def _together():
         impatient.run(lambda: time.sleep(1.5 if rank == 2 else 0))
     dist.barrier()  # the group itself is unharmed
 
+    if rank == 0:  # a stray call must not put the later ones out of step
+        with pytest.raises(SyncError, match="must all make this call"):
+            connected.join(timeout=0.2)
+    dist.barrier()
+
     patient = connected.join(timeout=100)
     patient.gather(None)
     if rank == 0:

@@ -37,7 +37,7 @@ def _forget_clients():
 def s3_server():
     """Starts moto's server, and gives a boto3 client of it. Child processes inherit the settings."""
     if not all(map(find_spec, ("moto", "flask", "s3fs"))):
-        pytest.skip("needs moto[server] and s3fs")
+        pytest.skip("needs moto, flask and s3fs")
     import boto3
 
     port = free_port()

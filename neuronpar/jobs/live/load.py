@@ -11,7 +11,7 @@ from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.live.filling import Filling, HostBuffer, convertible
-from neuronpar.jobs.live.meta import materialize
+from neuronpar.jobs.live.meta import materialize, stale_buffers
 from neuronpar.jobs.live.parts import Part
 from neuronpar.jobs.live.share import Share, position
 from neuronpar.jobs.live.state import State, own_config
@@ -95,7 +95,7 @@ def load_into(
 
     share = Share(weights.model, layout, rank, written=True, ignore=ignore, offered=weights.extras)
     share.bind(module_or_dict, objection)
-    warnings = list(weights.warnings)
+    warnings = [*weights.warnings, *stale_buffers(module_or_dict)]
     stored_bits = weights.source  # which refuses a checkpoint with gaps
     if share.has_meta:
         warnings += materialize(module_or_dict, share, device)

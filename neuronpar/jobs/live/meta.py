@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, MutableMapping
 from typing import Any
 
@@ -80,3 +81,24 @@ def _recompute_buffers(state: State, device: Any) -> list[str]:
                 buffers[key] = buffer
                 left.append(f"{type(module).__name__}.{key}")
     return left
+
+
+def stale_buffers(state: State) -> list[str]:
+    """A warning if computed buffers are not what a transformers 5 model computes, as after `to_empty`."""
+    stale = []
+    initialize = None
+    for module in modules(state):
+        initialize = getattr(module, "_init_weights", initialize)
+        if not (initialize and module._non_persistent_buffers_set) or module._parameters or module._modules:
+            continue
+        buffers = {key: x for key, x in module._buffers.items() if x is not None and x.is_floating_point()}
+        if len(buffers) < len(module._buffers) or any(map(is_meta, buffers.values())):
+            continue
+        twin = copy.copy(module)
+        twin._buffers = {key: x.new_full(x.shape, float("nan")) for key, x in buffers.items()}
+        initialize(twin)
+        for key, fresh in twin._buffers.items():
+            if not fresh.isnan().any() and not fresh.allclose(buffers[key], rtol=0.02, atol=1e-7):
+                stale.append(f"{type(module).__name__}.{key}")
+    advice = "Checkpoints do not hold such buffers; load into the meta model itself, with no to_empty()"
+    return [f"{listing(stale)} are not what the model computes for them. {advice}"] if stale else []

@@ -85,6 +85,7 @@ def save_shard(
             extras=share.extras,
             spelling=spelling,
             side_folders=[folder] if folder else [],
+            generation_config=_generation_config(module_or_dict),
             dst=os.fspath(dst),
             to=target,
             dtype=None if dtype is None else dtypes.parse(dtype),
@@ -116,6 +117,14 @@ def save_shard(
     saved = finish()
     warn(saved.warnings)
     return saved
+
+
+def _generation_config(state: State) -> bytes | None:
+    """A transformers model's. It holds, among others, the tokens at which a chat model stops."""
+    configs = (getattr(module, "generation_config", None) for module in modules(state))
+    return next(
+        (one.to_json_string().encode() for one in configs if one and hasattr(one, "to_json_string")), None
+    )
 
 
 def _in_background(finish: Callable[[], Saved], dst: str) -> Future[Saved]:

@@ -151,10 +151,11 @@ def _enter(save: Save, destination: Destination, settings: Mapping[str, str]) ->
 def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved) -> Saved:
     receipts = [jsonfile.read(_path(first, index, "json")) for index in range(len(ranks))]
     saving.require_agreement(
+        save.model,
         {
             str(rank): [Print(_cell(cell), *rest) for cell, *rest in receipt["prints"]]
             for rank, receipt in zip(ranks, receipts, strict=True)
-        }
+        },
     )
     blueprint, shapes = save.draw(Inventory.merged(Inventory(*receipt["inventory"]) for receipt in receipts))
     destination = save.destination(blueprint)

@@ -6,6 +6,7 @@ reads the rest from the other ranks' memory, a tile at a time.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -38,11 +39,15 @@ class _Plan(NamedTuple):
 
 def save_together(save: Save, team: Connected) -> Saved:
     everyone = team.collect(
-        lambda: _Announcement(save.settings, save.inventory(), list(map(Offer.of, save.parts)))
+        lambda: _Announcement(
+            {**save.settings, "dst": os.path.normpath(save.dst)},
+            save.inventory(),
+            list(map(Offer.of, save.parts)),
+        )
     )
     plan = team.run(lambda: _plan(save, team, everyone))
     taken = team.collect(lambda: save.prints(plan.grid))
-    saving.require_agreement({f"rank {rank}": own for rank, own in enumerate(taken)})
+    saving.require_agreement(save.model, {f"rank {rank}": own for rank, own in enumerate(taken)})
     blueprint, destination = plan.blueprint, plan.destination
 
     with ExitStack() as cleanup:

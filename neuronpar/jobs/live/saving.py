@@ -27,6 +27,8 @@ from neuronpar.models import Model
 from neuronpar.models.config import amended
 from neuronpar.plan import Frame, Limits, Shape, Source
 
+_GENERATION = "generation_config.json"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Saved(Report):
@@ -83,6 +85,7 @@ class Save:
     extras: dict[str, Shape]
     spelling: Spelling
     side_folders: Sequence[str]
+    generation_config: bytes | None  # the live model's, for when no side folder has one
     dst: str
     to: Layout
     dtype: DType | None
@@ -124,7 +127,10 @@ class Save:
         )
         if weights.scaled and self.dtype:
             raise LayoutError("FP8 weights are saved as they are; leave dtype out, and convert the result")
-        return draw(Casting(weights, self.dtype), self.to), weights.shapes
+        blueprint = draw(Casting(weights, self.dtype), self.to)
+        if self.generation_config and _GENERATION not in blueprint.copies:
+            blueprint.files[_GENERATION] = Frame(self.generation_config)
+        return blueprint, weights.shapes
 
     def incomplete(self, names: Sequence[str]) -> LayoutError:
         return LayoutError(
@@ -155,11 +161,14 @@ def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     )
 
 
-def require_agreement(taken: Mapping[str, Sequence[prints.Print]]) -> None:
+def require_agreement(model: Model, taken: Mapping[str, Sequence[prints.Print]]) -> None:
     if drifted := prints.add_up(taken.items())[1]:
+        advice = "With check_replicas=False, whichever copy the writing rank has is saved"
+        if model.head is model.embedding and any(one.name == model.embedding.name for one in drifted):
+            advice = "If the head is meant to differ from the embedding, set tie_word_embeddings=False in the config"
         raise SyncError(
             f"nothing was saved, as replicas have drifted apart or are from different steps: {listing(drifted, 4)}. "
-            "With check_replicas=False, whichever copy the writing rank has is saved"
+            + advice
         )
 
 

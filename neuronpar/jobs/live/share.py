@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy
 
-from neuronpar.errors import LayoutError, listing
+from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.jobs.live import aliasing, dtensor
 from neuronpar.jobs.live.parts import Part, await_devices, is_meta
-from neuronpar.jobs.live.state import Place, State, matcher, places
+from neuronpar.jobs.live.state import Place, State, matcher, meaning, own_config, places, require_same_meaning
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout, scales
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model
@@ -64,11 +65,13 @@ class Share:
         self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
         self._written, self._ignored, self._offered = written, matcher(ignore), offered
         self._block = model and scales.block_of(model.config)
+        self._checked_config: Any = None
         self._expected: dict[Spelling | None, list[Tensor]] = {}
 
     def bind(self, state: State, objection: Callable[[Part], str | None] = lambda part: None) -> Share:
         """Raises one LayoutError that lists everything wrong, including what `objection` says of a part."""
         found = places(state, self._ignored)
+        self._check_own_config(state)
         problems: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "unusable": []}
         parts: dict[Hashable, Part] = {}
         pairs = self._match(found, problems)
@@ -96,6 +99,11 @@ class Share:
         if lines := [f"{kind}: {listing(names, _LISTED)}" for kind, names in problems.items() if names]:
             where = "" if isinstance(self.layout, HuggingFace) else f" as {self.rank} of {self.layout}"
             advice = ["Pass ignore= to leave out tensors that are not the model's."]
+            if any(".lora_" in name for name in found):
+                problems["unexpected"] += found
+                advice = [
+                    "This is a PEFT model: load its base before wrapping it, and merge it before saving."
+                ]
             raise LayoutError(
                 "\n  ".join(
                     [f"these tensors do not fit the model{where}:", *lines]
@@ -108,6 +116,16 @@ class Share:
     @property
     def has_meta(self) -> bool:
         return any(is_meta(dtensor.local(place.tensor)) for place in self.places)
+
+    def _check_own_config(self, state: State) -> None:
+        """A sharded model's config is passed over, as it may count one rank's heads."""
+        own = own_config(state)
+        if own is not self._checked_config and self.model and isinstance(self.layout, HuggingFace):
+            with suppress(CheckpointError):  # a family that is not known here says nothing
+                require_same_meaning(
+                    meaning(Model.from_config(own or self.model.config)), meaning(self.model)
+                )
+        self._checked_config = own
 
     def _match(self, found: dict[str, Place], problems: dict[str, list[str]]) -> list[tuple[Tensor, Place]]:
         """Pairs tensors by name, and takes note of the logical shapes."""

@@ -9,6 +9,7 @@ from fnmatch import translate
 from typing import Any, NamedTuple
 
 from neuronpar.errors import LayoutError, plain
+from neuronpar.jobs.reports import warn
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
 
@@ -52,6 +53,20 @@ def model_of(config: ConfigLike | None, *states: State) -> Model | None:
     """The model that `config` describes, or else the config of a transformers model among `states`."""
     known = [given for given in (config, *map(own_config, states)) if given is not None]
     return Model.from_config(known[0]) if known else None
+
+
+def meaning(model: Model) -> dict[str, object]:
+    """What decides the meaning of a model's weights, though their shapes may not show it."""
+    return {"model_type": model.family.model_type, "num_attention_heads": model.heads}
+
+
+def require_same_meaning(ours: Mapping[str, object], theirs: Mapping[str, object]) -> None:
+    """Another family alone is only a warning, since a model may be loaded as its relative on purpose."""
+    differing = {key: f"{key} {ours[key]} against {theirs[key]}" for key in ours if ours[key] != theirs[key]}
+    message = f"the two configs describe different models: {', '.join(differing.values())}"
+    if differing.keys() - {"model_type"}:
+        raise LayoutError(f"{message}. The same tensors would compute something else")
+    warn([f"{message}. The same tensors may compute something else"] * bool(differing))
 
 
 def matcher(patterns: Collection[str]) -> Callable[[str], bool]:

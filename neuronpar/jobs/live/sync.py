@@ -19,7 +19,7 @@ from neuronpar.jobs.live.meta import materialize
 from neuronpar.jobs.live.parts import Part, source_of
 from neuronpar.jobs.live.peers import Offer
 from neuronpar.jobs.live.share import Share
-from neuronpar.jobs.live.state import State, model_of
+from neuronpar.jobs.live.state import State, meaning, model_of, require_same_meaning
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.verify import Verification
 from neuronpar.layouts import Layout
@@ -105,7 +105,7 @@ class Sync:
         self._in_place: set[Part] = set()
         self._courier: Courier | None = None
 
-        def prepare() -> None:
+        def prepare() -> dict[str, object] | None:
             self._limits = make_limits(threads)
             self._bucket = max(parse_size(bucket_size), _SMALLEST_BUCKET)
             sides = [_unpacked(source), _unpacked(target)]
@@ -117,10 +117,13 @@ class Sync:
                 )
                 for i, (state, layout, rank) in enumerate(sides)
             )
+            return meaning(model) if model else None
 
         self._team = connected.join(group, timeout)
         try:
-            self._team.run(prepare)
+            meanings = [one for one in self._team.collect(prepare) if one]
+            for other in meanings[1:]:
+                require_same_meaning(meanings[0], other)
             self._get_ready()
         except BaseException:
             self.close()

@@ -21,12 +21,13 @@ from neuronpar.units import parse_size
 class HuggingFace(Layout):
     """A folder that transformers loads.
 
+    By default a file holds at most an eighth of the model, but from 1 GB to 5 GB.
     `experts` chooses between a tensor per expert ("separate") and a tensor for all of a layer's ("fused"),
     in families that have both forms. By default they stay as the source had them.
     """
 
     format: Literal["safetensors", "pytorch"] = "safetensors"
-    max_file_size: int | str = "5GB"
+    max_file_size: int | str | None = None
     experts: Literal["separate", "fused"] | None = None
 
     name: ClassVar[str] = "hf"
@@ -36,7 +37,8 @@ class HuggingFace(Layout):
     def __post_init__(self) -> None:
         require_choice("format", self.format, tuple(files.SINGLE))
         require_choice("experts", self.experts, ("separate", "fused", None))
-        parse_size(self.max_file_size)
+        if self.max_file_size is not None:
+            parse_size(self.max_file_size)
 
     def check(self, model: Model) -> None:
         if self.experts and model.experts and not model.family.fused_experts:
@@ -61,9 +63,8 @@ class HuggingFace(Layout):
     ) -> Output:
         tensors = self.spelling(model, recorded).tensors(model, tied_head=False)
         entries = [*(entry for tensor in tensors for entry in typing(tensor)), *extras]
-        frames, start = files.frames(
-            entries, self.format, files.SINGLE[self.format], parse_size(self.max_file_size)
-        )
+        limit = files.usual_limit(entries) if self.max_file_size is None else parse_size(self.max_file_size)
+        frames, start = files.frames(entries, self.format, files.SINGLE[self.format], limit)
         return Output(frames, [start])
 
     @classmethod
