@@ -1,7 +1,7 @@
 import argparse
 import collections
+import http
 import pickle
-import signal
 import sys
 
 import pytest
@@ -53,13 +53,13 @@ def test_wide_operands_and_memo_indices(protocol):
 
 @pytest.mark.parametrize("protocol", range(2, 6))
 def test_case_16_foreign_objects_become_records(protocol):
-    args = argparse.Namespace(layers=2, stop=signal.SIGTERM, queue=collections.deque([1, 2]))
+    args = argparse.Namespace(layers=2, stop=http.HTTPStatus.OK, queue=collections.deque([1, 2]))
     args.owner = args
     record = loads(pickle.dumps(args, protocol))
     assert record.kind == Global("argparse", "Namespace")
     assert record.state["layers"] == 2
     assert record.state["owner"] is record
-    assert (record.state["stop"].kind.name, record.state["stop"].args) == ("Signals", (15,))
+    assert (record.state["stop"].kind.name, record.state["stop"].args) == ("HTTPStatus", (200,))
     assert record.state["queue"].items == [1, 2]
 
 
@@ -78,7 +78,7 @@ def test_records_are_written_as_instances_and_calls():
     state = {"layers": 2, "stop": Record(Global("signal", "Signals"), (15,))}
     data = pickles.dumps(Record(Global("argparse", "Namespace"), (), state))
     assert data.startswith(b"\x80\x02")
-    assert pickle.loads(data) == argparse.Namespace(layers=2, stop=signal.SIGTERM)
+    assert pickle.loads(data) == argparse.Namespace(layers=2, stop=http.HTTPStatus.OK)
 
 
 def test_torch_types_are_mapped():
