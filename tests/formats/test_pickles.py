@@ -75,7 +75,7 @@ def test_case_16_nothing_is_imported_or_called(tmp_path, monkeypatch):
 
 
 def test_records_are_written_as_instances_and_calls():
-    state = {"layers": 2, "stop": Record(Global("signal", "Signals"), (15,))}
+    state = {"layers": 2, "stop": Record(Global("http", "HTTPStatus"), (200,))}
     data = pickles.dumps(Record(Global("argparse", "Namespace"), (), state))
     assert data.startswith(b"\x80\x02")
     assert pickle.loads(data) == argparse.Namespace(layers=2, stop=http.HTTPStatus.OK)
