@@ -86,4 +86,6 @@ def test_placements_stand_in_for_a_layout(tiny_checkpoint, tmp_path):
     run_on_ranks(_check, 4, first, second, tmp_path, preload=preload)
     for name, layout in (("hf", "hf"), ("megatron", Megatron(tp=2))):
         expected = converted(second, tmp_path / name, layout)
-        assert [files_of(tmp_path / f"{name}{i}") for i in range(3)] == [expected] * 3
+        saved = [files_of(tmp_path / f"{name}{i}") for i in range(3)]
+        assert all(files.pop("generation_config.json") for files in saved)  # the live model's
+        assert saved == [expected] * 3

@@ -81,7 +81,7 @@ def _fail_to_save(src, dst):
     refused("not saving the same thing: dtype", dtype="fp32" if rank == 1 else None)
     refused("not saving the same thing: save_id 8 against 7", save_id=8 if rank == 1 else 7)
     refused(f"{K}: its copies differ: .* rank 0 against .* rank 2", shard | {K: shard[K] + (rank == 2)})
-    refused("cannot see them|cannot write", dst=dst.parent / "elsewhere" if rank else dst)
+    refused("not saving the same thing: dst", dst=dst.parent / "elsewhere" if rank else dst)
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:
             patch.setattr(saving.Save, "write", full)
