@@ -77,7 +77,7 @@ def there_and_back(
 
 def torch_peer(name: str, peer: str, ours: Sequence[object], job: str, source: Path) -> Iterator[Figure]:
     theirs = [sys.executable, "-m", "benchmarks.torch_peer", job, source, OUT]
-    first, second = side_by_side([*NEURONPAR, "convert", *ours, "--no-fsync"], theirs, rounds=1)
+    first, second = side_by_side([*NEURONPAR, "convert", *ours, "--no-fsync"], theirs, rounds=2)
     yield against(name, first, peer, second)
     yield Figure(f"{name}, memory", first.megabytes, "MB", peer, second.megabytes)
 
@@ -110,9 +110,7 @@ def measure(peers: bool = True) -> list[Figure]:
         figures += there_and_back("Llama", llama, layout, options, 1, 128)
         there, back = f"Llama to {layout}", f"Llama from {layout}"
         if "Neuron" in layout:
-            one_file = [*NEURONPAR, "convert", SHARDS, OUT, "--no-fsync", "--max-file-size", "5GB"]
-            ours, copy = side_by_side(one_file, ["cp", "-r", SHARDS, OUT], rounds=5)
-            figures += [against(f"{back}, into one file", ours, "`cp -r`", copy), *reading(llama)]
+            figures += reading(llama)
         if peers and "Neuron" in layout:
             theirs = models.SCRATCH / "torch-shards"
             remove(theirs)

@@ -150,9 +150,7 @@ def _writing(parser: argparse.ArgumentParser) -> None:
 
 
 def _hugging_face(parser: Any) -> None:
-    parser.add_argument(
-        "--max-file-size", metavar="SIZE", help="default: an eighth of the model, but from 1GB to 5GB"
-    )
+    parser.add_argument("--max-file-size", metavar="SIZE", help="default: 5GB")
     parser.add_argument(
         "--experts",
         choices=("separate", "fused"),

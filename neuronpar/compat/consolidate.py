@@ -26,5 +26,4 @@ def consolidate_model_parallel_checkpoints_to_unified_checkpoint(
     save_format: Literal["pytorch", "safetensors"] = "safetensors",
 ) -> None:
     """Writes the full model into `output_dir`, replacing weights that are there and nothing else."""
-    layout = HuggingFace(save_format, max_file_size="5GB")  # upstream's, so that scripts find the same files
-    consolidate(checkpoint_dir, output_dir, to=layout, beside=True, overwrite=True)
+    consolidate(checkpoint_dir, output_dir, to=HuggingFace(save_format), beside=True, overwrite=True)

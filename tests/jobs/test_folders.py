@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from neuronpar.dtypes import UINT8
-from neuronpar.layouts.huggingface.files import usual_limit
-from neuronpar.plan import Entry
 from tests.support.folders import (
     assert_same,
     edit_json,
@@ -264,8 +261,3 @@ def test_names_are_printed_as_plain_text(cli, model, full, out):
     error = cli("convert", model, out).err
     assert "\\x1b[2J\\nx" in error
     assert "\x1b" not in error
-
-
-@pytest.mark.parametrize(("gigabytes", "limit"), [(0.3, 1), (16, 2), (1300, 5)])
-def test_the_default_file_size_follows_the_model(gigabytes, limit):
-    assert usual_limit([Entry("w", UINT8, (int(gigabytes * 1e9),), ())]) == limit * 1e9

@@ -21,13 +21,12 @@ from neuronpar.units import parse_size
 class HuggingFace(Layout):
     """A folder that transformers loads.
 
-    By default a file holds at most an eighth of the model, but from 1 GB to 5 GB.
     `experts` chooses between a tensor per expert ("separate") and a tensor for all of a layer's ("fused"),
     in families that have both forms. By default they stay as the source had them.
     """
 
     format: Literal["safetensors", "pytorch"] = "safetensors"
-    max_file_size: int | str | None = None
+    max_file_size: int | str = "5GB"
     experts: Literal["separate", "fused"] | None = None
 
     name: ClassVar[str] = "hf"
@@ -37,8 +36,7 @@ class HuggingFace(Layout):
     def __post_init__(self) -> None:
         require_choice("format", self.format, tuple(files.SINGLE))
         require_choice("experts", self.experts, ("separate", "fused", None))
-        if self.max_file_size is not None:
-            parse_size(self.max_file_size)
+        parse_size(self.max_file_size)
 
     def check(self, model: Model) -> None:
         if self.experts and model.experts and not model.family.fused_experts:
@@ -63,8 +61,9 @@ class HuggingFace(Layout):
     ) -> Output:
         tensors = self.spelling(model, recorded).tensors(model, tied_head=False)
         entries = [*(entry for tensor in tensors for entry in typing(tensor)), *extras]
-        limit = files.usual_limit(entries) if self.max_file_size is None else parse_size(self.max_file_size)
-        frames, start = files.frames(entries, self.format, files.SINGLE[self.format], limit)
+        frames, start = files.frames(
+            entries, self.format, files.SINGLE[self.format], parse_size(self.max_file_size)
+        )
         return Output(frames, [start])
 
     @classmethod

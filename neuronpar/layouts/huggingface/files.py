@@ -103,11 +103,6 @@ def _read_file(path: str, format: str) -> Mapping[str, View]:
     return views_of(state_dict(unwrapped(torchzip.read(path)), path))
 
 
-def usual_limit(entries: Sequence[Entry]) -> int:
-    """Writes to one file take turns in the kernel, so a model of any size should give each thread its own."""
-    return min(max(sum(entry.nbytes for entry in entries) // 8, 10**9), 5 * 10**9)
-
-
 def frames(entries: Sequence[Entry], format: str, single: str, limit: int) -> tuple[dict[str, Frame], str]:
     """The files, and which of them a loader starts from. A tensor above `limit` bytes gets its own file."""
     parts: list[list[Entry]] = [[]]
