@@ -111,10 +111,9 @@ class NeuronTrainingArgumentsMixin(_Base):  # type: ignore[misc,valid-type]
             self.per_device_train_batch_size *= steps
             self.per_device_eval_batch_size *= steps
             self.gradient_accumulation_steps = 1
-        if self.pipeline_parallel_num_microbatches == -1:
-            self.pipeline_parallel_num_microbatches = self.per_device_train_batch_size
-        count = self.pipeline_parallel_num_microbatches
         train, evaluation = self.per_device_train_batch_size, self.per_device_eval_batch_size
+        asked = self.pipeline_parallel_num_microbatches
+        self.pipeline_parallel_num_microbatches = count = train if asked == -1 else asked
         if count < 1 or train % count or evaluation % count:
             raise ValueError(
                 f"{count} microbatches do not divide the per-device batches of {train} for training and "

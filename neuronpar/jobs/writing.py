@@ -50,7 +50,7 @@ class Writing:
             self._together(lambda: self._compare_replicas(source))
             overflowed = self._together(lambda: self._write(source, names))
             self._check_the_rest(source)
-            team.lead(self._finish)
+            team.lead(lambda: self._guarded(self._finish))
         return Written(len(earlier.files), sorted(earlier.overflowed.union(*overflowed)))
 
     @cached_property
@@ -83,15 +83,16 @@ class Writing:
             if not self.team.lost and not self._journal.is_worth_keeping():
                 self.destination.discard()
 
-    def _together(self, step: Callable[[], T]) -> list[T]:
-        def guarded() -> T:
-            try:
-                return step()
-            except Inconsistent:
-                self._journal.void()
-                raise
+    def _guarded(self, step: Callable[[], T]) -> T:
+        """Voids the journal before the other ranks hear of the failure, as a launcher may then kill this one."""
+        try:
+            return step()
+        except Inconsistent:
+            self._journal.void()
+            raise
 
-        return self.team.collect(guarded)
+    def _together(self, step: Callable[[], T]) -> list[T]:
+        return self.team.collect(lambda: self._guarded(step))
 
     def _source_for(self, names: Collection[str], finished: Collection[str]) -> Source:
         """Without the tensors that an earlier run has checked and written all of."""
@@ -140,7 +141,6 @@ class Writing:
     def _finish(self) -> None:
         weights = self.casting.weights
         if self.identity["source"] != weights.stamp():
-            self._journal.void()
             raise Inconsistent(f"the files in {weights.root} changed while they were read; run again")
         publish(self.blueprint, self.destination, others_wrote=self.team.size > 1)
 
