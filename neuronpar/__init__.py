@@ -16,7 +16,7 @@ _EXPORTS = {
     "jobs.checkpoint": ("open_checkpoint",),
     "jobs.live": ("load_shard", "load_into", "save_shard", "Sync", "verify_shards"),
     "models": ("Family", "Row", "Role", "register_family"),
-    "compat.consolidate": (
+    "compat.optimum_neuron.consolidate": (
         "consolidate_model_parallel_checkpoints", "consolidate_model_parallel_checkpoints_to_unified_checkpoint",
     ),
     "ops": (
@@ -33,7 +33,7 @@ _EXPORTS = {
     "_core": ("HashableSlice",),
     "compat.fx": ("ParameterSlice", "ParameterMeta", "ParallelExecutionCtx", "Config"),
     "compat.synchronizer": ("ParamType", "BaseSynchronizer", "HF2MGSynchronizer", "MG2HFSynchronizer"),
-    "compat.patching": ("patch",),
+    "compat.patch.hook": ("patch",),
 }  # fmt: skip
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULE_OF)

@@ -6,13 +6,13 @@ from neuronpar.compat.arguments import (
     Seq2SeqNeuronTrainingArguments,
 )
 from neuronpar.compat.config import TrainingNeuronConfig
-from neuronpar.compat.consolidate import (
+from neuronpar.compat.enums import AutocastBackend, NeuronDistributedType
+from neuronpar.compat.fx import Config, ParallelExecutionCtx, ParameterMeta, ParameterSlice
+from neuronpar.compat.optimum_neuron.consolidate import (
     consolidate_model_parallel_checkpoints,
     consolidate_model_parallel_checkpoints_to_unified_checkpoint,
 )
-from neuronpar.compat.enums import AutocastBackend, NeuronDistributedType
-from neuronpar.compat.fx import Config, ParallelExecutionCtx, ParameterMeta, ParameterSlice
-from neuronpar.compat.patching import patch
+from neuronpar.compat.patch.hook import patch
 from neuronpar.compat.state import NeuronAcceleratorState, NeuronPartialState, SharedDict
 from neuronpar.compat.synchronizer import BaseSynchronizer, HF2MGSynchronizer, MG2HFSynchronizer, ParamType
 from neuronpar.errors import (

@@ -14,8 +14,8 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments, training_a
 from transformers.trainer_utils import get_last_checkpoint
 
 from neuronpar.arithmetic import choices, divisors
-from neuronpar.compat import environment, runtime
 from neuronpar.compat.config import TrainingNeuronConfig
+from neuronpar.compat.optimum_neuron import environment, runtime
 from neuronpar.compat.state import NeuronAcceleratorState, NeuronPartialState
 
 if TYPE_CHECKING:

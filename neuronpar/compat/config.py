@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from neuronpar.arithmetic import smallest_kv_multiplier
-from neuronpar.compat import runtime
-from neuronpar.compat.stored_config import StoredConfig
+from neuronpar.compat.optimum_neuron import runtime
+from neuronpar.compat.optimum_neuron.stored_config import StoredConfig
 from neuronpar.layouts import Neuron, Rank
 from neuronpar.models import Model
 

@@ -7,9 +7,9 @@ import torch
 from accelerate.state import AcceleratorState, PartialState, ThreadLocalSharedDict
 from accelerate.utils import DistributedType, TorchDynamoPlugin, is_fp8_available, parse_flag_from_env
 
-from neuronpar.compat import environment, runtime
 from neuronpar.compat.config import TrainingNeuronConfig
 from neuronpar.compat.enums import AutocastBackend, NeuronDistributedType, as_upstream
+from neuronpar.compat.optimum_neuron import environment, runtime
 
 SharedDict = ThreadLocalSharedDict
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from neuronpar.compat.environment import VARIABLES
+from neuronpar.compat.optimum_neuron.environment import VARIABLES
 
 # Looked up in sys.modules and never imported: what was not imported has no state.
 _ACCELERATE = "accelerate.state"

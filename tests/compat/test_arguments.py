@@ -133,7 +133,7 @@ def test_it_chains_to_another_subclass_as_trls_configs_need():
 
 def test_flags_are_set_once_and_before_the_process_group(monkeypatch, tmp_path):
     (wrapper := tmp_path / "optimum/neuron/cache").mkdir(parents=True)
-    monkeypatch.setattr("neuronpar.compat.environment.locations", {"optimum.neuron.cache": [wrapper]}.get)
+    monkeypatch.setattr("neuronpar.compat.optimum_neuron.environment.locations", {"optimum.neuron.cache": [wrapper]}.get)
     path = os.environ["PATH"]
     stack = NeuronStack(monkeypatch, 2, state={"distributed_initialized": False, "torchrun": True})
     for _ in range(2):

@@ -8,10 +8,11 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from neuronpar.compat import contracts
-from neuronpar.compat.rebinding import Rebinding
+from neuronpar.compat.patch import contracts
+from neuronpar.compat.patch.rebinding import Rebinding
+from neuronpar.compat.patch.targets import SUBJECTS
 from neuronpar.compat.sources import source_file
-from neuronpar.compat.targets import SETS, Target
+from neuronpar.compat.target import Generation, Subject, Target
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,8 @@ def patch() -> "Patch":
     if active is None:
         active = Patch()
         sys.meta_path.insert(0, active)
-    for targets in SETS:
-        active._consider(targets)
+    for subject in SUBJECTS:
+        active._consider(subject)
     return active
 
 
@@ -39,7 +40,7 @@ class Patch:
         self.left: dict[str, str] = {}  # the other upstream names that were found, and why
         self.supplied: dict[str, str] = {}  # modules that ours stand for, and how their own import failed
         self._replacements: dict[str, dict[str, Any]] = {}  # by module and name
-        self._considered: set[tuple[Target, ...]] = set()
+        self._chosen: dict[Subject, Generation] = {}  # empty where none fits
         self._rebindings: list[Rebinding] = []
 
     def undo(self) -> None:
@@ -70,11 +71,11 @@ class Patch:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        for targets in SETS:
-            for wanted in targets:
-                if wanted.module == name:
-                    self._consider(targets)  # its folder may have joined sys.path since patch()
-                    if name in self._replacements:
+        for subject in SUBJECTS:
+            if any(wanted.module == name for generation in subject for wanted in generation):
+                self._consider(subject)  # its folder may have joined sys.path since patch()
+                for wanted in self._chosen.get(subject, ()):
+                    if wanted.module == name and name in self._replacements:
                         return self._watched_spec(wanted, path)
         return None
 
@@ -88,38 +89,47 @@ class Patch:
                 return spec
         return None
 
-    def _consider(self, targets: tuple[Target, ...]) -> None:
-        """Decides a set's fate, once any of it is installed, and swaps what is imported already."""
-        if targets in self._considered:
+    def _consider(self, subject: Subject) -> None:
+        """Decides a subject's fate, once any of it is installed, and swaps what is imported already."""
+        if subject in self._chosen:
             return
-        found: list[tuple[Target, str, contracts.Definition]] = []
-        for target in targets:
+        defined = {}
+        for module in dict.fromkeys(target.module for generation in subject for target in generation):
             try:
-                path = source_file(target.module)
-                defined = contracts.definitions(path.read_bytes()) if path else {}
+                path = source_file(module)
+                defined[module] = contracts.definitions(path.read_bytes()) if path else {}
             except (OSError, SyntaxError, ValueError) as error:
-                self.left[target.module] = (
-                    f"its source cannot be read, so nothing that uses it is swapped: {error}"
-                )
+                self.left[module] = f"its source cannot be read, so nothing that uses it is swapped: {error}"
                 return
-            found += [(target, name, defined[name]) for name in target.names if name in defined]
-        if not found:
-            return
-        self._considered.add(targets)
+        trials = []
+        for generation in subject:
+            found = [(one, name) for one in generation for name in one.names if name in defined[one.module]]
+            if not found:
+                continue
+            faults = {name: _fault(one, name, defined[one.module][name]) for one, name in found}
+            if not any(faults.values()):
+                self._adopt(subject, generation, found)
+                return
+            trials.append((found, {name: fault for name, fault in faults.items() if fault}))
+        if trials:
+            self._chosen[subject] = ()
+            # The nearest miss says most, and of several that is the newest generation's.
+            self._leave(*min(reversed(trials), key=lambda trial: len(trial[1])))
 
-        faults = {name: fault for target, name, theirs in found if (fault := _fault(target, name, theirs))}
-        if faults:
-            first = next(iter(faults))
-            logger.warning("neuronpar.patch() leaves %s and what goes with it: %s", first, faults[first])
-            for target, name, _ in found:
-                self.left[f"{target.module}.{name}"] = faults.get(name, f"it works together with {first}")
-            return
-        for target, name, _ in found:
+    def _adopt(self, subject: Subject, generation: Generation, found: Sequence[tuple[Target, str]]) -> None:
+        self._chosen[subject] = generation
+        for target, name in found:
             self._replacements.setdefault(target.module, {})[name] = _ours(target, name)
             self.swapped.append(f"{target.module}.{name}")
-        for target in targets:
-            if target.module in self._replacements and target.module in sys.modules:
-                self._swap(sys.modules[target.module])
+        for module in dict.fromkeys(target.module for target, _ in found):
+            if module in sys.modules:
+                self._swap(sys.modules[module])
+
+    def _leave(self, found: Sequence[tuple[Target, str]], faults: dict[str, str]) -> None:
+        first = next(iter(faults))
+        logger.warning("neuronpar.patch() leaves %s and what goes with it: %s", first, faults[first])
+        for target, name in found:
+            self.left[f"{target.module}.{name}"] = faults.get(name, f"it works together with {first}")
 
     def _swap(self, module: ModuleType) -> None:
         pairs = [(getattr(module, name), ours) for name, ours in self._replacements[module.__name__].items()]

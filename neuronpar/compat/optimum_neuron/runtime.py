@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from neuronpar.arithmetic import choices, divisors
-from neuronpar.compat import environment
+from neuronpar.compat.optimum_neuron import environment
 from neuronpar.compat.sources import is_installed
 from neuronpar.errors import LayoutError
 

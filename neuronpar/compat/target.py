@@ -1,0 +1,16 @@
+"""The form in which a replacement is announced to `patch()`."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    module: str  # upstream's
+    ours: str  # the module under neuronpar.compat that has the same names
+    names: tuple[str, ...]
+    whole: bool = False  # the module offers nothing else, so ours can stand for it if it fails to import
+
+
+# Its targets hand each other their instances, so they are swapped together or not at all.
+Generation = tuple[Target, ...]
+# The generations of one part of upstream, oldest first. The first that fits what is installed is swapped in.
+Subject = tuple[Generation, ...]
