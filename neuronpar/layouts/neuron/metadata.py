@@ -26,6 +26,7 @@ class Stage(NamedTuple):
     tp: int | None
     heads: tuple[int, int] | None  # query heads and KV heads, given only if KV heads are copied
     axes: dict[str, int]  # of the tensors that are cut
+    strides: dict[str, int]  # likewise: how many blocks a rank has, each a turn of all ranks from the last
     specs: dict[str, list[tuple[str, dict[str, Any]]]]  # by module
 
 
@@ -43,7 +44,7 @@ def parse(metadata: Any) -> Stage:
     if "sharded_metadata" in metadata:
         listed = metadata["sharded_metadata"].items()
         axes = {_as_saved(name): int(p["partition_dim"]) for name, p in listed if p["kind"] == "sharded"}
-        return Stage(None, None, _heads(metadata.get("gqa_qkv_metadata") or {}), axes, {})
+        return Stage(None, None, _heads(metadata.get("gqa_qkv_metadata") or {}), axes, {}, {})
     parameters = {_as_saved(name): fields for name, fields in metadata["parameters"].items()}
     parallel = {name: fields for name, fields in parameters.items() if fields["tensor_model_parallel"]}
     specs = {m["module_fully_qualified_name"]: [(k, dict(f)) for k, f in m["specs"]] for m in metadata[SPECS]}
@@ -53,6 +54,7 @@ def parse(metadata: Any) -> Stage:
         tp=max((int(fields["num_partitions"]) for fields in parallel.values()), default=None),
         heads=next(map(_heads, grouped), None),
         axes={name: int(fields["partition_dim"]) for name, fields in parallel.items()},
+        strides={name: int(fields.get("partition_stride", 1)) for name, fields in parallel.items()},
         specs=specs,
     )
 
