@@ -1,0 +1,1 @@
+from . import layers, parallel_state, utils  # noqa: F401

@@ -1,0 +1,3 @@
+class TensorReference:
+    def __init__(self, tid):
+        self.tid = tid
