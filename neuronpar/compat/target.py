@@ -6,8 +6,10 @@ from typing import NamedTuple
 class Target(NamedTuple):
     module: str  # upstream's
     ours: str  # the module under neuronpar.compat that has the same names
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # classes, functions, or `Class.method` for a method of a class that stays
     whole: bool = False  # the module offers nothing else, so ours can stand for it if it fails to import
+    # The names are class methods, and ours are functions that take the original first, and then the class.
+    wraps: bool = False
 
 
 # Its targets hand each other their instances, so they are swapped together or not at all.

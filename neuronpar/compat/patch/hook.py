@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
-from neuronpar.compat.patch import contracts
+from neuronpar.compat.patch import contracts, methods
 from neuronpar.compat.patch.rebinding import Rebinding
 from neuronpar.compat.patch.targets import SUBJECTS
 from neuronpar.compat.sources import source_file
@@ -41,7 +42,7 @@ class Patch:
         self.supplied: dict[str, str] = {}  # modules that ours stand for, and how their own import failed
         self._replacements: dict[str, dict[str, Any]] = {}  # by module and name
         self._chosen: dict[Subject, Generation] = {}  # empty where none fits
-        self._rebindings: list[Rebinding] = []
+        self._rebindings: list[Rebinding | methods.MethodSwap] = []
 
     def undo(self) -> None:
         """Restores the originals. A supplied module has none, and is forgotten."""
@@ -97,7 +98,9 @@ class Patch:
         for module in dict.fromkeys(target.module for generation in subject for target in generation):
             try:
                 path = source_file(module)
-                defined[module] = contracts.definitions(path.read_bytes()) if path else {}
+                defined[module] = (
+                    methods.with_methods(contracts.definitions(path.read_bytes())) if path else {}
+                )
             except (OSError, SyntaxError, ValueError) as error:
                 self.left[module] = f"its source cannot be read, so nothing that uses it is swapped: {error}"
                 return
@@ -132,7 +135,13 @@ class Patch:
             self.left[f"{target.module}.{name}"] = faults.get(name, f"it works together with {first}")
 
     def _swap(self, module: ModuleType) -> None:
-        pairs = [(getattr(module, name), ours) for name, ours in self._replacements[module.__name__].items()]
+        pairs = []
+        for name, ours in self._replacements[module.__name__].items():
+            owner, _, method = name.partition(".")
+            if method:
+                self._rebindings.append(methods.MethodSwap(getattr(module, owner), method, ours))
+            else:
+                pairs.append((getattr(module, name), ours))
         self._rebindings.append(Rebinding(module.__name__.partition(".")[0], pairs))
 
     def _supply(self, module: ModuleType, error: Exception) -> None:
@@ -159,12 +168,17 @@ class _SwappingLoader(SourceFileLoader):
 
 
 def _ours(target: Target, name: str) -> Any:
-    return getattr(import_module(f"neuronpar.compat.{target.ours}"), name)
+    module = import_module(f"neuronpar.compat.{target.ours}")
+    owner, _, method = name.partition(".")
+    if target.wraps:
+        return methods.Wrapper(getattr(module, method))
+    return getattr_static(getattr(module, owner), method) if method else getattr(module, name)
 
 
 def _fault(target: Target, name: str, theirs: contracts.Definition) -> str | None:
+    compare = methods.difference if "." in name else contracts.difference
     try:
-        difference = contracts.difference(theirs, _ours(target, name))
+        difference = compare(theirs, _ours(target, name))
     except ImportError as error:
         return f"its replacement cannot be imported ({error})"
     return difference and f"the installed one {difference}"
