@@ -109,6 +109,12 @@ def _reading(parser: argparse.ArgumentParser) -> None:
         choices=("tiled", "blocked", "mispaired"),
         help="how a Neuron source's copied KV heads lie, if it neither records nor shows it",
     )
+    parser.add_argument(
+        "--replicas",
+        choices=("first", "strict"),
+        help="where ranks' copies of a tensor differ, take rank 0's or refuse (default: take it only where the "
+        "trainer is known to let copies drift)",
+    )
     _count(parser, "--threads", "default: one for each CPU that this process may use")
     _flag(parser, "--json", "print the report as JSON")
 
@@ -171,6 +177,12 @@ def _layouts(parser: argparse.ArgumentParser) -> None:
     _count(both, "--pp", "pipeline-parallel size")
     _count(both, "--vpp", "virtual pipeline chunks in each stage")
     _count(both, "--ep", "expert-parallel size")
+    _count(
+        both,
+        "--padded-vocab-size",
+        "add rows of zeros to the vocabulary (default: none for neuron; for megatron, up to the next multiple "
+        "of 128 times --tp)",
+    )
 
     neuron = parser.add_argument_group("with --to neuron")
     _flag(neuron, "--fuse-qkv", "store Q, K and V as one tensor where optimum-neuron would")
@@ -187,12 +199,23 @@ def _layouts(parser: argparse.ArgumentParser) -> None:
     neuron.add_argument(
         "--names", choices=("hf", "megatron"), help="megatron: NxD's Megatron-style names, with --format nxd"
     )
+    neuron.add_argument(
+        "--qkv-order",
+        choices=("heads", "parts"),
+        help="of the rows under those names: head by head as NxD Training computes, or all of Q, K, then V as "
+        "NxD's converter writes (default: heads)",
+    )
+    neuron.add_argument(
+        "--parallelize-embeddings",
+        action=argparse.BooleanOptionalAction,
+        help="cut the embedding and the head over --tp, or keep them whole on every rank (default: cut, except "
+        "for granite)",
+    )
 
     megatron = parser.add_argument_group("with --to megatron")
     _count(megatron, "--etp", "tensor-parallel size of the experts (default: --tp)")
     _count(megatron, "--first-stage-layers", "layers in the first pipeline stage")
     _count(megatron, "--last-stage-layers", "layers in the last pipeline stage")
-    _count(megatron, "--padded-vocab-size", "default: the next multiple of 128 times --tp")
     megatron.add_argument(
         "--spec", choices=("te", "local"), help="the layer spec that will load it (default: te)"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -41,22 +42,27 @@ def read(path: str) -> Any:
     return torchzip.read(path, {_REFERENCE: lambda _: Deferred(_REFERENCE, resolve)})
 
 
-def frames(value: object, file_name: str) -> dict[str, Frame]:
+def frames(
+    value: object, file_name: str, experts: Collection[str] = (), only_experts: bool = False
+) -> dict[str, Frame]:
     """The files of `value`, whose tensors are `Entry`s, by path: `file_name` and those that extend it.
 
     One `Entry` object that appears twice gets one tensor file, which the loaders read for each name.
+    The entries named in `experts` are marked as expert-parallel. With `only_experts` the others are listed
+    but get no file, since neuronx-distributed reads them from the first expert rank's folder.
     """
     files: dict[str, Frame] = {}
     ids: dict[int, int] = {}
-    kinds: list[tuple[DType, Shape]] = []
+    kinds: list[tuple[DType, Shape, bool]] = []
 
     def refer(entry: object) -> Record | None:
         if not isinstance(entry, Entry):
             return None
         tid = ids.setdefault(id(entry), len(ids))
         if tid == len(kinds):
-            files[_tensor_file(file_name, tid)] = torchzip.tensor_frame(entry)
-            kinds.append((entry.dtype, entry.shape))
+            kinds.append((entry.dtype, entry.shape, entry.name in experts))
+            if entry.name in experts or not only_experts:
+                files[_tensor_file(file_name, tid)] = torchzip.tensor_frame(entry)
         return Record(_REFERENCE, (), {"tid": tid})
 
     references = pickles.dumps(value, refer)
@@ -66,10 +72,10 @@ def frames(value: object, file_name: str) -> dict[str, Frame]:
 
 
 @lru_cache(maxsize=16)  # the ranks of a pipeline stage have the same
-def _info(kinds: tuple[tuple[DType, Shape], ...]) -> Frame:
+def _info(kinds: tuple[tuple[DType, Shape, bool], ...]) -> Frame:
     return torchzip.frame(
         {
-            tid: {"dtype": dtype, "shape": pickles.size(shape), "expert_model_parallel": False}
-            for tid, (dtype, shape) in enumerate(kinds)
+            tid: {"dtype": dtype, "shape": pickles.size(shape), "expert_model_parallel": expert}
+            for tid, (dtype, shape, expert) in enumerate(kinds)
         }
     )

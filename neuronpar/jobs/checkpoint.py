@@ -11,6 +11,7 @@ from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import Contents
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.opening import open_contents
+from neuronpar.jobs.replicas import Policy
 from neuronpar.jobs.reports import warn
 from neuronpar.models.config import ConfigLike
 from neuronpar.ops.tensors import describe, empty
@@ -157,8 +158,11 @@ def open_checkpoint(
     framework: str = "numpy",
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    replicas: Policy = None,
 ) -> Checkpoint:
     """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors."""
-    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order).settle_tie(Limits())
+    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order, replicas=replicas).settled(
+        Limits()
+    )
     warn(weights.warnings)
     return Checkpoint(Casting(weights, dtype), framework)

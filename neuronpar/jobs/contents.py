@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import isfinite
 from typing import Any, ClassVar, TypeVar
 
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, Inconsistent, listing, plain
 from neuronpar.formats import storage
+from neuronpar.jobs import replicas
+from neuronpar.jobs.replicas import Policy
 from neuronpar.layouts import Layout, scales
-from neuronpar.layouts.base import Output, Typing, require_count
+from neuronpar.layouts.base import NO_DRIFT, Drift, Output, Typing, require_count
 from neuronpar.plan import Difference, Held, Limits, Shape, Source, Tensor
 from neuronpar.units import parse_size
 
@@ -31,6 +34,8 @@ class Contents(ABC):
     files: Sequence[str] = ()  # every file that holds any of the bytes
     side_folders: Sequence[str] = ()
     kv_order: str | None = None  # as the caller gave it
+    drift: Drift = NO_DRIFT
+    replicas: Policy = None
     left_out: dict[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -64,8 +69,32 @@ class Contents(ABC):
         """Whether a cast spares a tensor: scales are not weights, and routing corrections are too fine."""
         return name.endswith(("_scale", scales.SUFFIX, "e_score_correction_bias"))
 
-    def settle_tie(self: _Self, limits: Limits) -> _Self:
-        return self
+    def settled(self: _Self, limits: Limits) -> _Self:
+        """Reads the copies that are allowed to differ, and keeps the first of those that do."""
+        tolerated = self._tolerated()
+        if not tolerated:
+            return self
+        differing = [found.name for found in self.source.select(tolerated).check_replicas(limits)]
+        largest = replicas.largest_differences(self.source, differing, limits)
+        cause = self.drift.cause
+        if self.replicas is None:  # drift is gradual, and does not explain a NaN in one copy
+            differing = [name for name in differing if isfinite(largest[name])]
+        elif not set(differing) <= set(self.drift.names):
+            cause = "--replicas first asks for that, though the files may be from different steps"
+        if not differing:
+            return self
+        return replace(
+            self,
+            held=replicas.first_copies(self.held, {name: self.shapes[name] for name in differing}),
+            warnings=[*self.warnings, replicas.warning(differing, cause, largest)],
+        )
+
+    def _tolerated(self) -> list[str]:
+        if self.replicas == "first":
+            return list(self.shapes)
+        if self.replicas == "strict":
+            return []
+        return [name for name in self.shapes if name in self.drift.names]
 
     @cached_property
     def dtypes(self) -> dict[str, DType]:
@@ -102,13 +131,22 @@ class Contents(ABC):
 
     def require_agreement(self, differences: Sequence[Difference]) -> None:
         """Raises for any copies of one tensor that were found to differ."""
-        for name, index, _, ours, theirs in differences:
-            raise Inconsistent(
-                f"the copies of {plain(name)} in {self.root} differ, first at {list(index)}: {ours} against "
-                f"{theirs}. The files may be from different steps or runs, or the replicas drifted apart in training"
-                + f", or the source's KV order is not {self.kv_order}"
-                * bool(self.kv_order)
+        if not differences:
+            return
+        name, index, _, ours, theirs = differences[0]
+        if self.replicas == "strict" and name in self.drift.names:
+            why = f"{self.drift.cause}. Without --replicas strict, rank 0's copy is taken"
+        else:
+            why = "The files may be from different steps or runs, or the replicas drifted apart in training"
+            if self.kv_order:
+                why += f", or the source's KV order is not {self.kv_order}"
+            why += (
+                ". If they are of one step, --replicas first (replicas='first' in Python) takes rank 0's copy"
             )
+        raise Inconsistent(
+            f"the copies of {plain(name)} in {self.root} differ, first at {list(index)}: {ours} against "
+            f"{theirs}. {why}"
+        )
 
 
 def _unscaled(held: Held) -> Held:

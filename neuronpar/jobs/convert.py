@@ -21,13 +21,14 @@ from neuronpar.jobs.finding import SHARDED, PathLike, find
 from neuronpar.jobs.inspect import Inspection, summary
 from neuronpar.jobs.opening import open_contents
 from neuronpar.jobs.recognizing import already_written
+from neuronpar.jobs.replicas import Policy
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.team import SILENCE, Team, for_files
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, as_layout
 from neuronpar.layouts.adapters.neuron import AdapterShards
 from neuronpar.models import Model
-from neuronpar.models.config import ConfigLike
+from neuronpar.models.config import CONFIG, ConfigLike
 from neuronpar.plan import Limits
 
 
@@ -61,6 +62,7 @@ def convert(
     extras_from: PathLike | None = None,
     merge_adapter: PathLike | None = None,
     source_kv_order: str | None = None,
+    replicas: Policy = None,
     distributed: object = False,
     timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
@@ -76,7 +78,18 @@ def convert(
     limits = make_limits(threads, max_memory, progress)
 
     def opened() -> Contents:
-        weights = open_contents(src, config, drop=drop, extras_from=extras_from, kv_order=source_kv_order)
+        # The config that stays beside the weights decides whether they keep a padded vocabulary.
+        staying = storage.join(os.fspath(dst), CONFIG)
+        fallback = jsonfile.read(staying) if beside and storage.exists(staying) else None
+        weights = open_contents(
+            src,
+            config,
+            fallback_config=fallback,
+            drop=drop,
+            extras_from=extras_from,
+            kv_order=source_kv_order,
+            replicas=replicas,
+        )
         return weights if merge_adapter is None else _merged(weights, merge_adapter, dtype)
 
     with for_files(distributed, timeout) as team:
@@ -100,7 +113,7 @@ def convert(
 def _merged(base: Contents, path: PathLike, dtype: object) -> Weights:
     from neuronpar.jobs.merging import merged  # only this needs NumPy
 
-    adapter = open_contents(path)
+    adapter = open_contents(path, replicas=base.replicas)
     order = "the base goes first, as the source, and the adapter after --merge-adapter"
     if not isinstance(base, Weights):
         raise CheckpointError(f"{base.root} is a LoRA adapter, not a model; {order}")
@@ -127,7 +140,7 @@ def convert_weights(
     limits, team = limits or Limits(), team or Team()
 
     def planned() -> tuple[Casting, Blueprint]:
-        settled = weights if dry_run else weights.settle_tie(team.watching(limits._replace(progress=None)))
+        settled = weights if dry_run else weights.settled(team.watching(limits._replace(progress=None)))
         casting = Casting(settled, dtype)
         blueprint = draw(casting, layout)
         return casting, _without_what_is_there(blueprint, casting, dst) if beside else blueprint
@@ -187,6 +200,7 @@ def _identity(casting: Casting, blueprint: Blueprint, layout: Layout) -> dict[st
         "dtype": str(casting.dtype),
         "number of tensors": len(casting.dtypes),
         "source's layout": f"{weights.layout} {weights.kv_order or ''}".strip(),
+        "choice of replicas": weights.replicas,
         "plan": digest(chain.from_iterable(framed)),
     }
 

@@ -11,6 +11,7 @@ from neuronpar.jobs.casting import Casting
 from neuronpar.jobs.contents import Contents, digest, make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.opening import open_contents
+from neuronpar.jobs.replicas import Policy
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import LAYOUTS, Layout, scales
@@ -49,14 +50,15 @@ def inspect(
     fingerprint: bool = False,
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    replicas: Policy = None,
     threads: int | None = None,
 ) -> Inspection:
     """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
-    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order)
+    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order, replicas=replicas)
     prints: dict[str, int] = {}
     if fingerprint:
         limits = make_limits(threads)
-        weights = weights.settle_tie(limits)
+        weights = weights.settled(limits)
         weights.require_agreement(weights.source.check_replicas(limits))
         prints = weights.source.fingerprints(limits)
     tensors = {

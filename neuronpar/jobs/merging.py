@@ -55,7 +55,7 @@ def merged(base: Weights, adapter: AdapterWeights, dtype: object) -> Weights:
             "an adapter cannot be folded into FP8 weights; dequantize them with --dtype bf16"
         )
     changes = _changes(adapter)
-    base = base.settle_tie(Limits())
+    base, adapter = base.settled(Limits()), adapter.settled(Limits())
     targets = _targets(base, changes)
     if base.model.tied and any(
         tensor.pieces[0].name == base.model.embedding.name for tensor in targets.values()
@@ -84,6 +84,7 @@ def merged(base: Weights, adapter: AdapterWeights, dtype: object) -> Weights:
         files=[*base.files, *adapter.files],
         side_folders=[adapter.root, *base.side_folders] if _has_tokenizer(adapter) else base.side_folders,
         notes=[*base.notes, f"folded the adapter in {adapter.root} into {len(targets)} tensors"],
+        warnings=[*base.warnings, *adapter.warnings],
     )
 
 

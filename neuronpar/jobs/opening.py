@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from neuronpar.errors import CheckpointError
@@ -12,12 +13,13 @@ from neuronpar.jobs import extras, manifest
 from neuronpar.jobs.adapter import AdapterWeights
 from neuronpar.jobs.contents import Contents, files_of
 from neuronpar.jobs.finding import PathLike, find
+from neuronpar.jobs.replicas import Policy, check_policy
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, scales
 from neuronpar.layouts.base import Hints, require_choice
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model, side_files
-from neuronpar.models.config import CONFIG, ConfigLike, amended, load_config
+from neuronpar.models.config import CONFIG, ConfigLike, amended, load_config, text_part
 from neuronpar.plan import Held
 
 
@@ -39,12 +41,14 @@ def open_contents(
     drop: Collection[str] = (),
     extras_from: PathLike | None = None,
     kv_order: str | None = None,
+    replicas: Policy = None,
 ) -> Contents:
     """`config` replaces the checkpoint's own; `fallback_config` is used only if it has none."""
     require_choice("the source's kv_order", kv_order, (None, "tiled", "blocked", "mispaired"))
+    check_policy(replicas)
     layout, place, notes = find(source)
     if not issubclass(layout, Layout):
-        settings, found, shapes, held, left_out = layout.read(place)
+        settings, found, shapes, held, left_out, drift = layout.read(place, fallback_config)
         return AdapterWeights(
             root=place.root,
             layout=found,
@@ -56,6 +60,8 @@ def open_contents(
             notes=notes,
             settings=settings,
             base_config=config,
+            drift=drift,
+            replicas=replicas,
         )
     own = storage.join(place.root, CONFIG)
     values, side_folders = None, [place.root]
@@ -70,8 +76,9 @@ def open_contents(
     if values is not None:
         scales.block_of(values)  # refuses packed formats by name, before their shapes can confuse a reader
     recorded, kept_aside = ({}, {}) if layout.holds_extras else manifest.read(place.root)
+    vocab_size = _vocab_size(None if config is None else values, fallback_config)
     with no_collection():
-        opened = layout.read(place, Hints(values, recorded, kv_order))
+        opened = layout.read(place, Hints(values, recorded, kv_order, vocab_size))
     model, spelling = opened.model, Spelling.recalled(opened.model, recorded | opened.recorded)
     if values and values.get("model_type") != model.config.get("model_type"):
         opened.warnings.append(
@@ -110,10 +117,19 @@ def open_contents(
         files=files_of([*opened.held, *opened.head_copies, *carried]),
         side_folders=side_folders,
         kv_order=kv_order,
+        drift=opened.drift,
+        replicas=replicas,
         left_out=opened.left_out | dropped,
-        notes=notes,
+        notes=[*notes, *opened.notes],
         warnings=opened.warnings,
     )
+
+
+def _vocab_size(values: Mapping[str, Any] | None, fallback: ConfigLike | None) -> object:
+    """According to the config that the caller gave, or else to that of a model that it has in memory."""
+    if values is None and fallback is not None and not isinstance(fallback, (str, os.PathLike)):
+        values = load_config(fallback).values
+    return None if values is None else text_part(values).get("vocab_size")
 
 
 def _lost_prediction_layers(

@@ -13,6 +13,7 @@ from neuronpar.errors import Inconsistent, plain
 from neuronpar.jobs.contents import Contents, make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.opening import open_contents
+from neuronpar.jobs.replicas import Policy
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.team import SILENCE, Team, for_files
 from neuronpar.jobs.weights import Weights
@@ -66,6 +67,7 @@ def verify(
     max_memory: int | str | None = None,
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    replicas: Policy = None,
     distributed: object = False,
     timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
@@ -78,7 +80,9 @@ def verify(
     limits = make_limits(threads, max_memory, progress)
 
     def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
-        return open_contents(path, fallback_config=fallback, drop=drop, kv_order=source_kv_order)
+        return open_contents(
+            path, fallback_config=fallback, drop=drop, kv_order=source_kv_order, replicas=replicas
+        )
 
     def both() -> tuple[Contents, Contents]:
         try:
@@ -127,7 +131,7 @@ def _compare(
 ) -> tuple[Contents, Contents, list[Mismatch]]:
     """Both as they were compared, and the differences in this rank's share of the tensors."""
     quiet = team.watching(limits._replace(progress=None))
-    a, b = a.settle_tie(quiet), b.settle_tie(quiet)
+    a, b = a.settled(quiet), b.settled(quiet)
     a, b = _untied_like(a, b), _untied_like(b, a)
     types = b.dtypes | a.dtypes
     own = team.share({name: prod(shape) * types[name].size for name, shape in (a.shapes | b.shapes).items()})

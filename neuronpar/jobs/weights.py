@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from neuronpar import _core
 from neuronpar.dtypes import DType
-from neuronpar.jobs import manifest
+from neuronpar.jobs import manifest, replicas
 from neuronpar.jobs.contents import Contents, renamed
 from neuronpar.layouts import Layout, scales
 from neuronpar.layouts.base import Output, Typing
@@ -26,7 +26,7 @@ class Weights(Contents):
 
     model: Model
     spelling: Spelling
-    head_copies: Sequence[Held] = ()  # of a tied model, until `settle_tie` has compared them
+    head_copies: Sequence[Held] = ()  # of a tied model, until `settled` has compared them
 
     config_name: ClassVar[str] = CONFIG
 
@@ -78,7 +78,14 @@ class Weights(Contents):
         param = self.model.params.get(name)
         return param.role is Role.ROUTER_CORRECTION if param else super().keeps_type(name)
 
-    def settle_tie(self, limits: Limits) -> Weights:
+    def settled(self, limits: Limits) -> Weights:
+        weights, embedding = super().settled(limits), self.model.embedding
+        if embedding.name in self._tolerated():
+            copies = replicas.first_copies(self.head_copies, {embedding.name: embedding.shape})
+            weights = replace(weights, head_copies=copies)
+        return weights._settle_tie(limits)
+
+    def _settle_tie(self, limits: Limits) -> Weights:
         """Compares a tied model's stored head with its embedding, and unties the model if they differ."""
         if not self.head_copies:
             return self

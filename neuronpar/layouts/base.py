@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -40,6 +40,17 @@ class Hints(NamedTuple):
     config: Mapping[str, Any] | None
     recorded: Mapping[str, Any]  # what `Output.recorded` held, if neuronpar wrote the checkpoint
     kv_order: str | None = None
+    vocab_size: object = None  # of the model that the caller has, if any
+
+
+class Drift(NamedTuple):
+    """The logical tensors whose copies a trainer is known to let drift apart, and why."""
+
+    names: Collection[str] = ()
+    cause: str = ""
+
+
+NO_DRIFT = Drift()
 
 
 @dataclass
@@ -56,6 +67,8 @@ class Opened:
     left_out: dict[str, str] = field(default_factory=dict)  # name: reason
     warnings: list[str] = field(default_factory=list)
     recorded: dict[str, Any] = field(default_factory=dict)  # to be kept through other layouts
+    notes: list[str] = field(default_factory=list)
+    drift: Drift = NO_DRIFT
 
 
 OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
@@ -136,8 +149,11 @@ class Layout(ABC):
         return {option.name: getattr(self, option.name) for option in fields(self)}
 
     def __str__(self) -> str:
-        changed = (o.name for o in fields(self) if getattr(self, o.name) != o.default or o.name == "format")
-        return f"{self.name} ({', '.join(f'{name}={getattr(self, name)}' for name in changed)})"
+        stated = (f"{name}={value}" for name, value in self.options().items() if self._is_stated(name))
+        return f"{self.name} ({', '.join(stated)})"
+
+    def _is_stated(self, name: str) -> bool:
+        return bool(name == "format" or getattr(self, name) != self.__dataclass_fields__[name].default)
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

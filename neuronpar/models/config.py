@@ -53,6 +53,12 @@ def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     )
 
 
+def text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a config that describes the language model."""
+    nested = config.get("text_config")
+    return nested if isinstance(nested, Mapping) else config
+
+
 def with_true_type(config: Mapping[str, Any]) -> dict[str, Any]:
     """A copy whose `model_type` is that of the class that saved it, if only its settings tell the two apart.
 

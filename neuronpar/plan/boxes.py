@@ -5,9 +5,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple, Protocol
 
 from neuronpar.plan.piece import Piece, Shape
+
+Box = tuple[Shape, Shape]  # offset and extent
 
 
 class HasPieces(Protocol):
@@ -152,3 +155,31 @@ def moves(
                 if not replicas:
                     wanted = rest
     return found
+
+
+def spans(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that make up a range of a tensor's elements in row-major order."""
+    if start >= stop:
+        return
+    if not shape:
+        yield (), ()
+        return
+    inner = prod(shape[1:])
+    while start < stop:
+        row, within = divmod(start, inner)
+        if rows := 0 if within else (stop - start) // inner:
+            yield (row,) + (0,) * len(shape[1:]), (rows, *shape[1:])
+            start += rows * inner
+            continue
+        end = min(stop - row * inner, inner)
+        for offset, extent in spans(shape[1:], within, end):
+            yield (row, *offset), (1, *extent)
+        start = row * inner + end
+
+
+def chunks(shape: Shape, most: int) -> Iterator[Box]:
+    """Boxes of at most `most` elements that tile a tensor, of whole rows where a row fits."""
+    row = next(size for axis in range(len(shape) + 1) if (size := prod(shape[axis:])) <= most)
+    step, total = most - most % max(row, 1), prod(shape)
+    for start in range(0, total, step):
+        yield from spans(shape, start, min(start + step, total))

@@ -134,7 +134,10 @@ def test_experts_lie_as_in_nxd(family, tiny_checkpoint, tmp_path):
         ),
         at + "down_proj.weight": np.stack([share(e, down, 1) for e in (2, 3)]),
     }
-    assert_same({name: x for name, x in state.items() if "layers.1." not in name}, expected)
+    assert_same({name: x for name, x in state.items() if name.startswith(at)}, expected)
+    first = load_torch(tmp_path / "nxd/model/dp_rank_00_ep_rank_00_tp_rank_01_pp_rank_00.pt")
+    assert list(state) == list(first)
+    assert all(np.array_equal(x, first[name]) for name, x in state.items() if "expert_mlps" not in name)
     assert npar.verify(tmp_path / "nxd", source)
 
 

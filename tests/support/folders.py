@@ -86,7 +86,7 @@ class _Reference:
     """torch_xla's TensorReference."""
 
 
-def load_torch(path):
+def load_torch(path, follow=True):
     """A torch.save or xser file, with arrays for its tensors. zipfile checks every CRC on the way."""
     archive = zipfile.ZipFile(path)
     top = archive.namelist()[0].partition("/")[0]
@@ -99,13 +99,14 @@ def load_torch(path):
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):
             known = {"OrderedDict": collections.OrderedDict, "TensorReference": _Reference, "Size": tuple}
-            return (known | {"_rebuild_tensor_v2": rebuild}).get(name, name)
+            builders = {"_rebuild_tensor_v2": rebuild, "_rebuild_from_type_v2": lambda f, _, args, __: f(*args)}
+            return (known | builders).get(name, name)
 
         def persistent_load(self, pid):
             return np.frombuffer(archive.read(f"{top}/data/{pid[2]}"), _STORAGES[pid[1]])
 
     value = Unpickler(io.BytesIO(archive.read(f"{top}/data.pkl"))).load()
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or not follow:
         return value
     return {
         name: load_torch(f"{path}.tensors/tensor_{x.tid}.pt") if isinstance(x, _Reference) else x

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ from neuronpar.jobs.contents import make_limits
 from neuronpar.jobs.finding import PathLike
 from neuronpar.jobs.live import prints
 from neuronpar.jobs.live.share import Share
-from neuronpar.jobs.live.state import State, model_of, own_config
+from neuronpar.jobs.live.state import State, model_of, own_config, own_position
 from neuronpar.jobs.opening import open_weights
+from neuronpar.jobs.replicas import Policy
+from neuronpar.jobs.reports import warn
 from neuronpar.jobs.team import Team
 from neuronpar.jobs.verify import Mismatch, Verification
 from neuronpar.jobs.weights import Weights
@@ -109,6 +112,7 @@ def verify_shards(
     threads: int | None = None,
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    replicas: Policy = None,
 ) -> Verification:
     """Compares the model that the ranks of `group` hold between them with the checkpoint at `src`.
 
@@ -121,11 +125,15 @@ def verify_shards(
         limits, own = make_limits(threads), own_config(module_or_dict)
         weights = None
         if src is not None:
-            weights = open_weights(src, config, fallback_config=own, drop=drop, kv_order=source_kv_order)
-            weights = weights.settle_tie(limits)
+            weights = open_weights(
+                src, config, fallback_config=own, drop=drop, kv_order=source_kv_order, replicas=replicas
+            )
+            weights = weights.settled(limits)
         model = weights.model if weights else model_of(config, module_or_dict)
         offered = weights.extras if weights else None
-        share = Share(model, layout, rank, written=False, ignore=ignore, offered=offered)
+        share = Share(
+            model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore, offered=offered
+        )
         return limits, weights, share.bind(module_or_dict)
 
     with connected.join(group, timeout) as team:
@@ -136,7 +144,8 @@ def verify_shards(
             return compare(live, None, started)
         shapes, held = team.run(lambda: _portion(weights, live, team))
         stored = survey(team, weights.root, shapes, held, limits, live.dtypes, holder=lambda _: weights.root)
-    return compare(live, stored, started)
+    warn(weights.warnings)
+    return replace(compare(live, stored, started), warnings=list(weights.warnings))
 
 
 def _portion(weights: Weights, live: Side, team: Team) -> tuple[dict[str, Shape], list[Held]]:

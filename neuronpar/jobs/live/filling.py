@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, plain
-from neuronpar.jobs.live.parts import Part, chunks, is_wrapper
+from neuronpar.jobs.live.parts import Part, is_wrapper
 from neuronpar.ops.tensors import mark_written
 from neuronpar.plan import Held, Limits, Memory, Piece, Shape, Source, View, crop, row_major
+from neuronpar.plan.boxes import chunks
 from neuronpar.plan.source import Outcome
 
 HOST_BUFFER = 16 << 20  # bytes

@@ -14,8 +14,9 @@ from neuronpar.jobs.live.filling import Filling, HostBuffer, convertible
 from neuronpar.jobs.live.meta import materialize, stale_buffers
 from neuronpar.jobs.live.parts import Part
 from neuronpar.jobs.live.share import Share, position
-from neuronpar.jobs.live.state import State, own_config
+from neuronpar.jobs.live.state import State, own_config, own_position
 from neuronpar.jobs.opening import open_weights
+from neuronpar.jobs.replicas import Policy
 from neuronpar.jobs.reports import warn
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import HuggingFace, Layout, Rank
@@ -35,15 +36,16 @@ def load_shard(
     threads: int | None = None,
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    replicas: Policy = None,
 ) -> dict[str, Any]:
     """One rank's tensors in `layout`, under its trainer's names, from a checkpoint in any layout.
 
     They are NumPy arrays, or torch tensors with `framework="torch"`. Tied names give the same object.
     """
     limits = make_limits(threads)
-    weights = open_weights(src, config, drop=drop, kv_order=source_kv_order)
+    weights = open_weights(src, config, drop=drop, kv_order=source_kv_order, replicas=replicas)
     layout, rank = position(layout, rank, weights.model)
-    weights = weights.settle_tie(limits)
+    weights = weights.settled(limits)
     model, casting = weights.model, Casting(weights, dtype)
     if isinstance(layout, HuggingFace):
         spelling = layout.spelling(model, weights.spelling.record(model))
@@ -72,6 +74,7 @@ def load_into(
     threads: int | None = None,
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
+    replicas: Policy = None,
 ) -> None:
     """Fills one rank's tensors in place, in their own types, from a checkpoint in any layout.
 
@@ -81,8 +84,13 @@ def load_into(
     """
     limits = make_limits(threads)
     weights = open_weights(
-        src, config, fallback_config=own_config(module_or_dict), drop=drop, kv_order=source_kv_order
-    ).settle_tie(limits)
+        src,
+        config,
+        fallback_config=own_config(module_or_dict),
+        drop=drop,
+        kv_order=source_kv_order,
+        replicas=replicas,
+    ).settled(limits)
 
     def objection(part: Part) -> str | None:
         for name in {piece.name for piece in part.pieces}:
@@ -93,6 +101,7 @@ def load_into(
                 return f"it is {part.dtype}, and the checkpoint's {stored} cannot be cast to that"
         return None
 
+    layout, rank = own_position(module_or_dict, layout, rank)
     share = Share(weights.model, layout, rank, written=True, ignore=ignore, offered=weights.extras)
     share.bind(module_or_dict, objection)
     warnings = [*weights.warnings, *stale_buffers(module_or_dict)]

@@ -14,9 +14,7 @@ import numpy
 from neuronpar import dtypes, ops
 from neuronpar.ops.tensors import describe, empty, framework_of
 from neuronpar.plan import Held, Memory, Piece, Shape, Source, View, row_major
-from neuronpar.plan.boxes import split
-
-Box = tuple[Shape, Shape]  # offset and extent
+from neuronpar.plan.boxes import Box, spans, split
 
 _DEVICE_LOCK = threading.Lock()  # the engine reads on several threads, which not every back end allows
 
@@ -126,34 +124,6 @@ class Elements:
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, start + count) for start, count in zip(*box, strict=True))
-
-
-def spans(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that make up a range of a tensor's elements in row-major order."""
-    if start >= stop:
-        return
-    if not shape:
-        yield (), ()
-        return
-    inner = prod(shape[1:])
-    while start < stop:
-        row, within = divmod(start, inner)
-        if rows := 0 if within else (stop - start) // inner:
-            yield (row,) + (0,) * len(shape[1:]), (rows, *shape[1:])
-            start += rows * inner
-            continue
-        end = min(stop - row * inner, inner)
-        for offset, extent in spans(shape[1:], within, end):
-            yield (row, *offset), (1, *extent)
-        start = row * inner + end
-
-
-def chunks(shape: Shape, most: int) -> Iterator[Box]:
-    """Boxes of at most `most` elements that tile a tensor, of whole rows where a row fits."""
-    row = next(size for axis in range(len(shape) + 1) if (size := prod(shape[axis:])) <= most)
-    step, total = most - most % max(row, 1), prod(shape)
-    for start in range(0, total, step):
-        yield from spans(shape, start, min(start + step, total))
 
 
 def real_pieces(pieces: Iterable[Piece], shapes: Mapping[str, Shape]) -> Iterator[Piece]:

@@ -17,10 +17,11 @@ from typing import NamedTuple
 from neuronpar import dtypes, ops
 from neuronpar.dtypes import DType
 from neuronpar.jobs.live.filling import convertible
-from neuronpar.jobs.live.parts import Part, chunks, real_pieces
+from neuronpar.jobs.live.parts import Part, real_pieces
 from neuronpar.jobs.verify import Mismatch
 from neuronpar.ops.tensors import empty
 from neuronpar.plan import Held, Limits, Piece, Shape, Source, narrow, whole
+from neuronpar.plan.boxes import chunks
 
 _CAST_AT_A_TIME = 1 << 20  # elements
 

@@ -13,7 +13,7 @@ from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import SyncError, listing, plain
 from neuronpar.jobs.live.filling import Filling, HostBuffer, convertible
-from neuronpar.jobs.live.parts import Part, chunks, real_pieces
+from neuronpar.jobs.live.parts import Part, real_pieces
 from neuronpar.jobs.live.peers import Offer
 from neuronpar.ops.tensors import mark_written
 from neuronpar.plan import (
@@ -30,6 +30,7 @@ from neuronpar.plan import (
     row_major,
     whole,
 )
+from neuronpar.plan.boxes import chunks
 from neuronpar.plan.source import Transfer
 
 _ALONE_FROM = 256 << 10  # bytes of a piece that is worth a message of its own, which may need no packing

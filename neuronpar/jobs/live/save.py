@@ -18,10 +18,13 @@ from neuronpar.jobs.live.save_alone import save_alone
 from neuronpar.jobs.live.save_together import save_together
 from neuronpar.jobs.live.saving import Save, Saved
 from neuronpar.jobs.live.share import Share
-from neuronpar.jobs.live.state import State, modules, own_config
+from neuronpar.jobs.live.state import State, modules, own_config, own_position, trn_config
+from neuronpar.jobs.live.trainers import known_drift
+from neuronpar.jobs.replicas import Policy, check_policy
 from neuronpar.jobs.reports import warn
 from neuronpar.jobs.team import Team
 from neuronpar.layouts import Layout, Rank, as_layout
+from neuronpar.layouts.base import NO_DRIFT, Drift
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike, load_config
 
@@ -39,6 +42,7 @@ def save_shard(
     overwrite: bool = False,
     fsync: bool = True,
     check_replicas: bool = True,
+    replicas: Policy = None,
     ignore: Collection[str] = (),
     threads: int | None = None,
     collective: bool = True,
@@ -52,6 +56,9 @@ def save_shard(
     each rank of `layout` calls it once, in any order and process, and the last completes the checkpoint;
     `save_id`, such as the step, keeps them from joining an abandoned save.
 
+    Copies of a tensor that differ are an error, except where an optimum-neuron model's trainer is known to
+    let them drift. There, and anywhere with `replicas="first"`, rank 0's is saved; "strict" accepts none.
+
     With `async_save` it returns a Future as soon as the tensors are copied to host memory.
     """
 
@@ -61,7 +68,8 @@ def save_shard(
             raise TypeError("a checkpoint needs the model's config; pass config=")
         values, folder = load_config(given)
         model = Model(values)
-        share = Share(model, layout, rank, written=False, ignore=ignore).bind(module_or_dict)
+        share = Share(model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore)
+        share.bind(module_or_dict)
         if share.skipped:
             raise LayoutError(
                 f"ignore= leaves out {listing(sorted(share.skipped))}, which a checkpoint must have"
@@ -77,6 +85,12 @@ def save_shard(
         spelling = share.spelling
         if any(True for _ in modules(module_or_dict)):  # transformers fuses experts in memory, not in files
             spelling = spelling._replace(fused_experts=False)
+        check_policy(replicas)
+        tolerated = NO_DRIFT
+        if replicas == "first":
+            tolerated = Drift(set(model.params), "replicas='first' asks for that")
+        elif replicas is None and check_replicas:
+            tolerated = known_drift(trn_config(module_or_dict), model, share.layout)
         return Save(
             model=model,
             layout=share.layout,
@@ -91,7 +105,9 @@ def save_shard(
             dtype=None if dtype is None else dtypes.parse(dtype),
             overwrite=overwrite,
             fsync=fsync,
-            check_replicas=check_replicas,
+            check_replicas=check_replicas or replicas is not None,
+            replicas=replicas,
+            tolerated=tolerated,
             save_id=save_id,
             limits=make_limits(threads),
             parts=snapshot(share.parts) if async_save else share.parts,

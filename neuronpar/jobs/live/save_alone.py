@@ -44,7 +44,9 @@ def save_alone(save: Save) -> Saved:
     inventory = save.inventory()
     blueprint, shapes = save.draw(_guessed(save, inventory) if ranks[1:] else inventory)
     destination = save.destination(blueprint)
-    files, spilled = _portion(save, blueprint, shapes, holdings, own)
+    files, spilled = _portion(
+        save, blueprint, shapes, saving.first_holders(holdings, save.tolerated.names), own
+    )
     source = source_of(shapes, save.parts)
     if not ranks[1:] and (missing := source.missing()):
         raise save.incomplete(missing)
@@ -150,8 +152,8 @@ def _enter(save: Save, destination: Destination, settings: Mapping[str, str]) ->
 
 def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved) -> Saved:
     receipts = [jsonfile.read(_path(first, index, "json")) for index in range(len(ranks))]
-    saving.require_agreement(
-        save.model,
+    drifted = saving.differing(
+        save,
         {
             str(rank): [Print(_cell(cell), *rest) for cell, *rest in receipt["prints"]]
             for rank, receipt in zip(ranks, receipts, strict=True)
@@ -183,7 +185,7 @@ def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved)
         complete=True,
         bytes=saved.bytes + written,
         notes=list(blueprint.notes),
-        warnings=[*blueprint.warnings, *saved.warnings, *warnings],
+        warnings=[*blueprint.warnings, *saved.warnings, *warnings, *saving.drift_warning(save, drifted)],
     )
 
 

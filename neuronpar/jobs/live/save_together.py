@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from neuronpar.errors import SyncError
@@ -19,20 +21,22 @@ from neuronpar.jobs.destination import Destination
 from neuronpar.jobs.live import prints, saving
 from neuronpar.jobs.live.peers import Offer, Peer, serving
 from neuronpar.jobs.live.saving import Inventory, Save, Saved
-from neuronpar.plan import Source
+from neuronpar.layouts import Rank
+from neuronpar.layouts.base import NO_DRIFT
+from neuronpar.plan import Held, Shape, Source
 
 
 class _Announcement(NamedTuple):
     settings: dict[str, str]
     inventory: Inventory
     offers: Sequence[Offer]
+    rank: Rank
 
 
 class _Plan(NamedTuple):
     blueprint: Blueprint
     destination: Destination
     division: saving.Division
-    grid: prints.Grid
     source: Source
     peers: list[Peer]
 
@@ -43,12 +47,29 @@ def save_together(save: Save, team: Connected) -> Saved:
             {**save.settings, "dst": os.path.normpath(save.dst)},
             save.inventory(),
             list(map(Offer.of, save.parts)),
+            save.rank,
         )
     )
-    plan = team.run(lambda: _plan(save, team, everyone))
-    taken = team.collect(lambda: save.prints(plan.grid))
-    saving.require_agreement(save.model, {f"rank {rank}": own for rank, own in enumerate(taken)})
-    blueprint, destination = plan.blueprint, plan.destination
+    blueprint, shapes = team.run(lambda: _draw(save, everyone))
+    holdings = [
+        prints.boxes_of((piece for offer in other.offers for piece in offer.pieces), shapes)
+        for other in everyone
+    ]
+    plan = team.run(lambda: _plan(save, team, everyone, blueprint, shapes, holdings))
+    taken = team.collect(lambda: save.prints(prints.Grid(box for boxes in holdings for box in boxes)))
+    drifted = saving.differing(save, {f"rank {rank}": own for rank, own in enumerate(taken)})
+    if drifted and save.replicas is None:  # drift explains no difference between data-parallel replicas
+        for place in {other.rank for other in everyone}:
+            alike = {f"rank {i}": own for i, own in enumerate(taken) if everyone[i].rank == place}
+            saving.differing(replace(save, tolerated=NO_DRIFT), alike)
+    if drifted:
+        order = sorted(range(team.size), key=lambda i: attrgetter("pp", "ep", "tp")(everyone[i].rank))
+        firsts = dict(
+            zip(order, saving.first_holders([holdings[i] for i in order], set(drifted)), strict=True)
+        )
+        holdings = [firsts[rank] for rank in range(team.size)]
+        plan = team.run(lambda: _plan(save, team, everyone, blueprint, shapes, holdings))
+    destination = plan.destination
 
     with ExitStack() as cleanup:
 
@@ -68,33 +89,46 @@ def save_together(save: Save, team: Connected) -> Saved:
         complete=True,
         bytes=written,
         notes=list(blueprint.notes),
-        warnings=[*(() if team.rank else blueprint.warnings), *warnings],
+        warnings=[
+            *(() if team.rank else [*blueprint.warnings, *saving.drift_warning(save, drifted)]),
+            *warnings,
+        ],
     )
 
 
-def _plan(save: Save, team: Connected, everyone: Sequence[_Announcement]) -> _Plan:
+def _draw(save: Save, everyone: Sequence[_Announcement]) -> tuple[Blueprint, dict[str, Shape]]:
     for rank, other in enumerate(everyone):
         if differing := saving.disagreement(everyone[0].settings, other.settings):
             raise SyncError(f"rank {rank} and rank 0 are not saving the same thing: {differing}")
-    blueprint, shapes = save.draw(Inventory.merged(other.inventory for other in everyone))
-    held = {tuple(part.pieces): part.held() for part in save.parts}
+    return save.draw(Inventory.merged(other.inventory for other in everyone))
+
+
+def _plan(
+    save: Save,
+    team: Connected,
+    everyone: Sequence[_Announcement],
+    blueprint: Blueprint,
+    shapes: dict[str, Shape],
+    holdings: Sequence[Sequence[prints.Cell]],
+) -> _Plan:
     # Own pieces come first, and then the nearest rank's, which spreads the reads over replicas.
-    ranks = [(team.rank + step) % team.size for step in range(1, team.size)]
-    peers = [Peer(team, rank) for rank in ranks]
-    for rank, peer in zip(ranks, peers, strict=True):
+    ranks = [(team.rank + step) % team.size for step in range(team.size)]
+    peers = {rank: Peer(team, rank) for rank in ranks[1:]}
+    held: dict[object, Held] = {}
+    for rank in ranks:
+        boxes = set(holdings[rank])
         for index, offer in enumerate(everyone[rank].offers):
-            if tuple(offer.pieces) not in held:
-                held[tuple(offer.pieces)] = peer.held(index, offer)
+            pieces = tuple(
+                piece for piece in offer.pieces if boxes.issuperset(prints.boxes_of([piece], shapes))
+            )
+            if pieces and pieces not in held:
+                one = peers[rank].held(index, offer) if rank in peers else save.parts[index].held()
+                held[pieces] = one._replace(pieces=pieces)
     source = Source(shapes, held.values())
     if missing := source.missing():
         raise save.incomplete(missing)
-    holdings = [
-        prints.boxes_of((piece for offer in other.offers for piece in offer.pieces), shapes)
-        for other in everyone
-    ]
-    grid = prints.Grid(box for boxes in holdings for box in boxes)
     division = saving.divide(blueprint, holdings, shapes)
-    return _Plan(blueprint, save.destination(blueprint), division, grid, source, peers)
+    return _Plan(blueprint, save.destination(blueprint), division, source, list(peers.values()))
 
 
 def _write(save: Save, team: Connected, plan: _Plan) -> tuple[int, list[str]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -19,9 +19,11 @@ from neuronpar.jobs.live import prints
 from neuronpar.jobs.live.load import overflow_warning
 from neuronpar.jobs.live.parts import Part
 from neuronpar.jobs.live.prints import Cell
+from neuronpar.jobs.replicas import Policy, warning
 from neuronpar.jobs.reports import Report
 from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, Rank, scales
+from neuronpar.layouts.base import Drift
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model
 from neuronpar.models.config import amended
@@ -92,6 +94,8 @@ class Save:
     overwrite: bool
     fsync: bool
     check_replicas: bool
+    replicas: Policy
+    tolerated: Drift  # the tensors whose copies may differ between the ranks of the layout
     save_id: int | str | None
     limits: Limits
 
@@ -101,6 +105,8 @@ class Save:
         sizes = [(param.name, param.shape) for param in self.model.params.values()]
         model = f"{self.model.family.model_type} of {sum(prod(shape) for _, shape in sizes):,} parameters"
         own = {"layout": self.layout, "to": self.to, "dtype": self.dtype, "save_id": self.save_id}
+        if self.tolerated.names:
+            own["tensors whose copies may differ"] = len(self.tolerated.names)
         return {"model": model} | {key: str(value) for key, value in own.items()}
 
     def inventory(self) -> Inventory:
@@ -161,15 +167,31 @@ def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     )
 
 
-def require_agreement(model: Model, taken: Mapping[str, Sequence[prints.Print]]) -> None:
-    if drifted := prints.add_up(taken.items())[1]:
-        advice = "With check_replicas=False, whichever copy the writing rank has is saved"
-        if model.head is model.embedding and any(one.name == model.embedding.name for one in drifted):
+def differing(save: Save, taken: Mapping[str, Sequence[prints.Print]]) -> list[str]:
+    """The tensors whose copies differ. Raises unless all of them may."""
+    drifted, model = prints.add_up(taken.items())[1], save.model
+    if refused := [one for one in drifted if one.name not in save.tolerated.names]:
+        advice = "If they are of one step, replicas='first' saves rank 0's copy"
+        if model.head is model.embedding and any(one.name == model.embedding.name for one in refused):
             advice = "If the head is meant to differ from the embedding, set tie_word_embeddings=False in the config"
         raise SyncError(
-            f"nothing was saved, as replicas have drifted apart or are from different steps: {listing(drifted, 4)}. "
+            f"nothing was saved, as replicas have drifted apart or are from different steps: {listing(refused, 4)}. "
             + advice
         )
+    return [one.name for one in drifted]
+
+
+def drift_warning(save: Save, names: Sequence[str]) -> list[str]:
+    return [warning(names, save.tolerated.cause)] if names else []
+
+
+def first_holders(holdings: Sequence[Sequence[Cell]], names: Collection[str]) -> list[list[Cell]]:
+    """The holdings, as if only the earliest rank that has a box of one of those tensors held it."""
+    holder: dict[Cell, int] = {}
+    return [
+        [box for box in boxes if box.name not in names or holder.setdefault(box, rank) == rank]
+        for rank, boxes in enumerate(holdings)
+    ]
 
 
 class Division(NamedTuple):

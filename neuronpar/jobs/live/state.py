@@ -9,6 +9,7 @@ from fnmatch import translate
 from typing import Any, NamedTuple
 
 from neuronpar.errors import LayoutError, plain
+from neuronpar.jobs.live import trainers
 from neuronpar.jobs.reports import warn
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
@@ -47,6 +48,19 @@ def own_config(state: State) -> Any:
     """The config that a transformers model carries, or None."""
     configs = (getattr(module, "config", None) for module in modules(state))
     return next((config for config in configs if hasattr(config, "model_type")), None)
+
+
+def trn_config(state: State) -> Any:
+    """The settings that an optimum-neuron model carries, or None."""
+    return next((module.trn_config for module in modules(state) if hasattr(module, "trn_config")), None)
+
+
+def own_position(state: State, layout: Any, rank: Any) -> tuple[Any, Any]:
+    """The layout and rank that the caller gave, or with neither those of the model's `trn_config`."""
+    settings = trn_config(state)
+    if layout is None and rank is None and hasattr(settings, "layout"):
+        return settings.layout, settings.rank
+    return layout, rank
 
 
 def model_of(config: ConfigLike | None, *states: State) -> Model | None:
@@ -102,6 +116,10 @@ def _walk(state: State) -> Iterator[tuple[str, Place]]:
         return
     if not is_module(state):
         raise TypeError(f"expected a torch module or a dict of tensors, not {type(state).__name__}")
+    if (stage := trainers.stage_tensors(state)) is not None:
+        yield from _walk(stage)
+        return
+    own = trainers.stage_names(state)
     # Not state_dict(): its hooks may return copies, and what is written to those is lost.
     for path, module in state.named_modules(remove_duplicate=False):
         if hasattr(module, "unshard"):  # FSDP2 may be showing gathered copies of its parameters
@@ -109,5 +127,6 @@ def _walk(state: State) -> Iterator[tuple[str, Place]]:
         prefix = path + "." if path else ""
         for holder in (module._parameters, module._buffers):
             for key, tensor in holder.items():
-                if tensor is not None and key not in module._non_persistent_buffers_set:
+                persistent = tensor is not None and key not in module._non_persistent_buffers_set
+                if persistent and (own is None or prefix + key in own):
                     yield prefix + key, Place(holder, key, holder is module._buffers)

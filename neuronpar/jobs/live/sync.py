@@ -19,7 +19,7 @@ from neuronpar.jobs.live.meta import materialize
 from neuronpar.jobs.live.parts import Part, source_of
 from neuronpar.jobs.live.peers import Offer
 from neuronpar.jobs.live.share import Share
-from neuronpar.jobs.live.state import State, meaning, model_of, require_same_meaning
+from neuronpar.jobs.live.state import State, meaning, model_of, own_position, require_same_meaning
 from neuronpar.jobs.reports import Report, warn
 from neuronpar.jobs.verify import Verification
 from neuronpar.layouts import Layout
@@ -296,7 +296,7 @@ class Sync:
 def _unpacked(side: Any) -> tuple[State, Any, Any]:
     if isinstance(side, tuple) and len(side) in (2, 3) and isinstance(side[1], (Layout, str)):
         return side[0], side[1], side[2] if side[2:] else None
-    return side, None, None
+    return side, *own_position(side, None, None)
 
 
 def _agreed_shapes(everyone: Sequence[_Announcement]) -> dict[str, Shape]:

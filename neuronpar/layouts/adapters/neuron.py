@@ -47,8 +47,8 @@ class AdapterShards:
         return places
 
     @staticmethod
-    def read(place: Place) -> Adapter:
-        config = peft.read_config(place.root)
+    def read(place: Place, fallback_config: object = None) -> Adapter:
+        config = peft.read_config(place.root, fallback_config)
         shards = Shards(place)
         if not shards.stages:
             raise CheckpointError(
@@ -56,14 +56,20 @@ class AdapterShards:
             )
         shapes: dict[str, Shape] = {}
         held = []
+        copied_heads: set[str] = set()  # whose gradients are summed, even where there is one head
         for file, views in zip(shards.files, shards.views, strict=True):
             for name, view in views.items():
                 for pieces in specs.readings(
                     name, view.shape, shards.stages[file.rank.pp], shards.tp, file.rank.tp, shapes
                 ):
                     held.append(Held(f"{name} in {file.name}", view, pieces))
+                    if name.endswith(("_k", "_v", "_qkv")):
+                        copied_heads.update(piece.name for piece in pieces)
         xser = any(name.endswith(".tensors") for name in storage.listdir(place.weights))
-        return Adapter(config, Neuron(tp=shards.tp, pp=shards.pp, xser=xser), shapes, held, shards.left_out)
+        layout = Neuron(tp=shards.tp, pp=shards.pp, xser=xser)
+        # PEFT makes the uncut tensors without the mark that has their gradients summed.
+        uncut = {p.name for one in held for p in one.pieces if p.extent == shapes[p.name]} - copied_heads
+        return Adapter(config, layout, shapes, held, shards.left_out, shards.drift(uncut))
 
 
 def output(

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import jsonfile, storage
-from neuronpar.layouts.base import Layout, Output, Place
+from neuronpar.layouts.base import NO_DRIFT, Drift, Layout, Output, Place
+from neuronpar.layouts.binder import NoConfig
 from neuronpar.layouts.huggingface import HuggingFace, files
 from neuronpar.plan import Entry, Held, Shape, whole
 
@@ -22,10 +23,18 @@ class Adapter(NamedTuple):
     shapes: dict[str, Shape]
     held: list[Held]
     left_out: dict[str, str]
+    drift: Drift = NO_DRIFT
 
 
-def read_config(root: str) -> dict[str, Any]:
-    config = jsonfile.read(storage.join(root, CONFIG))
+def read_config(root: str, fallback: object = None) -> dict[str, Any]:
+    """`fallback` serves if the folder has no config, as after upstream's consolidation, and it is an adapter's."""
+    path = storage.join(root, CONFIG)
+    if storage.exists(path):
+        config = jsonfile.read(path)
+    elif isinstance(fallback, dict) and "peft_type" in fallback:
+        config = fallback
+    else:
+        raise NoConfig(f"{path} is missing; copy it from the folder in which the trainer saved the adapter")
     if config.get("peft_type") != "LORA":
         raise CheckpointError(
             f"the adapter in {root} has peft_type {config.get('peft_type')!r}; only LORA is supported"
@@ -45,12 +54,12 @@ class PeftFolder:
         return None
 
     @staticmethod
-    def read(place: Place) -> Adapter:
+    def read(place: Place, fallback_config: object = None) -> Adapter:
         weights = files.read(place.weights)
         shapes = {name: view.shape for name, view in weights.views.items()}
         held = [Held(name, view, whole(name, view.shape).pieces) for name, view in weights.views.items()]
         layout = HuggingFace("safetensors" if weights.format == "safetensors" else "pytorch")
-        return Adapter(read_config(place.root), layout, shapes, held, {})
+        return Adapter(read_config(place.root, fallback_config), layout, shapes, held, {})
 
 
 def output(layout: HuggingFace, entries: Sequence[Entry]) -> Output:

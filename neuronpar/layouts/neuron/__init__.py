@@ -37,6 +37,9 @@ class Neuron(Layout):
     NxD's converter. KV heads are copied `kv_size_multiplier` times, by default as few as `tp` needs, in
     `kv_order`. `qkv_linear` asks for NxD's grouped-query layer even where no head is copied. As in
     optimum-neuron, `fuse_qkv` takes effect in that layer or with as many KV heads as query heads.
+
+    `padded_vocab_size` adds rows of zeros to the vocabulary. Under Megatron-style `names`, `qkv_order` is
+    "heads" for NxD Training's rows, head by head, or "parts" for NxD's converter's: a rank's Q, K, then V.
     """
 
     tp: int = 1
@@ -52,6 +55,8 @@ class Neuron(Layout):
     qkv_linear: bool = False
     fuse_gate_up: bool = True
     parallelize_embeddings: bool | None = None
+    padded_vocab_size: int | None = None
+    qkv_order: Literal["heads", "parts"] = "heads"
 
     name: ClassVar[str] = "neuron"
     owned: ClassVar[tuple[str, ...]] = (folder.SHARDS, folder.OLD_SHARDS, folder.MODEL, folder.TRN_CONFIG)
@@ -59,8 +64,10 @@ class Neuron(Layout):
     def __post_init__(self) -> None:
         for name in ("tp", "pp", "vpp", "ep"):
             require_count(name, getattr(self, name))
-        if self.kv_size_multiplier is not None:
-            require_count("kv_size_multiplier", self.kv_size_multiplier)
+        for name in ("kv_size_multiplier", "padded_vocab_size"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        require_choice("qkv_order", self.qkv_order, ("heads", "parts"))
         require_choice("kv_order", self.kv_order, ("tiled", "blocked"))
         require_choice("format", self.format, ("optimum", "nxd"))
         require_choice("names", self.names, ("hf", "megatron"))
@@ -78,7 +85,15 @@ class Neuron(Layout):
             return model.family.model_type != _GRANITE
         return self.parallelize_embeddings
 
+    def vocab_rows(self, model: Model) -> int:
+        return self.padded_vocab_size or model.vocab
+
     def check(self, model: Model) -> None:
+        if self.vocab_rows(model) < model.vocab:
+            raise LayoutError(
+                f"padded_vocab_size={self.padded_vocab_size} is less than vocab_size={model.vocab}, and would "
+                "lose tokens"
+            )
         if foreign := _foreign(model):
             raise LayoutError(f"Neuron's layers have no place for {foreign} of {model.family.model_type}")
         if problem := self._tp_problem(model):
@@ -121,6 +136,10 @@ class Neuron(Layout):
     def read(cls, place: Place, hints: Hints) -> Opened:
         return reader.read(cls, place, hints)
 
+    def _is_stated(self, name: str) -> bool:
+        # The order also tells an interrupted job from one that an earlier release began in the other.
+        return super()._is_stated(name) or (name == "qkv_order" and self.names == "megatron")
+
     def _working_tp(self, model: Model) -> list[int]:
         return [tp for tp in divisors(model.heads) if not replace(self, tp=tp)._tp_problem(model)]
 
@@ -138,10 +157,11 @@ class Neuron(Layout):
         for role, key in ((Role.UP, "intermediate_size"), (Role.EXPERT_UP, "moe_intermediate_size")):
             if role in model.roles and model.settings.size(key) % tp:
                 return f"{model.settings.explain(key)} does not divide over tp={tp}"
-        if self.cuts_vocabulary(model) and model.vocab % tp:
+        if self.cuts_vocabulary(model) and (rows := self.vocab_rows(model)) % tp:
             return (
-                f"vocab_size={model.vocab} does not divide over tp={tp}, and Neuron does not pad it: resize the "
-                f"embeddings to {arithmetic.padded_vocab(model.vocab, tp, 1)} tokens. As they are"
+                f"{'padded_vocab_size' if self.padded_vocab_size else 'vocab_size'}={rows} does not divide over "
+                f"tp={tp}. Pad it with --padded-vocab-size {arithmetic.padded_vocab(rows, tp, 1)} "
+                "(padded_vocab_size= in Python). As it is"
             )
         return None
 

@@ -46,6 +46,7 @@ _MEGATRON_MODULES = _MODULES | {
     Role.HEAD: MEGATRON_PREFIX + "output_layer",
 }
 _QKV = (Role.Q, Role.K, Role.V)
+EXPERTS = ".expert_mlps."  # in the name of every tensor that expert parallelism cuts
 
 # What neuronx-distributed's converter writes for trn2: KV heads tiled, query heads as if blocked. The
 # shards compute another model, but the original can be read back out of them.
@@ -63,8 +64,14 @@ class Cutter:
         self.fused_qkv = layout.fuse_qkv and (self.grouped or model.heads == model.kv_heads)
         self.whole_vocabulary = not layout.cuts_vocabulary(model)
         self._megatron = layout.names == "megatron"
+        self._by_head = self._megatron and layout.qkv_order == "heads"
         self._modules = _MEGATRON_MODULES if self._megatron else _MODULES
         self._slots = self._arrange(kv_order or layout.kv_order)
+
+    @property
+    def qkv_orders_differ(self) -> bool:
+        """Whether `qkv_order` moves any row: it does where a rank has several KV heads."""
+        return self._megatron and len(self._slots) > self.layout.tp
 
     def prefix(self, layer: int) -> str:
         return f"{MEGATRON_PREFIX}encoder.layers.{layer}." if self._megatron else f"model.layers.{layer}."
@@ -91,16 +98,18 @@ class Cutter:
         share_of_slots = block(len(self._slots), self.layout.tp, rank)
         slots = self._slots[share_of_slots.start : share_of_slots.stop]
         for kind, params in self._kinds(_QKV, layer):
-            runs = [self._runs(param, slots) for param in params]
             for name, parts in self._qkv_names(kind):
-                yield joined(prefix + name, [run for part in parts for run in runs[part]])
+                turns = [[slot] for slot in slots] if self._by_head and parts[1:] else [slots]
+                runs = [run for turn in turns for part in parts for run in self._runs(params[part], turn)]
+                yield joined(prefix + name, runs)
         for kind, (param,) in self._kinds((Role.OUT,), layer):
             name = f"{prefix}{self._modules[Role.OUT]}.{kind}"
             yield share(name, [param]) if param.bias else joined(name, self._runs(param, slots), axis=1)
 
     def _qkv_names(self, kind: str) -> Sequence[tuple[str, Sequence[int]]]:
         """The stored tensors of attention's input, each with which of Q, K and V it holds."""
-        if self._megatron and self.grouped:
+        shares_heads = self.model.heads != self.model.kv_heads
+        if self._megatron and (self.grouped or (self._by_head and shares_heads)):
             return (f"self_attention.query.{kind}", (0,)), (f"self_attention.key_value.{kind}", (1, 2))
         if self._megatron:
             return ((f"self_attention.query_key_value.{kind}", (0, 1, 2)),)
@@ -156,10 +165,9 @@ class Cutter:
                 yield share(f"{prefix}{module}.{kind}", params, self.layout.tp, rank)
 
     def _end(self, role: Role, param: Param, rank: Rank) -> Tensor:
-        name = f"{self._modules[role]}.weight"
-        return (
-            share(name, [param]) if self.whole_vocabulary else share(name, [param], self.layout.tp, rank.tp)
-        )
+        rows = self.layout.vocab_rows(self.model)
+        own = range(rows) if self.whole_vocabulary else block(rows, self.layout.tp, rank.tp)
+        return joined(f"{self._modules[role]}.weight", [(param, own)])
 
     def _kinds(
         self, roles: Sequence[Role], layer: int | None, expert: int | None = None

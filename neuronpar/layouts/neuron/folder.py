@@ -15,6 +15,7 @@ ADAPTER_SHARDS = "adapter_shards"
 MODEL = "model"
 TRN_CONFIG = "trn_config.json"
 STARTED, DONE = "checkpoint", "done"
+USER_CONTENT = "user_content.pt"
 
 _RANK = re.compile(
     r"(?:dp_rank_(\d{1,5})_)?(?:ep_rank_(\d{1,5})_)?tp_rank_(\d{1,5})_pp_rank_(\d{1,5})(?:\.pt)?"

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from neuronpar.dtypes import BFLOAT16
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import storage, xser
-from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place, Rank
+from neuronpar.layouts.base import NO_DRIFT, OPTIMIZER, Drift, Hints, Opened, Place, Rank
 from neuronpar.layouts.binder import Binder, layer_of, require_config, state_dict, unwrapped, views_of
-from neuronpar.layouts.neuron import cut, folder, metadata
+from neuronpar.layouts.neuron import cut, drift, folder, metadata, padding
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.models import Model, Role
+from neuronpar.models.config import CONFIG
 from neuronpar.plan import Held, Limits, Source, View
 
 if TYPE_CHECKING:
@@ -52,6 +55,13 @@ class Shards:
             views for file, views in zip(self.files, self.views, strict=True) if file.rank.pp == stage
         )
         return sorted({layer for name in names if (layer := layer_of(name)) is not None})
+
+    def drift(self, names: Collection[str]) -> Drift:
+        """Known only of optimum-neuron's trainer, and only where all copies are tensor-parallel ones."""
+        from_trainer = any(stage.owned is not None for stage in self.stages)
+        if from_trainer and len(self.files) == self.tp * self.pp:
+            return Drift(names, drift.CAUSE)
+        return NO_DRIFT
 
     def _require_finished(self) -> None:
         started, done = (
@@ -98,16 +108,18 @@ class Shards:
                     "they were never loaded and hold garbage"
                 )
             state = {name: value for name, value in state.items() if name not in foreign}
+        if file.rank.ep:  # with xser, all but the experts are only listed here, and stored by the first rank
+            state = {n: x for n, x in state.items() if cut.EXPERTS in n or not isinstance(x, xser.Deferred)}
         return views_of(state)
 
 
 def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
     shards = Shards(place)
-    config = require_config(hints.config, place.root)
+    config, padded = padding.trimmed(require_config(hints.config, place.root), place.root, hints.vocab_size)
     model = Model(config)
     if not model.causal and any(name in views for views in shards.views for name in _HEADS):
         model = Model(config, with_head=True)
-    layout = _infer(neuron, shards, model)
+    layout = replace(_infer(neuron, shards, model, padded), qkv_order=_qkv_order(shards, hints))
     try:
         replace(layout, pp=1, vpp=1).check(model)
     except LayoutError as error:
@@ -122,7 +134,7 @@ def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
     binder = Binder(model, layout)
     for file, views in zip(shards.files, shards.views, strict=True):
         tensors = cutter.stage(file.rank, layers[file.rank.pp])
-        if file.rank.ep:  # NxD stores all but the experts on the first expert rank alone
+        if file.rank.ep:  # all but the experts may be on the first expert rank alone
             tensors = [
                 t for t in tensors if t.name in views or model.params[t.pieces[0].name].expert is not None
             ]
@@ -130,10 +142,33 @@ def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
     opened = binder.finish()
     opened.left_out.update(shards.left_out)
     opened.warnings += warnings
+    if cutter.qkv_orders_differ and layout.qkv_order == "parts" and "qkv_order" not in hints.recorded:
+        opened.warnings.append(
+            f"{shards.tag} is read as the output of NxD's converter, in which a rank has all its rows of Q, then "
+            "of K, then of V. NxD Training computes with them head by head, so for it these shards are another "
+            f"model. If it saved them, put its files '{folder.STARTED}' and '{folder.USER_CONTENT}' back "
+            f"beside {folder.MODEL}/"
+        )
+    if padded:
+        opened.notes.append(
+            f"the vocabulary was padded from {model.vocab} to {padded} rows, and the padding is left out. If "
+            f"tokens were added in those rows, keep them with --config {storage.join(place.root, CONFIG)}"
+        )
+    in_bf16 = any(held.view.dtype is BFLOAT16 for held in opened.held)
+    opened.drift = shards.drift(drift.in_checkpoint(place.root, model, layout.tp, layout.pp, in_bf16))
     return opened
 
 
-def _infer(neuron: type[Neuron], shards: Shards, model: Model) -> Neuron:
+def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:
+    """Under Megatron-style names. `done` proves nothing, since users add it to the converter's output."""
+    if not any(name.startswith(cut.MEGATRON_PREFIX) for name in shards.views[0]):
+        return "heads"
+    marks = (storage.join(shards.tag, name) for name in (folder.STARTED, folder.USER_CONTENT))
+    order = hints.recorded.get("qkv_order") or ("heads" if any(map(storage.exists, marks)) else "parts")
+    return "heads" if order == "heads" else "parts"
+
+
+def _infer(neuron: type[Neuron], shards: Shards, model: Model, padded: int | None) -> Neuron:
     """The layout that the names and shapes of the first rank's tensors show."""
     first = shards.views[0]
 
@@ -169,8 +204,9 @@ def _infer(neuron: type[Neuron], shards: Shards, model: Model) -> Neuron:
         names="megatron" if megatron else "hf",
         qkv_linear=key_rows > 0 and model.kv_heads % shards.tp == 0,
         fuse_gate_up=not rows(".gate_proj.weight"),
+        padded_vocab_size=padded,
     )
-    whole = vocabulary == model.vocab
+    whole = vocabulary == layout.vocab_rows(model)
     if shards.tp > 1 and whole == layout.cuts_vocabulary(model):
         return replace(layout, parallelize_embeddings=not whole)
     return layout

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from neuronpar.formats import jsonfile, torchzip, xser
 from neuronpar.layouts.base import Output, Rank, Typing
-from neuronpar.layouts.neuron import folder, metadata
-from neuronpar.layouts.neuron.cut import Cutter
+from neuronpar.layouts.neuron import folder, metadata, padding
+from neuronpar.layouts.neuron.cut import EXPERTS, Cutter
 from neuronpar.models import Model
 from neuronpar.models.settings import older_rope_spelling
 from neuronpar.plan import Entry, Frame, Tensor
@@ -26,8 +26,6 @@ def output(layout: Neuron, model: Model, typing: Typing) -> Output:
     for rank in layout.ranks(model):
         layers = layout.layers(model, rank.pp)
         tensors = cutter.stage(rank, layers)
-        if rank.ep:  # NxD stores all but the experts on the first expert rank alone
-            tensors = [tensor for tensor in tensors if model.params[tensor.pieces[0].name].expert is not None]
         files |= rank_frames(layout, tag, rank, _state_dict(tensors, typing, model))
         if optimum and rank == Rank(pp=rank.pp):
             described = metadata.describe(cutter, tensors, layers)
@@ -40,22 +38,33 @@ def output(layout: Neuron, model: Model, typing: Typing) -> Output:
     else:
         markers = [f"{folder.MODEL}/{folder.file_name(Rank(), layout.ep > 1)}"]
     blocked = layout.kv_order == "blocked" and cutter.multiplier > 1
-    return Output(
-        files,
-        markers,
-        notes=_notes(layout, cutter),
-        warnings=_warnings(layout, model, blocked) if optimum else (),
-        # The Neuron stack pins transformers 4.
-        config={} if model.multimodal else older_rope_spelling(model.config),
-        recorded={"kv_order": layout.kv_order} if blocked or (cutter.multiplier > 1 and not optimum) else {},
-    )
+    recorded: dict[str, Any] = {}
+    if blocked or (cutter.multiplier > 1 and not optimum):
+        recorded["kv_order"] = layout.kv_order
+    if cutter.qkv_orders_differ:
+        recorded["qkv_order"] = layout.qkv_order
+    # The Neuron stack pins transformers 4.
+    config = {} if model.multimodal else older_rope_spelling(model.config)
+    notes = _notes(layout, cutter)
+    if (rows := layout.vocab_rows(model)) > model.vocab:
+        config |= padding.config_keys(model, rows)
+        notes.append(padding.note(model, rows))
+    warnings = _warnings(layout, model, blocked) if optimum else []
+    if layout.names == "megatron" and cutter.multiplier > 1:
+        warnings.append(
+            f"NxD Training's Megatron-style model does not copy KV heads, so it needs a tp that divides "
+            f"{model.kv_heads}"
+        )
+    return Output(files, markers, notes, warnings, config, recorded=recorded)
 
 
 def rank_frames(layout: Neuron, tag: str, rank: Rank, state: dict[str, Entry]) -> dict[str, Frame]:
     name = folder.file_name(rank, layout.ep > 1)
-    frames = (
-        xser.frames(state, name) if layout.xser else {name: torchzip.frame(state, name.removesuffix(".pt"))}
-    )
+    if layout.xser:
+        experts = {key for key in state if EXPERTS in key and layout.ep > 1}
+        frames = xser.frames(state, name, experts, only_experts=rank.ep > 0)
+    else:
+        frames = {name: torchzip.frame(state, name.removesuffix(".pt"))}
     return {f"{tag}{folder.MODEL}/{path}": frame for path, frame in frames.items()}
 
 

@@ -1,0 +1,49 @@
+"""A padded vocabulary. Neuron's models know no padding, so their config must count the new rows as tokens.
+
+The config also records the true size. A trainer saves that key again, so its checkpoints are trimmed too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from neuronpar.formats import jsonfile, storage
+from neuronpar.models import Model
+from neuronpar.models.config import CONFIG, text_part
+
+KEY = "neuronpar_vocab_padding"  # [true size, padded size]
+
+
+def config_keys(model: Model, rows: int) -> dict[str, Any]:
+    """What to set in the config of an output with `rows` rows."""
+    return {**_with_size(model.config, rows), KEY: [model.vocab, rows]}
+
+
+def note(model: Model, rows: int) -> str:
+    return (
+        f"the vocabulary is padded from {model.vocab} to {rows} with rows of zeros, and the config says {rows}. "
+        "Each new token has a logit of 0, so it takes a share of the softmax and can be sampled, until training "
+        "pushes it down. Converting back removes those rows"
+    )
+
+
+def trimmed(config: Mapping[str, Any], root: str, wanted: object) -> tuple[Mapping[str, Any], int | None]:
+    """The config of the model before it was padded, and the padded size; or else `config` and None.
+
+    A caller that has a model of the padded size, `wanted`, gets all the rows.
+    """
+    path = storage.join(root, CONFIG)
+    own = jsonfile.read(path) if wanted is not None and storage.exists(path) else config
+    match own.get(KEY):
+        case [int(true), int(padded)] if true < padded == text_part(own).get("vocab_size"):
+            if wanted in (None, true):
+                return {k: v for k, v in {**config, **_with_size(config, true)}.items() if k != KEY}, padded
+    return config, None
+
+
+def _with_size(config: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The top-level keys that change with the vocabulary's size."""
+    text = text_part(config)
+    keys: dict[str, Any] = {"vocab_size": size} if text is config or "vocab_size" in config else {}
+    return keys if text is config else {**keys, "text_config": {**text, "vocab_size": size}}
