@@ -57,6 +57,8 @@ class ParallelEmbedding(nn.Module):
 
 
 class BaseParallelLinear(nn.Module):
+    tensor_parallel_group = None
+
     def __init__(
         self,
         input_size,
