@@ -142,7 +142,8 @@ class Patch:
                 self._rebindings.append(methods.MethodSwap(getattr(module, owner), method, ours))
             else:
                 pairs.append((getattr(module, name), ours))
-        self._rebindings.append(Rebinding(module.__name__.partition(".")[0], pairs))
+        if pairs:
+            self._rebindings.append(Rebinding(module.__name__.partition(".")[0], pairs))
 
     def _supply(self, module: ModuleType, error: Exception) -> None:
         vars(module).update(self._replacements[module.__name__])

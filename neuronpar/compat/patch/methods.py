@@ -54,6 +54,7 @@ def difference(theirs: Definition, ours: Any) -> str | None:
     if not isinstance(ours, Wrapper):
         return contracts.difference(theirs, getattr(ours, "__func__", ours))
     if inspect.getfullargspec(ours.function).varkw:  # it passes keywords on, whichever they are
-        theirs = copy.deepcopy(theirs)
+        theirs = copy.copy(theirs)
+        theirs.args = copy.copy(theirs.args)
         theirs.args.kwonlyargs = []
     return contracts.difference(theirs, functools.partial(ours.function, None))

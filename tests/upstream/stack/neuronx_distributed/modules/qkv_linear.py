@@ -5,6 +5,13 @@ from ..parallel_layers.layers import BaseParallelLinear, create_local_weight, ma
 from ..parallel_layers.utils import divide
 
 
+def _initialize_affine_weight(weight, init_method, copies):
+    mark(weight, 0)
+    whole = torch.empty(len(weight) * world.tp // copies, weight.shape[1], dtype=torch.float32)
+    init_method(whole)
+    create_local_weight(whole.repeat(copies, 1).to(weight.dtype), 0, len(weight), 1, weight)
+
+
 class GQAQKVColumnParallelLinear(BaseParallelLinear):
     def __init__(
         self,
@@ -39,7 +46,6 @@ class GQAQKVColumnParallelLinear(BaseParallelLinear):
         copies = 1, self.kv_size_multiplier, self.kv_size_multiplier
         for weight, count in zip(weights, copies, strict=True):
             if not weight.is_meta:
-                mark(weight, 0)
-                whole = torch.empty(len(weight) * world.tp // count, self.input_size, dtype=torch.float32)
-                self._init_weight(whole)
-                create_local_weight(whole.repeat(count, 1).to(self.dtype), 0, len(weight), 1, weight)
+                _initialize_affine_weight(weight, self._init_weight, count)
+        if self.fuse_qkv:
+            self.weight_qkv = torch.nn.Parameter(torch.cat(weights))
