@@ -3,6 +3,7 @@
 import enum
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,10 @@ def is_ours(thing):
     return str(getattr(thing, "__module__", "")).startswith("neuronpar")
 
 
+def is_public(cls):
+    return cls.__name__ in neuronpar.__all__ and getattr(neuronpar, cls.__name__) is cls
+
+
 def describe(name, thing):
     if not inspect.isclass(thing):
         yield name + signature(thing)
@@ -39,7 +44,8 @@ def describe(name, thing):
         # What other libraries' base classes add is theirs to promise, and a public one of ours has its own lines.
         inherits = any(base.__module__.startswith(("transformers", "accelerate")) for base in thing.__mro__)
         yield name + ("" if inherits else signature(thing))
-        own = [thing, *(b for b in thing.__mro__ if is_ours(b) and b.__name__ not in neuronpar.__all__)]
+        public = [b for b in thing.__mro__[1:] if is_public(b)]
+        own = [b for b in thing.__mro__ if is_ours(b) and not any(issubclass(one, b) for one in public)]
         members = {key: value for base in own for key, value in vars(base).items() if key[0] != "_"}
         for key in (
             ()
@@ -59,7 +65,7 @@ def commands():
 
 def surface():
     lines = list(commands())
-    for module in (neuronpar, neuronpar.testing):
+    for module in (neuronpar, neuronpar.testing, import_module("neuronpar.compat.optimum_neuron.v0_4")):
         for name in module.__all__:
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))
     return [re.sub(r" at 0x\w+", "", line) for line in lines]
@@ -67,7 +73,7 @@ def surface():
 
 def test_the_names_are_the_pinned_ones():
     pinned = {line.partition("(")[0].partition(" ")[0] for line in PINNED.read_text().splitlines()}
-    assert {name.split(".")[1] for name in pinned - {"$"}} == {*neuronpar.__all__, "testing"}
+    assert {name.split(".")[1] for name in pinned - {"$"}} == {*neuronpar.__all__, "testing", "compat"}
 
 
 @pytest.mark.torch

@@ -1,5 +1,6 @@
 """Process-wide state of torch.distributed, accelerate and the drop-in classes, confined to a block."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from neuronpar.compat.optimum_neuron.environment import VARIABLES
 _ACCELERATE = "accelerate.state"
 _NXD = "neuronx_distributed.parallel_layers.parallel_state"
 _DIST = "torch.distributed"
+_RUNTIME = "neuronpar.compat.optimum_neuron.runtime"
 
 
 @contextmanager
@@ -23,6 +25,9 @@ def clean_state() -> Iterator[None]:
     """
     had_group, had_nxd = _default_group(), _has_nxd_groups()
     saved = {name: dict(state) for name, state in _accelerate_states().items()}
+    sizes = dict(_settled_sizes())
+    optimum = logging.getLogger("optimum")  # whose level the 0.4 arguments set
+    level = optimum.level
     try:
         with _restoring(VARIABLES):
             yield
@@ -30,6 +35,9 @@ def clean_state() -> Iterator[None]:
         for name, state in _accelerate_states().items():
             state.clear()
             state.update(saved.get(name, {}))
+        _settled_sizes().clear()
+        _settled_sizes().update(sizes)
+        optimum.setLevel(level)
         if _has_nxd_groups() and not had_nxd:
             sys.modules[_NXD].destroy_model_parallel()
         if _default_group() not in (None, had_group):
@@ -78,6 +86,10 @@ def _accelerate_states() -> dict[str, dict[str, Any]]:
     module = sys.modules.get(_ACCELERATE)
     names = ("PartialState", "AcceleratorState", "GradientState") if module else ()
     return {name: getattr(module, name)._shared_state for name in names}
+
+
+def _settled_sizes() -> Any:
+    return getattr(sys.modules.get(_RUNTIME), "settled", {})
 
 
 def _default_group() -> Any:

@@ -133,7 +133,9 @@ def test_it_chains_to_another_subclass_as_trls_configs_need():
 
 def test_flags_are_set_once_and_before_the_process_group(monkeypatch, tmp_path):
     (wrapper := tmp_path / "optimum/neuron/cache").mkdir(parents=True)
-    monkeypatch.setattr("neuronpar.compat.optimum_neuron.environment.locations", {"optimum.neuron.cache": [wrapper]}.get)
+    monkeypatch.setattr(
+        "neuronpar.compat.optimum_neuron.environment.locations", {"optimum.neuron.cache": [wrapper]}.get
+    )
     path = os.environ["PATH"]
     stack = NeuronStack(monkeypatch, 2, state={"distributed_initialized": False, "torchrun": True})
     for _ in range(2):
@@ -159,3 +161,23 @@ def test_flags_are_replaced_in_any_spelling_and_others_are_kept(before, after, m
     monkeypatch.setenv("NEURON_CC_FLAGS", before)
     NeuronTrainingArguments("out", neuron_cc_optlevel=1, bf16=True, use_autocast=True)
     assert os.environ["NEURON_CC_FLAGS"] == after
+
+
+def test_what_the_first_release_pickled_still_loads():
+    """neuronpar 0.1.0 wrote the file, as rank 1 of 4 on transformers 5. A training_args.bin holds the like."""
+    saved = pickle.loads(Path(__file__).with_name("written_by_0.1.0.pickle").read_bytes())
+    args, config = saved["arguments"], saved["config"]
+    assert (type(args), type(args.distributed_state)) == (NeuronTrainingArguments, NeuronPartialState)
+    assert (args.learning_rate, args.half_precision_backend, args.process_index, args.dp_size) == (
+        0.5,
+        "amp",
+        1,
+        2,
+    )
+    assert type(saved["seq2seq"]) is neuronpar.Seq2SeqNeuronTrainingArguments
+    assert type(config) is type(args.trn_config) is neuronpar.TrainingNeuronConfig
+    assert (config.layout.tp, config.parallelize_embeddings, config.transpose_nki_inputs) == (2, False, False)
+    assert saved["enums"] == (
+        neuronpar.NeuronDistributedType.MODEL_PARALLELISM,
+        neuronpar.AutocastBackend.AMP,
+    )

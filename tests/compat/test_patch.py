@@ -37,6 +37,9 @@ UPSTREAM = {
     STATE: """
         class NeuronPartialState:
             def __init__(self, cpu=False, **kwargs): ...
+        class NeuronAcceleratorState:
+            def __init__(self, mixed_precision, cpu, dynamo_plugin, deepspeed_plugin, fsdp_plugin,
+                         megatron_lm_plugin): ...
     """,
     "optimum.neuron.trainers": """
         from .training_args import NeuronTrainingArguments
@@ -117,12 +120,14 @@ def test_every_copy_is_swapped_and_restored(install, imported_first):
 @pytest.mark.parametrize(
     ("module", "old", "new", "reason"),
     [
+        (CONFIG, "parallelize_embeddings", "context_parallel_size", "field context_parallel_size where"),
         (
             CONFIG,
-            "parallelize_embeddings",
-            "sequence_parallel_enabled",
-            "field sequence_parallel_enabled where",
+            "parallelize_embeddings: bool = True",
+            "_CUT = False; parallelize_embeddings: bool = _CUT",
+            "parallelize_embeddings=False",
         ),
+        (CONFIG, "bool = True", "bool = True; version = 2", "constant version = 2"),
         (CONFIG, "bool = True", "bool = False", "parallelize_embeddings=False"),
         (CONFIG, "def auto_kv_size_multiplier", "def newer_method", "has newer_method"),
         (CONFIG, "num_key_value_heads", "num_key_value_heads, heads", "parameter heads"),
@@ -138,6 +143,13 @@ def test_another_contract_is_left_with_all_that_goes_with_it(install, module, ol
     assert reason in caplog.text
     assert report.swapped == ["general.synchronizer.ParamType"]
     assert import_module(CONFIG).TrainingNeuronConfig.__module__ == CONFIG
+
+
+def test_one_class_picks_the_generation_of_those_that_differ_only_in_behaviour(install):
+    install(STATE, "megatron_lm_plugin", "torch_tp_plugin")
+    neuronpar.patch()
+    swapped = import_module(STATE).NeuronPartialState, import_module(ARGUMENTS).NeuronTrainingArguments
+    assert {cls.__module__ for cls in swapped} == {"neuronpar.compat.optimum_neuron.v0_3"}
 
 
 def test_an_enum_with_other_numbers_is_left(install):

@@ -34,6 +34,8 @@ class NeuronStack:
                 "destroy_model_parallel": lambda: setattr(self, "has_groups", False),
                 "get_tensor_model_parallel_size": lambda: self.sizes[0],
                 "get_pipeline_model_parallel_size": lambda: self.sizes[1],
+                "get_data_parallel_size": lambda: world_size // (self.sizes[0] * self.sizes[1]),
+                "get_data_parallel_rank": lambda: rank % (world_size // self.sizes[1]) // self.sizes[0],
                 # Not the plain grid's order, as on Trainium2.
                 "get_tensor_model_parallel_rank": lambda: self.sizes[0] - 1 - rank % self.sizes[0],
                 "get_pipeline_model_parallel_rank": lambda: rank * self.sizes[1] // world_size,

@@ -12,11 +12,14 @@ NO_STOCHASTIC_ROUNDING = "NEURONPAR_NO_STOCHASTIC_ROUNDING"
 _STOCHASTIC_ROUNDING = "NEURON_RT_STOCHASTIC_ROUNDING_EN"
 _FLAGS = "NEURON_CC_FLAGS"
 _ARENAS = "MALLOC_ARENA_MAX"
+USE_IPEX = "ACCELERATE_USE_IPEX"
+USE_SAGEMAKER = "ACCELERATE_USE_SAGEMAKER"
+SAGEMAKER_TYPE = "ACCELERATE_SAGEMAKER_DISTRIBUTED_TYPE"
 
 # All that this package, and transformers on its behalf, may set. PATH is apart: it only gains a folder.
 VARIABLES = (
     MODEL_TYPE, USE_AMP, NO_STOCHASTIC_ROUNDING, _STOCHASTIC_ROUNDING, _FLAGS, _ARENAS,
-    "ACCELERATE_MIXED_PRECISION",
+    USE_IPEX, USE_SAGEMAKER, SAGEMAKER_TYPE, "ACCELERATE_MIXED_PRECISION",
 )  # fmt: skip
 
 
@@ -35,11 +38,11 @@ def uses_amp() -> bool:
     return os.environ.get(USE_AMP) == "true"
 
 
-def set_compiler_flags() -> None:
+def set_compiler_flags(*, amp: bool) -> None:
     """The compiler ignores flags that are set after the process group has started."""
     if model_type := os.environ.get(MODEL_TYPE):
         _set_flag(r"--model-type[=\s]+\S+", f"--model-type={model_type}")
-    if uses_amp():
+    if amp:
         _set_flag(r"--auto-cast[=\s]+\S+", "--auto-cast=none", last=True)
 
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from neuronpar.arithmetic import choices, divisors
 from neuronpar.compat.optimum_neuron import environment
+from neuronpar.compat.optimum_neuron.generations import Habits
 from neuronpar.compat.sources import is_installed
 from neuronpar.errors import LayoutError
 
@@ -31,12 +32,18 @@ class Process(NamedTuple):
     local_rank: int
 
 
-def current() -> "TorchRuntime":
+class Sizes(NamedTuple):
+    tp: int
+    pp: int
+    dp: int
+
+
+def current(habits: Habits) -> "TorchRuntime":
     """USE_TORCH_XLA=0 hides torch-xla, as it does from transformers and accelerate."""
     wanted = os.environ.get("USE_TORCH_XLA", "1").lower() in ("1", "on", "yes", "true")
     if not (wanted and is_installed("torch_xla")):
-        return TorchRuntime()
-    return NeuronRuntime() if is_installed("neuronx_distributed") else XlaRuntime()
+        return TorchRuntime(habits)
+    return NeuronRuntime(habits) if is_installed("neuronx_distributed") else XlaRuntime(habits)
 
 
 def data_parallel_size(world_size: int, tp: int, pp: int) -> int:
@@ -58,14 +65,28 @@ def _members(world_size: int, tp: int, pp: int, axis: Axis) -> list[list[int]]:
 
 # This rank's group in each division of the world, for as long as the default group lives.
 _groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+# The sizes that `settle` gave first, for as long.
+settled: WeakKeyDictionary[Any, Sizes] = WeakKeyDictionary()
 
 
 class TorchRuntime:
     """Any process group that exists, or else a gloo group under torchrun, or else one process."""
 
+    def __init__(self, habits: Habits) -> None:
+        self._habits = habits
+
     def prepare(self) -> None:
         """Sets up the process as must be done before its group starts."""
-        environment.set_compiler_flags()
+        environment.set_compiler_flags(amp=self._wants_amp_flags())
+
+    def _wants_amp_flags(self) -> bool:
+        return self._habits.amp_flags and environment.uses_amp()
+
+    def adapt_accelerate(self) -> None:
+        """Makes accelerate drive this runtime's device. It knows the CPU already."""
+
+    def device(self) -> Any:
+        return torch.device("cpu")
 
     def start(self, timeout: timedelta | None = None) -> None:
         """Joins the launcher's process group, if there is a launcher and no group yet."""
@@ -91,6 +112,22 @@ class TorchRuntime:
         if tp * pp > 1:
             for axis in ("tp", "dp", "pp"):
                 self.group(tp, pp, axis)
+
+    def settle(self, tp: int, pp: int) -> Sizes:
+        """The process's one set of sizes, by NxD's rule: the first call decides, within the world's size."""
+        if not dist.is_initialized():
+            self.make_groups(tp, pp)  # which refuses any size but 1
+            return Sizes(1, 1, 1)
+        if dist.group.WORLD not in settled:
+            sizes = self._capped(tp, pp)
+            self.make_groups(sizes.tp, sizes.pp)
+            settled[dist.group.WORLD] = sizes
+        return settled[dist.group.WORLD]
+
+    def _capped(self, tp: int, pp: int) -> Sizes:
+        world_size = self.process().world_size
+        tp, pp = min(tp, world_size), min(pp, world_size)
+        return Sizes(tp, pp, data_parallel_size(world_size, tp, pp))
 
     def group(self, tp: int, pp: int, axis: Axis) -> Any:
         self._require_process_group(tp, pp)
@@ -121,8 +158,11 @@ class XlaRuntime(TorchRuntime):
     def prepare(self) -> None:
         super().prepare()
         environment.set_process_variables()
-        if environment.uses_amp():
+        if self._wants_amp_flags():
             torch.cuda.is_bf16_supported = _always  # torch.autocast asks CUDA on behalf of XLA devices
+        self.adapt_accelerate()
+
+    def adapt_accelerate(self) -> None:
         # accelerate takes its XLA paths only on a TPU or a GPU, and Neuron cores are neither.
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] == "accelerate" and "is_torch_xla_available" in vars(module):
@@ -130,16 +170,23 @@ class XlaRuntime(TorchRuntime):
 
     def _init_process_group(self, timeout: timedelta | None) -> None:
         import_module("torch_xla.distributed.xla_backend")  # registers the back end
-        dist.init_process_group(backend="xla", init_method="xla://")
+        method = self._habits.init_method
+        dist.init_process_group(backend="xla", **({"init_method": method} if method else {}))
+
+    def device(self) -> Any:
+        return _xla_model().xla_device()
+
+    def _yields(self) -> bool:
+        return self._habits.yields_to_group and dist.group.WORLD is not None and dist.get_backend() != "xla"
 
     def process(self) -> Process:
-        if _has_other_backend():
+        if self._yields():
             return super().process()
         xr = import_module("torch_xla.runtime")
         return Process("xla", xr.world_size(), xr.global_ordinal(), _xla_model().get_local_ordinal())
 
     def barrier(self) -> None:
-        if _has_other_backend():
+        if self._yields():
             super().barrier()
         else:
             _xla_model().rendezvous("accelerate.utils.wait_for_everyone")
@@ -148,18 +195,31 @@ class XlaRuntime(TorchRuntime):
 class NeuronRuntime(XlaRuntime):
     """NxD holds one set of groups for the process, and its layers need them even at sizes of 1."""
 
-    def __init__(self) -> None:
+    def __init__(self, habits: Habits) -> None:
+        super().__init__(habits)
         self._nxd = import_module("neuronx_distributed.parallel_layers").parallel_state
 
     def make_groups(self, tp: int, pp: int) -> None:
         self._require_process_group(tp, pp)
-        data_parallel_size(
-            self.process().world_size, tp, pp
-        )  # NxD would silently cap a size that is too large
+        # NxD would silently cap a size that is too large.
+        data_parallel_size(self.process().world_size, tp, pp)
         if not self._nxd.model_parallel_is_initialized():
             self._nxd.initialize_model_parallel(
                 tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp
             )
+
+    def settle(self, tp: int, pp: int) -> Sizes:
+        self._require_process_group(tp, pp)
+        if not self._nxd.model_parallel_is_initialized():
+            self._capped(tp, pp)  # for an error that names the sizes that would work
+            self._nxd.initialize_model_parallel(
+                tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp
+            )
+        return Sizes(
+            self._nxd.get_tensor_model_parallel_size(),
+            self._nxd.get_pipeline_model_parallel_size(),
+            self._nxd.get_data_parallel_size(),
+        )
 
     def group(self, tp: int, pp: int, axis: Axis) -> Any:
         return self._ask(tp, pp, axis, "group")
@@ -178,16 +238,8 @@ class NeuronRuntime(XlaRuntime):
         return getattr(self._nxd, f"get_{_NXD_NAMES[axis]}_parallel_{what}")()
 
 
-def xla_device() -> Any:
-    return _xla_model().xla_device()
-
-
 def _xla_model() -> Any:
     return import_module("torch_xla.core.xla_model")
-
-
-def _has_other_backend() -> bool:
-    return dist.group.WORLD is not None and dist.get_backend() != "xla"
 
 
 def _always(*args: object, **kwargs: object) -> bool:

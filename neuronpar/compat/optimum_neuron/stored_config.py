@@ -5,7 +5,7 @@ import os
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from neuronpar.layouts.neuron.folder import TRN_CONFIG
 
@@ -31,6 +31,12 @@ def _installed(distribution: str) -> str | None:
 class StoredConfig:
     """For a class whose instance attributes are its constructor's arguments."""
 
+    _not_arguments: ClassVar[tuple[str, ...]] = ()  # keys that a file may have besides
+
+    @classmethod
+    def _from_saved(cls: type[C], values: dict[str, Any]) -> C:
+        return cls(**{key: value for key, value in values.items() if key not in cls._not_arguments})
+
     def to_dict(self) -> dict[str, Any]:
         """The attributes, the class's name and the Neuron packages' versions (None if not installed)."""
         values = {
@@ -52,7 +58,7 @@ class StoredConfig:
                 raise error(f"the config was saved with {distribution} {saved}, but {installed} is installed")
         if (kind := values.pop(_KIND)) != cls.__name__:
             raise AssertionError(f"the config is a {kind}, not a {cls.__name__}")  # upstream's type
-        return cls(**values)
+        return cls._from_saved(values)
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
@@ -107,7 +113,7 @@ class StoredConfig:
         name = os.fspath(config_file_name or FILE_NAME)
         path = Path(pretrained_model_name, name)
         if config_file_name is None and not path.exists() and (saved := path.with_name(TRN_CONFIG)).exists():
-            return cls(**json.loads(saved.read_bytes()))
+            return cls._from_saved(json.loads(saved.read_bytes()))
         if not os.path.isdir(pretrained_model_name):
             from transformers.utils import cached_file
 

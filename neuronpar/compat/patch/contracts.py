@@ -1,7 +1,7 @@
 """Compares an upstream definition, read from its source, with the object that would replace it.
 
 Ours may offer more. It must take the same fields and parameters, in the same order and with the same
-defaults, and have every public method. What a function's body does cannot be compared.
+defaults, and have every public method and constant. What a function's body does cannot be compared.
 """
 
 import ast
@@ -27,8 +27,13 @@ def difference(theirs: Definition, ours: Any) -> str | None:
 
 
 def _class_differences(theirs: ast.ClassDef, ours: Any) -> Iterator[str]:
+    constants = {
+        ast.unparse(node.targets[0]): _literal(node.value)
+        for node in theirs.body
+        if isinstance(node, ast.Assign)
+    }
     fields = [
-        (node.target.id, _literal(node.value))
+        (node.target.id, _default(node.value, constants))
         for node in theirs.body
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
     ]
@@ -36,12 +41,15 @@ def _class_differences(theirs: ast.ClassDef, ours: Any) -> Iterator[str]:
         yield from _order_differences(
             "field", fields, [(f.name, f.default) for f in dataclasses.fields(ours)]
         )
-    for node in theirs.body:
-        if isinstance(node, ast.Assign) and issubclass(ours, Enum):
-            name, value = ast.unparse(node.targets[0]), _literal(node.value)
+    for name, value in constants.items():
+        if issubclass(ours, Enum):
             if name not in ours.__members__ or ours[name].value != value:
-                yield f"has the member {ast.unparse(node)}, which neuronpar's lacks"
-        elif isinstance(node, ast.FunctionDef):
+                shown = "..." if value is _UNKNOWN else repr(value)
+                yield f"has the member {name} = {shown}, which neuronpar's lacks"
+        elif not name.startswith("_") and value is not _UNKNOWN and getattr(ours, name, _UNKNOWN) != value:
+            yield f"has the constant {name} = {value!r}, which neuronpar's lacks"
+    for node in theirs.body:
+        if isinstance(node, ast.FunctionDef):
             member = inspect.getattr_static(ours, node.name, None)
             member = getattr(member, "__func__", member)
             if inspect.isfunction(member):
@@ -73,9 +81,14 @@ def _order_differences(what: str, theirs: _Parameters, ours: _Parameters) -> Ite
             yield f"has the {what} {name}={default!r} where neuronpar's default is {ours[position][1]!r}"
 
 
-def _literal(node: ast.expr | None) -> Any:
+def _default(node: ast.expr | None, constants: dict[str, Any]) -> Any:
+    """A field's default, which may name one of its class's constants."""
     if isinstance(node, ast.Call):  # dataclasses.field(default=...)
         node = next((keyword.value for keyword in node.keywords if keyword.arg == "default"), None)
+    return constants.get(node.id, _UNKNOWN) if isinstance(node, ast.Name) else _literal(node)
+
+
+def _literal(node: ast.expr | None) -> Any:
     try:
         return _UNKNOWN if node is None else ast.literal_eval(node)
     except ValueError:
