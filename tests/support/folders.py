@@ -99,7 +99,10 @@ def load_torch(path, follow=True):
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):
             known = {"OrderedDict": collections.OrderedDict, "TensorReference": _Reference, "Size": tuple}
-            builders = {"_rebuild_tensor_v2": rebuild, "_rebuild_from_type_v2": lambda f, _, args, __: f(*args)}
+            builders = {
+                "_rebuild_tensor_v2": rebuild,
+                "_rebuild_from_type_v2": lambda f, _, args, __: f(*args),
+            }
             return (known | builders).get(name, name)
 
         def persistent_load(self, pid):

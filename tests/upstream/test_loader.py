@@ -285,6 +285,19 @@ def test_other_stages_take_no_memory(tmp_path, world, fuse_qkv):
     assert resident() - before < 50 << 20
 
 
+def test_an_nxd_with_other_private_names(tmp_path, world, monkeypatch):
+    warnings.filterwarnings("ignore", ".* lacks tensors")
+    tensors = make(tmp_path, initializer_range=0.5)
+    save(tmp_path, {name: tensor for name, tensor in tensors.items() if name != HEAD})
+    for layer in (layers.BaseParallelLinear, layers.ParallelEmbedding):
+        monkeypatch.setattr(layer, "init_weight_cpu", lambda self: None)
+    monkeypatch.delattr(layers, "_initialize_parameter_cpu")
+    monkeypatch.delattr(layers.BaseParallelLinear, "_init_weight")
+    loaded = whole(patched(tmp_path)[0])
+    assert differing(loaded, tensors) == [HEAD]
+    assert 0.4 < loaded[HEAD].std() < 0.6
+
+
 def test_nothing_stays_replaced_after_a_failure(tmp_path):
     with pytest.raises(OSError):
         patched(tmp_path)

@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ def initialize(model: Any, cut: Cut, names: Collection[str]) -> None:
             continue
         shape = cut.shapes[name]
         with _seeded(name):
-            values = Part(name, _first_values(module, shape), whole(name, shape).pieces)
+            drawn = _first_values(module, shape, getattr(model.config, "initializer_range", 0.02))
+        values = Part(name, drawn, whole(name, shape).pieces)
         Filling(source_of({name: shape}, [values]), holders, HostBuffer(), Limits()).run()
     for module, name in plain.items():
         with _seeded(name):
@@ -53,15 +55,12 @@ def is_parallel(module: Any) -> bool:
     return isinstance(module, (layers.BaseParallelLinear, layers.ParallelEmbedding))
 
 
-def _first_values(layer: Any, shape: Shape) -> Any:
-    values = torch.empty(shape, dtype=torch.float32, device="cpu")
-    if isinstance(layer, nxd("parallel_layers.layers").ParallelEmbedding):
-        layer.init_method(values)
-    elif len(shape) > 1:
-        layer._init_weight(values)
-    else:
-        bound = layer.input_size**-0.5
-        values.uniform_(-bound, bound)
+def _first_values(layer: Any, shape: Shape, deviation: float) -> Any:
+    """Biases start as zeros, and weights as their layer draws them or else as transformers does."""
+    values = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    if len(shape) > 1:
+        draw = getattr(layer, "_init_weight", None) or getattr(layer, "init_method", None)
+        (draw or partial(torch.nn.init.normal_, std=deviation))(values)
     return values
 
 

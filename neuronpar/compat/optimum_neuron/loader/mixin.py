@@ -109,7 +109,8 @@ def _load_pretrained_model(
 
 def _rounding_warning(model: Any) -> Iterator[str]:
     embedding = nxd("parallel_layers.layers").ParallelEmbedding
-    untyped = any(isinstance(module, embedding) and module.dtype is None for module in model.modules())
+    embeddings = [module for module in model.modules() if isinstance(module, embedding)]
+    untyped = any(getattr(module, "dtype", True) is None for module in embeddings)
     if untyped and model.trn_config.tensor_parallel_size > 1:
         yield (
             "with TP above 1 and no dtype, NxD rounds the embedding's output to bfloat16, though the weights "
