@@ -23,7 +23,9 @@ SECTIONS = {
     "trainer": ("trainer", "measure"),
     "kernels": ("kernels", "measure"),
     "keys": ("keys", "measure"),
+    "pretrained": ("pretrained", "measure"),
 }
+ONLY_BY_NAME = {"pretrained"}  # it needs optimum-neuron, which pins other releases of the libraries
 PEERS = ("numpy", "torch", "safetensors", "xxhash", "fastsafetensors", "runai-model-streamer")
 
 
@@ -53,7 +55,7 @@ def rewrite(section: str, text: str) -> None:
 
 def main() -> None:
     models.SCRATCH.mkdir(parents=True, exist_ok=True)
-    for section in sys.argv[1:] or SECTIONS:
+    for section in sys.argv[1:] or [name for name in SECTIONS if name not in ONLY_BY_NAME]:
         module, function = SECTIONS[section]
         measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
         # A process each, so that one benchmark's threads and memory do not linger through the next.
@@ -63,7 +65,8 @@ def main() -> None:
         rewrite(section, table(figures))
         if section == "convert":
             chart.draw(figures, DOCS / "performance.svg")
-    rewrite("machine", machine())
+        if section not in ONLY_BY_NAME:
+            rewrite("machine", machine())
 
 
 if __name__ == "__main__":
