@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from neuronpar import HuggingFace
-from neuronpar.jobs.generate import generate
+from neuronpar.testing.generate import generate
 
 # Benchmarks read and write here, so point it at the disk that you want to measure.
 SCRATCH = Path(

@@ -106,7 +106,7 @@ def loading(cold: bool) -> Iterator[Figure]:
     optional = {name: loader for name, loader in OPTIONAL_PEERS.items() if find_spec(name)}
     mapped = [with_safetensors, with_safetensors_on_one_thread]
     context = get_context("forkserver")
-    context.set_forkserver_preload(["torch", "neuronpar.jobs.live", "safetensors", *optional])
+    context.set_forkserver_preload(["torch", "neuronpar.jobs.load_shard", "safetensors", *optional])
     if not cold:
         with open(file, "rb", buffering=0) as opened:
             while opened.read(1 << 24):

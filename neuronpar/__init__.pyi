@@ -23,11 +23,15 @@ from neuronpar.errors import (
     OutputError,
     SyncError,
 )
-from neuronpar.jobs.checkpoint import open_checkpoint
 from neuronpar.jobs.convert import convert
 from neuronpar.jobs.inspect import inspect
-from neuronpar.jobs.live import Sync, load_into, load_shard, save_shard, verify_shards
+from neuronpar.jobs.load_into import load_into
+from neuronpar.jobs.load_shard import load_shard
+from neuronpar.jobs.open_checkpoint import open_checkpoint
+from neuronpar.jobs.save_shard import save_shard
+from neuronpar.jobs.sync import Sync
 from neuronpar.jobs.verify import verify
+from neuronpar.jobs.verify_shards import verify_shards
 from neuronpar.layouts import HuggingFace, Megatron, Neuron, Rank
 from neuronpar.models import Family, Role, Row, register_family
 from neuronpar.ops import (

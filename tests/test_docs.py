@@ -10,9 +10,9 @@ import pytest
 
 from neuronpar import Megatron, Neuron
 from neuronpar.dtypes import BFLOAT16
-from neuronpar.jobs.generate import tiny_config
 from neuronpar.models import Model, families
 from neuronpar.plan import Entry
+from neuronpar.testing.generate import tiny_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,10 +8,10 @@ import warnings
 from dataclasses import fields
 from typing import Any
 
+from neuronpar.checkpoint.reports import Report
 from neuronpar.cli import launch, printing
 from neuronpar.cli.progress import progress_bar
 from neuronpar.errors import CheckpointWarning, LayoutError, printable
-from neuronpar.jobs.reports import Report
 from neuronpar.layouts import LAYOUTS, Layout
 
 
@@ -35,10 +35,12 @@ def run(given: dict[str, Any]) -> int:
             report = verify(**options, progress=progress)
             text, status = printing.verification(report), 0 if report else 1
         else:
-            from neuronpar.jobs import convert
+            from neuronpar.jobs.consolidate import consolidate
+            from neuronpar.jobs.convert import convert
 
             options["to"] = _take_layout(options)
-            report = getattr(convert, command)(**options, progress=progress)
+            job: Any = convert if command == "convert" else consolidate
+            report = job(**options, progress=progress)
             text = printing.conversion(report)
     if not speaks:
         return 0  # or the launcher might stop rank 0 before it has printed

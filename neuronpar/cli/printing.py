@@ -9,10 +9,9 @@ from neuronpar.errors import listing, plain
 from neuronpar.units import format_size
 
 if TYPE_CHECKING:
+    from neuronpar.checkpoint.reports import Report, Verification
     from neuronpar.jobs.convert import Conversion
     from neuronpar.jobs.inspect import Inspection
-    from neuronpar.jobs.reports import Report
-    from neuronpar.jobs.verify import Verification
 
 
 def remarks(report: Report, only_warnings: bool) -> Iterator[str]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from neuronpar import dtypes, ops
+from neuronpar import dtypes, ops, storage
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.formats import storage
 from neuronpar.ops.tensors import describe, empty, mark_written
 from neuronpar.plan import Frame, Held, Limits, Memory, Shape, Source, View, whole
 

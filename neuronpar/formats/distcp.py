@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from neuronpar import storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.formats import limits, pickles, storage, torchzip, ziparchive
+from neuronpar.formats import limits, pickles, torchzip, ziparchive
 from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Raw, Record

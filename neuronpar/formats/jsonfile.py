@@ -6,8 +6,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import impostors, limits, storage
+from neuronpar.formats import impostors, limits
 from neuronpar.formats.limits import Malformed
 
 _CONTAINERS = 4 * limits.TENSORS  # a safetensors header has three for each tensor

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from neuronpar import dtypes
+from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, plain
-from neuronpar.formats import impostors, jsonfile, limits, storage
+from neuronpar.formats import impostors, jsonfile, limits
 from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.limits import Malformed
 from neuronpar.plan.piece import Shape

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from neuronpar import dtypes
+from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import impostors, limits, pickles, storage, ziparchive
+from neuronpar.formats import impostors, limits, pickles, ziparchive
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Record
 from neuronpar.plan.piece import Shape

@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from neuronpar.formats import limits, storage
+from neuronpar import storage
+from neuronpar.formats import limits
 from neuronpar.formats.limits import Malformed
 from neuronpar.plan.stores import Checksum, Entry, File, Frame, Reader, Slot
 

@@ -1,1 +1,1 @@
-"""The jobs: each opens its checkpoints, makes a plan and runs it."""
+"""The public calls, one in each file."""

@@ -9,27 +9,28 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+from neuronpar import storage
+from neuronpar.checkpoint import write
+from neuronpar.checkpoint.adapter import AdapterWeights
+from neuronpar.checkpoint.blueprint import Blueprint, draw
+from neuronpar.checkpoint.cast import Casting
+from neuronpar.checkpoint.contents import Contents, digest, make_limits
+from neuronpar.checkpoint.destination import Destination
+from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.finished import already_written
+from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.replicas import Policy
+from neuronpar.checkpoint.reports import Report, warn
+from neuronpar.checkpoint.weights import Weights
 from neuronpar.errors import CheckpointError, OutputError, listing
-from neuronpar.formats import jsonfile, storage
-from neuronpar.jobs import writing
-from neuronpar.jobs.adapter import AdapterWeights
-from neuronpar.jobs.blueprint import Blueprint, draw
-from neuronpar.jobs.casting import Casting
-from neuronpar.jobs.contents import Contents, digest, make_limits
-from neuronpar.jobs.destination import Destination
-from neuronpar.jobs.finding import SHARDED, PathLike, find
+from neuronpar.formats import jsonfile
 from neuronpar.jobs.inspect import Inspection, summary
-from neuronpar.jobs.opening import open_contents
-from neuronpar.jobs.recognizing import already_written
-from neuronpar.jobs.replicas import Policy
-from neuronpar.jobs.reports import Report, warn
-from neuronpar.jobs.team import SILENCE, Team, for_files
-from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import Layout, as_layout
-from neuronpar.layouts.adapters.neuron import AdapterShards
 from neuronpar.models import Model
 from neuronpar.models.config import CONFIG, ConfigLike
 from neuronpar.plan import Limits
+from neuronpar.ranks.joining import for_files
+from neuronpar.ranks.team import SILENCE, Team
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +112,7 @@ def convert(
 
 
 def _merged(base: Contents, path: PathLike, dtype: object) -> Weights:
-    from neuronpar.jobs.merging import merged  # only this needs NumPy
+    from neuronpar.checkpoint.lora import merged  # only this needs NumPy
 
     adapter = open_contents(path, replicas=base.replicas)
     order = "the base goes first, as the source, and the adapter after --merge-adapter"
@@ -157,12 +158,12 @@ def convert_weights(
     )
     nbytes = blueprint.nbytes()
     warnings = [*weights.warnings, *blueprint.warnings]
-    written = writing.Written(0, [])
+    written = write.Written(0, [])
     if dry_run:
         casting.source()  # which checks that every tensor is there
         destination.check(blueprint.sources(weights))
         try:
-            writing.require_space(destination.root, nbytes)
+            write.require_space(destination.root, nbytes)
         except OutputError as error:
             warnings.append(str(error))
     else:
@@ -170,7 +171,7 @@ def convert_weights(
         team.require_same({**identity, "destination": dst})
         resume = any(team.gather(resume))  # a launcher's restart may have told only some ranks
         kept = already_written(casting, blueprint, destination, limits, team) if resume else None
-        written = kept or writing.Writing(casting, blueprint, destination, identity, limits, team).run(resume)
+        written = kept or write.Writing(casting, blueprint, destination, identity, limits, team).run(resume)
     if written.overflowed:
         warnings.append(
             f"overflow: finite values became infinite as {casting.dtype} in {listing(written.overflowed)}"
@@ -203,31 +204,6 @@ def _identity(casting: Casting, blueprint: Blueprint, layout: Layout) -> dict[st
         "choice of replicas": weights.replicas,
         "plan": digest(chain.from_iterable(framed)),
     }
-
-
-def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> Conversion:
-    """`convert` from the shards in `src`, even if it has Hugging Face weights too; by default next to them.
-
-    As in optimum-neuron, an adapter that is not the default one goes to a subfolder with its name.
-    """
-    kind, place, notes = find(src, SHARDED)
-    home, places = place.root, {"default": place}
-    below = os.path.realpath(home).startswith(os.path.realpath(src) + os.sep)
-    if kind is AdapterShards and below and storage.basename(home).startswith("adapter_"):
-        home = storage.parent(home)
-        places = AdapterShards.every(home)
-    if dst is None or _same(dst, home):
-        dst, options["beside"] = home, True
-    for name, place in places.items():
-        report = convert(
-            place.weights, dst if name == "default" else storage.join(os.fspath(dst), name), **options
-        )
-        notes += [f"the adapter {name} is in {report.path}"] * (len(places) > 1)
-    return replace(report, notes=[*notes, *report.notes])
-
-
-def _same(a: PathLike, b: PathLike) -> bool:
-    return os.path.realpath(a) == os.path.realpath(b)
 
 
 def _without_what_is_there(blueprint: Blueprint, casting: Casting, root: str) -> Blueprint:

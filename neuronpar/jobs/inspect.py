@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from neuronpar.jobs.casting import Casting
-from neuronpar.jobs.contents import Contents, digest, make_limits
-from neuronpar.jobs.finding import PathLike
-from neuronpar.jobs.opening import open_contents
-from neuronpar.jobs.replicas import Policy
-from neuronpar.jobs.reports import Report, warn
-from neuronpar.jobs.weights import Weights
-from neuronpar.layouts import LAYOUTS, Layout, scales
-from neuronpar.models import Model
+from neuronpar.checkpoint.cast import Casting
+from neuronpar.checkpoint.contents import Contents, digest, make_limits
+from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.replicas import Policy
+from neuronpar.checkpoint.reports import Report, warn
+from neuronpar.checkpoint.weights import Weights
+from neuronpar.layouts import LAYOUTS, Layout
+from neuronpar.models import Model, fp8
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Shape
 
@@ -92,7 +92,7 @@ def summary(
         dimensions=_dimensions(model) if model else {"rank": weights.config.get("r", 0)},
         tied=model is not None and model.head is model.embedding,
         parameters=sum(
-            prod(shape) for name, shape in weights.shapes.items() if not name.endswith(scales.SUFFIX)
+            prod(shape) for name, shape in weights.shapes.items() if not name.endswith(fp8.SUFFIX)
         ),
         tensor_count=len(weights.shapes),
         file_count=len(weights.files),

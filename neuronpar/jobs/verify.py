@@ -4,58 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from math import prod
-from typing import NamedTuple
 
-from neuronpar.errors import Inconsistent, plain
-from neuronpar.jobs.contents import Contents, make_limits
-from neuronpar.jobs.finding import PathLike
-from neuronpar.jobs.opening import open_contents
-from neuronpar.jobs.replicas import Policy
-from neuronpar.jobs.reports import Report, warn
-from neuronpar.jobs.team import SILENCE, Team, for_files
-from neuronpar.jobs.weights import Weights
+from neuronpar.checkpoint.contents import Contents, make_limits
+from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.replicas import Policy
+from neuronpar.checkpoint.reports import Mismatch, Verification, warn
+from neuronpar.checkpoint.weights import Weights
+from neuronpar.errors import Inconsistent
 from neuronpar.layouts.binder import NoConfig
 from neuronpar.models import Role
 from neuronpar.models.config import ConfigLike
-from neuronpar.plan import Difference, Held, Limits, Shape
-
-
-class Mismatch(NamedTuple):
-    name: str
-    kind: str  # "missing", "shape", "dtype", "values", or "replicas" for copies within one checkpoint
-    detail: str
-    index: Shape | None = None  # type: ignore[assignment]  # the first element that differs
-    count: int | None = None  # type: ignore[assignment]
-
-    def __str__(self) -> str:
-        return plain(f"{self.name}: {self.detail}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification(Report):
-    """True when every tensor of both checkpoints is equal, byte for byte."""
-
-    a: str
-    b: str
-    equal: bool
-    tensor_count: int
-    bytes: int
-    seconds: float
-    differences: list[Mismatch]
-
-    def __bool__(self) -> bool:
-        return self.equal
-
-    def __str__(self) -> str:
-        if self.equal:
-            return f"equal: all {self.tensor_count} tensors"
-        lines = [str(difference) for difference in self.differences[:10]]
-        lines += [f"and {len(self.differences) - 10} more"] * (len(self.differences) > 10)
-        differing = len({difference.name for difference in self.differences})
-        return "\n  ".join([f"different: {differing} of {self.tensor_count} tensors", *lines])
+from neuronpar.plan import Difference, Held, Limits
+from neuronpar.ranks.joining import for_files
+from neuronpar.ranks.team import SILENCE, Team
 
 
 def verify(

@@ -6,10 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
-from neuronpar.formats import torchzip
-from neuronpar.layouts import scales
 from neuronpar.layouts.base import Layout, Opened
-from neuronpar.models import Model
+from neuronpar.models import Model, fp8
 from neuronpar.plan import Held, Scale, Tensor, View
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})\.")
@@ -43,7 +41,7 @@ class Binder:
     def __init__(self, model: Model, layout: Layout) -> None:
         self.opened = Opened(model, layout)
         self._model = model
-        self._block = scales.block_of(model.config)
+        self._block = fp8.block_of(model.config)
         self._shapes = {name: param.shape for name, param in model.params.items()} if self._block else {}
         self._embedding: str | None = None
         self._missing: list[str] = []
@@ -66,8 +64,8 @@ class Binder:
                 continue
             if view.shape != tensor.shape:
                 raise self._misshapen(tensor, view, found)
-            if view.dtype.name.startswith("float8") and (self._block or tensor.name + scales.SUFFIX in rest):
-                view = self._with_scales(tensor, view, rest.pop(tensor.name + scales.SUFFIX, None), suffix)
+            if view.dtype.name.startswith("float8") and (self._block or tensor.name + fp8.SUFFIX in rest):
+                view = self._with_scales(tensor, view, rest.pop(tensor.name + fp8.SUFFIX, None), suffix)
             held = Held(tensor.name + suffix, view, tensor.pieces)
             (self.opened.head_copies if head_copy else self.opened.held).append(held)
         for name, view in rest.items():
@@ -115,10 +113,10 @@ class Binder:
             )
         if factors is None:
             raise CheckpointError(
-                f"{tensor.name}{suffix} is {view.dtype}, but its scales, {tensor.name}{scales.SUFFIX}, are missing"
+                f"{tensor.name}{suffix} is {view.dtype}, but its scales, {tensor.name}{fp8.SUFFIX}, are missing"
             )
         try:
-            expected = scales.scales_of(tensor, self._shapes, self._block)
+            expected = fp8.scales_of(tensor, self._shapes, self._block)
         except LayoutError as error:
             raise CheckpointError(str(error)) from None
         if factors.shape != expected.shape:
@@ -137,7 +135,7 @@ def _refuse_packed(names: Iterable[str]) -> None:
     for name in names:
         for method, endings in _PACKED.items():
             if name.endswith(endings):
-                raise scales.packed(f"{method} (it has {plain(name)})")
+                raise fp8.packed(f"{method} (it has {plain(name)})")
 
 
 def require_config(config: Mapping[str, object] | None, root: str) -> Mapping[str, object]:
@@ -147,20 +145,3 @@ def require_config(config: Mapping[str, object] | None, root: str) -> Mapping[st
             "or a folder or Hub id that has it"
         )
     return config
-
-
-def unwrapped(saved: object) -> object:
-    """What a torch file holds, or its entry "model" if the weights are wrapped in one."""
-    return saved["model"] if isinstance(saved, dict) and isinstance(saved.get("model"), dict) else saved
-
-
-def state_dict(saved: object, path: str) -> dict[str, object]:
-    """Checks that what a torch file holds is keyed by names."""
-    if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
-        raise CheckpointError(f"{path} does not hold a state dict, which maps names to tensors")
-    return saved
-
-
-def views_of(state: Mapping[str, object]) -> dict[str, View]:
-    """The tensors among a state dict's values."""
-    return {name: view for name, value in state.items() if (view := torchzip.as_view(value)) is not None}

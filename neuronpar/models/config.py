@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.formats import jsonfile, storage
-from neuronpar.models import hub
+from neuronpar.formats import jsonfile
 from neuronpar.models.families import families
 from neuronpar.models.table import Family
+from neuronpar.storage import hub
 
 CONFIG = "config.json"
 ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id

@@ -1,8 +1,8 @@
 """Pieces, the plans that intersect them, and the engine that runs those. Knows no model and no format."""
 
 from neuronpar.plan.boxes import Move, crop, moves, narrow
+from neuronpar.plan.budget import Limits
 from neuronpar.plan.engine import Output
-from neuronpar.plan.limits import Limits
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.source import Difference, Outcome, Source, Transfer, check_members
 from neuronpar.plan.stores import (

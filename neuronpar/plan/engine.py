@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 from neuronpar import _core
 from neuronpar.errors import CheckpointError, Inconsistent, OutputError, plain
-from neuronpar.plan.limits import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, outgrows_cache
+from neuronpar.plan.budget import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, outgrows_cache
 from neuronpar.plan.stores import Checksum, File, Frame, Memory, Reader, Store, Writer
 from neuronpar.plan.tables import Tables, pack
 

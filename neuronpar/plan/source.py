@@ -10,8 +10,8 @@ from typing import NamedTuple
 from neuronpar.dtypes import UINT8
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan import boxes
+from neuronpar.plan.budget import DEFAULT_LIMITS, Limits
 from neuronpar.plan.engine import Job, Kind, Member, Output, Result, coverage
-from neuronpar.plan.limits import DEFAULT_LIMITS, Limits
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.stores import Held, Memory, View, row_major
 from neuronpar.plan.tables import Tables

@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from neuronpar.jobs.generate import generate
 from neuronpar.jobs.verify import verify
 from neuronpar.layouts import LAYOUTS, Layout, as_layout
+from neuronpar.testing.generate import generate
 
 
 def tiny_checkpoint(

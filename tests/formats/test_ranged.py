@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import storage
-from neuronpar.formats.storage import retry
-from neuronpar.formats.storage.ranged import RangedReader
+from neuronpar.storage import retry
+from neuronpar.storage.ranged import RangedReader
 
 DATA = random.Random(0).randbytes(1 << 20)
 

@@ -6,9 +6,10 @@ import threading
 
 import pytest
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, OutputError
-from neuronpar.formats import distcp, safetensors, storage, xser
-from neuronpar.formats.storage import retry
+from neuronpar.formats import distcp, safetensors, xser
+from neuronpar.storage import retry
 from tests.formats.files import content, entry, write, write_all
 
 MIB = 1 << 20
@@ -132,7 +133,7 @@ def test_a_chain_of_urls():
 
 def test_part_sizes_keep_to_the_limits_of_s3():
     pytest.importorskip("fsspec")
-    from neuronpar.formats.storage.s3 import part_size
+    from neuronpar.storage.s3 import part_size
 
     for size in (0, 50_000 * MIB, 50_000 * MIB + 1, 5 << 40):
         assert 5 * MIB <= part_size(1, size) <= 5 << 30
@@ -157,7 +158,7 @@ def test_case_57_an_upload_replaces_the_old_object_only_when_whole(s3):
 
 @pytest.mark.parametrize("faults", [2, 5])
 def test_a_failing_part_is_retried_and_then_aborts_the_upload(s3, monkeypatch, faults):
-    from neuronpar.formats.storage.s3 import S3
+    from neuronpar.storage.s3 import S3
 
     call, left = S3.call, [ConnectionResetError("reset")] * faults
 
@@ -179,7 +180,7 @@ def test_a_failing_part_is_retried_and_then_aborts_the_upload(s3, monkeypatch, f
 
 
 def test_a_writer_sends_its_own_parts_when_the_background_is_full(s3, monkeypatch):
-    monkeypatch.setattr("neuronpar.formats.storage.s3._background", threading.Semaphore(0))
+    monkeypatch.setattr("neuronpar.storage.s3._background", threading.Semaphore(0))
     writer = storage.sink(f"{s3.url}/file")()
     stream(writer, LARGE)
     (upload,) = s3.list_multipart_uploads(Bucket=s3.name)["Uploads"]

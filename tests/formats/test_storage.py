@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, OutputError
-from neuronpar.formats import storage
 
 
 def failing(code):

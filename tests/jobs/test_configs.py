@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from neuronpar.jobs.generate import tiny_config
 from neuronpar.models import Model
+from neuronpar.testing.generate import tiny_config
 from tests.support.folders import BF16, assert_same, edit_json, load, load_torch, read_json, save_file
 
 NEURON = ("--to", "neuron", "--tp", "2", "--no-xser")

@@ -9,8 +9,8 @@ import time
 import pytest
 
 import neuronpar as npar
-from neuronpar.formats import storage
-from neuronpar.jobs.team import Team
+from neuronpar import storage
+from neuronpar.ranks.team import Team
 from tests.support.folders import damage, edit_weights, load, snapshot
 from tests.support.torchrun import ENVIRON, free_port, launcher
 
@@ -119,7 +119,7 @@ def test_a_failure_anywhere_is_raised_everywhere(run_on_ranks, model, tmp_path):
 MORTAL = """
 import os, sys
 from neuronpar.cli import main
-from neuronpar.jobs.journal import Journal
+from neuronpar.checkpoint.journal import Journal
 
 def add(self, name, urgent, add=Journal.add):
     add(self, name, True)

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 import neuronpar as npar
-from neuronpar.formats.storage import retry
+from neuronpar.storage import retry
 from tests.support.folders import assert_same, load, snapshot
 
 MIB = 1 << 20
@@ -31,7 +31,7 @@ def objects(s3_server, bucket):
 @pytest.fixture
 def requests(bucket, monkeypatch):
     """Each request's method, key and size. Those for a key that ends in one of `requests.broken` fail."""
-    from neuronpar.formats.storage.s3 import S3
+    from neuronpar.storage.s3 import S3
 
     class Log(list):
         broken = ()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from neuronpar.formats import storage
+from neuronpar import storage
 from tests.support.folders import BF16, damage, edit_json, edit_weights, load, snapshot
 
 WORK = ".neuronpar-partial"

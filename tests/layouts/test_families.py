@@ -4,10 +4,10 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Family, Role, Row
-from neuronpar.jobs.generate import tiny_config
-from neuronpar.jobs.opening import open_weights
+from neuronpar.checkpoint.open import open_weights
 from neuronpar.models import Model, families
 from neuronpar.models.families import _FAMILIES
+from neuronpar.testing.generate import tiny_config
 from tests.support.folders import assert_same, edit_json, load, save_file, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
@@ -45,7 +45,7 @@ def build(transformers, config):
 
 def logical(folder):
     """Reads a checkpoint's logical tensors by role, as the sharded layouts do."""
-    from neuronpar.jobs.checkpoint import read_box
+    from neuronpar.checkpoint.boxes import read_box
     from neuronpar.plan import Entry, Limits, whole
 
     weights = open_weights(folder)

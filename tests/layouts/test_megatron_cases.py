@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import neuronpar as npar
 from neuronpar import CheckpointError, CheckpointWarning, LayoutError, Megatron
-from neuronpar.jobs.generate import generate, tiny_config
 from neuronpar.models import Model, families
+from neuronpar.testing.generate import generate, tiny_config
 from tests.support import megatron_files as files
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"

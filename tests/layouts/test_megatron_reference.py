@@ -7,8 +7,8 @@ import pytest
 import neuronpar as npar
 from neuronpar.errors import CheckpointWarning
 from neuronpar.formats import distcp
-from neuronpar.layouts.megatron.arguments import Architecture
-from neuronpar.layouts.megatron.reading import effective
+from neuronpar.layouts.megatron.args.from_config import Architecture
+from neuronpar.layouts.megatron.args.saved import effective
 from neuronpar.models import Model
 from tests.support import megatron_files as files
 from tests.support import reference

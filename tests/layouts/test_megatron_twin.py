@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neuronpar as npar
-from neuronpar.jobs.generate import generate, tiny_config
+from neuronpar.testing.generate import generate, tiny_config
 from tests.support import megatron_files as files
 from tests.support import megatron_twin as twin
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import neuronpar as npar
-from neuronpar.jobs.generate import generate
+from neuronpar.testing.generate import generate
 from tests.support.folders import assert_same, load, load_torch, read_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")

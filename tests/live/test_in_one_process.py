@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import neuronpar as npar
 from neuronpar import Megatron, Neuron, Rank
-from neuronpar.jobs.live import delta
-from neuronpar.jobs.live.parts import Elements, Part, slices
+from neuronpar.live import delta
+from neuronpar.live.tensor import Elements, Part, slices
 from neuronpar.plan.boxes import chunks
 from tests.live.helpers import NORM, K, assert_same, assert_untouched, blank
 

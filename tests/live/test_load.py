@@ -6,9 +6,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import neuronpar as npar
-from neuronpar import HuggingFace, Megatron, Neuron, Rank
-from neuronpar.formats import storage, torchzip, xser
-from neuronpar.jobs.opening import open_weights
+from neuronpar import HuggingFace, Megatron, Neuron, Rank, storage
+from neuronpar.checkpoint.open import open_weights
+from neuronpar.formats import torchzip, xser
 from neuronpar.layouts.megatron.folder import RANK_FILE, rank_folder
 from neuronpar.layouts.neuron.folder import locate, rank_files
 from neuronpar.plan import Source

@@ -4,7 +4,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Megatron, Neuron, Rank
-from neuronpar.jobs.live import filling
+from neuronpar.live import fill
 from neuronpar.models import families
 from tests.live.helpers import NORM, K, assert_same, converted, files_of
 
@@ -136,7 +136,7 @@ def test_a_list_of_modules_is_megatrons_virtual_stages(tiny_checkpoint):
     ids=str,
 )
 def test_another_device_goes_through_one_small_buffer(tiny_checkpoint, tmp_path, monkeypatch, family, layout):
-    monkeypatch.setattr(filling, "HOST_BUFFER", 1000)
+    monkeypatch.setattr(fill, "HOST_BUFFER", 1000)
     folder = tiny_checkpoint(family)
     shard = npar.load_shard(folder, layout, dtype="fp32", framework="torch")
     state = on_device({name: torch.full_like(tensor, torch.nan) for name, tensor in shard.items()})

@@ -10,7 +10,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import HuggingFace, Megatron, Neuron, Rank
-from neuronpar.jobs.live import peers, routes, saving
+from neuronpar.live import pull, routes, saving
 from neuronpar.testing import run_on_ranks
 from tests.live.helpers import NORM, K, assert_same, assert_untouched, blank, converted, files_of, ranks_of
 
@@ -88,7 +88,7 @@ def _fail_to_save(src, dst):
         refused("the disk is full", to=HuggingFace(max_file_size="20kB"))
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:
-            patch.setattr(peers, "_answer", full)
+            patch.setattr(pull, "_answer", full)
         refused("the disk is full|lost contact", to="hf")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import HuggingFace, Megatron, Neuron, Rank
-from neuronpar.jobs.live import save
+from neuronpar.jobs import save_shard
 from tests.live.helpers import NORM, K, config_of, converted, files_of, ranks_of
 
 TP2 = Neuron(tp=2, xser=False)
@@ -78,8 +78,8 @@ def test_unrelated_processes_finish_their_background_saves_without_torch(llama, 
 
 
 def test_an_asynchronous_save_returns_with_its_own_copy(llama, tmp_path, monkeypatch, caplog):
-    go, save_alone = threading.Event(), save.save_alone
-    monkeypatch.setattr(save, "save_alone", lambda *args: go.wait(20) and save_alone(*args))
+    go, save_alone = threading.Event(), save_shard.save_alone
+    monkeypatch.setattr(save_shard, "save_alone", lambda *args: go.wait(20) and save_alone(*args))
     shard = npar.load_shard(llama)
     future = npar.save_shard(shard, tmp_path / "saved", config=llama, async_save=True)
     shard[K][:] = 0

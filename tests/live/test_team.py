@@ -4,12 +4,12 @@ import time
 import pytest
 
 from neuronpar import SyncError
-from neuronpar.jobs import connected
+from neuronpar.ranks.joining import join
 from neuronpar.testing import run_on_ranks
 
 
 def test_a_process_alone_is_a_team():
-    with connected.join() as alone:
+    with join() as alone:
         assert (alone.rank, alone.size, alone.gather("a"), alone.broadcast("b")) == (0, 1, ["a"], "b")
         assert (alone.run(lambda: 1), alone.lead(lambda: 2), alone.collect(lambda: 3)) == (1, 2, [3])
         with pytest.raises(ZeroDivisionError):
@@ -19,7 +19,7 @@ def test_a_process_alone_is_a_team():
 def _together():
     import torch.distributed as dist
 
-    with connected.join(timeout=20) as all_:
+    with join(timeout=20) as all_:
         rank = all_.rank
         assert all_.gather("x" * rank * 100) == ["", "x" * 100, "x" * 200]
         assert all_.broadcast(rank + 10, root=2) == 12
@@ -32,22 +32,22 @@ def _together():
     pair = dist.new_group([0, 2])
     if rank == 1:
         with pytest.raises(ValueError, match="no such group"):
-            connected.join(pair)
+            join(pair)
     else:
-        with connected.join(pair) as two:
+        with join(pair) as two:
             assert two.gather(rank) == [0, 2]
 
     dist.barrier()
-    with connected.join(timeout=1) as impatient, pytest.raises(SyncError, match="within 1 s"):
+    with join(timeout=1) as impatient, pytest.raises(SyncError, match="within 1 s"):
         impatient.run(lambda: time.sleep(1.5 if rank == 2 else 0))
     dist.barrier()  # the group itself is unharmed
 
     if rank == 0:  # a stray call must not put the later ones out of step
         with pytest.raises(SyncError, match="must all make this call"):
-            connected.join(timeout=0.2)
+            join(timeout=0.2)
     dist.barrier()
 
-    patient = connected.join(timeout=100)
+    patient = join(timeout=100)
     patient.gather(None)
     if rank == 0:
         patient.close()
@@ -61,7 +61,7 @@ def _on_another_back_end():
     import torch.distributed as dist
     from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
-    with connected.join(dist.new_group(backend="fake")) as both:  # whose own collectives move nothing
+    with join(dist.new_group(backend="fake")) as both:  # whose own collectives move nothing
         return both.gather(os.environ["RANK"])
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Megatron, Neuron
-from neuronpar.jobs.live import filling
+from neuronpar.live import fill
 from tests.live.helpers import assert_same
 
 torch_xla = pytest.importorskip("torch_xla")
@@ -38,7 +38,7 @@ def on_host(model):
 @pytest.mark.parametrize("start", ["xla", "meta"])
 @pytest.mark.parametrize("buffer", [4000, 1 << 20])
 def test_load_check_save_and_sync(tiny_checkpoint, tmp_path, monkeypatch, start, buffer):
-    monkeypatch.setattr(filling, "HOST_BUFFER", buffer)
+    monkeypatch.setattr(fill, "HOST_BUFFER", buffer)
     first, second = (tiny_checkpoint(seed=seed, tie_word_embeddings=True) for seed in (0, 1))
     shard = npar.load_shard(first, LAYOUT, framework="torch")
     model = module_like(shard, start)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
-from neuronpar.jobs.checkpoint import open_checkpoint
-from neuronpar.jobs.convert import consolidate
+from neuronpar.jobs.consolidate import consolidate
+from neuronpar.jobs.open_checkpoint import open_checkpoint
 from neuronpar.layouts import HuggingFace
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
+from neuronpar import storage
 from neuronpar.compat import transfer
 from neuronpar.compat.synchronizer import gather, hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType
 from neuronpar.compat.synchronizer.paired import EXPERT_TYPES, PairedSynchronizer
-from neuronpar.formats import storage
-from neuronpar.jobs.connected import Connected
 from neuronpar.layouts.huggingface import files
 from neuronpar.plan import Entry, Frame, Held
 from neuronpar.plan.piece import whole
+from neuronpar.ranks.gloo import Connected
 from neuronpar.units import parse_size
 
 

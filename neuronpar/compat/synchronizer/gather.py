@@ -13,10 +13,10 @@ from neuronpar import dtypes, ops
 from neuronpar.compat import transfer
 from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, SyncError, listing
-from neuronpar.jobs.connected import Connected
 from neuronpar.ops.tensors import empty
 from neuronpar.plan import Held
 from neuronpar.plan.piece import Shape
+from neuronpar.ranks.gloo import Connected
 
 _ALIGNMENT = 16  # torch views bytes as a wider type only at aligned offsets
 

@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from neuronpar import storage
 from neuronpar.compat import transfer
 from neuronpar.compat.synchronizer.hf_model import are_stacked_experts, expert_names, is_mixtral
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import jsonfile, limits, storage
+from neuronpar.formats import jsonfile, limits
 from neuronpar.layouts.huggingface import files
-from neuronpar.models import side_files
 from neuronpar.plan.stores import View
+from neuronpar.storage import side_files
 
 
 class MissingTensorError(CheckpointError, KeyError):

@@ -15,8 +15,8 @@ from neuronpar.compat.synchronizer import hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType, logger
 from neuronpar.compat.synchronizer.paired import PairedSynchronizer
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.jobs.connected import Connected
 from neuronpar.plan.stores import View
+from neuronpar.ranks.gloo import Connected
 
 
 class HF2MGSynchronizer(PairedSynchronizer):

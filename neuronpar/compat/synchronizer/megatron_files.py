@@ -6,10 +6,10 @@ import os
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
+from neuronpar import storage
 from neuronpar.compat.synchronizer.hf_files import copy_side_files
 from neuronpar.errors import CheckpointError, OutputError, listing
-from neuronpar.formats import storage
-from neuronpar.jobs.team import Team
+from neuronpar.ranks.team import Team
 
 if TYPE_CHECKING:
     from neuronpar.compat.synchronizer.base import BaseSynchronizer

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, LayoutError, listing
-from neuronpar.formats import storage
 from neuronpar.layouts.base import Hints, Layout, Opened, Output, Place, Rank, Typing, require_choice
 from neuronpar.layouts.binder import Binder, require_config
 from neuronpar.layouts.huggingface import files

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing, plain
-from neuronpar.formats import jsonfile, safetensors, storage, torchzip
-from neuronpar.layouts.binder import state_dict, unwrapped, views_of
+from neuronpar.formats import jsonfile, safetensors, torchzip
+from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
 from neuronpar.plan import Entry, Frame, View
 
 INDEX = ".index.json"

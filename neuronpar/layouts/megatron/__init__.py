@@ -108,9 +108,9 @@ class Megatron(Layout):
     def output(
         self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
     ) -> Output:
-        from neuronpar.layouts.megatron import writer
+        from neuronpar.layouts.megatron import write
 
-        return writer.output(self, model, typing)
+        return write.output(self, model, typing)
 
     @classmethod
     def sizes(cls, model: Model) -> dict[str, list[int]]:
@@ -127,9 +127,9 @@ class Megatron(Layout):
     def read(cls, place: Place, hints: Hints) -> Opened:
         path = folder.iteration(place.weights)
         if folder.is_distributed(path):
-            from neuronpar.layouts.megatron import read_dist
+            from neuronpar.layouts.megatron import dist
 
-            return read_dist.read(cls, Place(place.root, path), hints)
-        from neuronpar.layouts.megatron import read_legacy
+            return dist.read(cls, Place(place.root, path), hints)
+        from neuronpar.layouts.megatron import legacy
 
-        return read_legacy.read(cls, Place(place.root, path), hints)
+        return legacy.read(cls, Place(place.root, path), hints)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing, plain
-from neuronpar.formats import jsonfile, storage
+from neuronpar.formats import jsonfile
 from neuronpar.layouts.base import Place, Rank
 from neuronpar.models.config import CONFIG
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from neuronpar.errors import CheckpointError, listing, plain
-from neuronpar.formats.pickles import Record
 from neuronpar.layouts.base import Hints, Opened
 from neuronpar.layouts.megatron import names
-from neuronpar.layouts.megatron.arguments import DEFAULTS, Architecture
+from neuronpar.layouts.megatron.args.from_config import Architecture
+from neuronpar.layouts.megatron.args.saved import Args, count, effective
 from neuronpar.models import Model
-
-Args = Mapping[str, Any]
 
 RANDOM_STATE = "random-number state is not converted"
 EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if anything"
@@ -29,67 +26,14 @@ _BEHAVIOUR = (
     "rotary_base", "rotary_percent", "layernorm_epsilon", "swiglu", "qk_l2_norm", "use_rope_scaling",
     "moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax", "moe_router_topk_scaling_factor",
 )  # fmt: skip
-_OLDER = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
-_LATENT = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type")
-_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
-
-
-def args_of(saved: object) -> Args:
-    """The `args` in what a file holds, under today's names. Empty if it has none."""
-    found = saved.get("args") if isinstance(saved, dict) else None
-    state = found.state if isinstance(found, Record) else found
-    if not isinstance(state, dict):
-        return {}
-    return {**{new: state[old] for old, new in _OLDER.items() if old in state}, **state}
-
-
-def count(args: Args, name: str) -> int | None:
-    """An argument that is a size, unless it is absent or makes no sense as one."""
-    value = args.get(name)
-    return value if type(value) is int and 0 < value < 1 << 31 else None
-
-
-def effective(args: Args) -> dict[str, Any]:
-    """The arguments of the forward pass that `args` state and Megatron heeds, each in one spelling."""
-    values = {name: args[name] for name in DEFAULTS if name in args}
-    ignored = ["group_query_attention"]
-    heads, hidden, layers = (
-        count(args, name) for name in ("num_attention_heads", "hidden_size", "num_layers")
-    )
-    if args.get("group_query_attention") is False:
-        values["num_query_groups"] = heads
-    if values.get("kv_channels", 0) is None and heads and hidden:
-        values["kv_channels"] = hidden // heads
-    if args.get("add_bias_linear"):
-        values["add_qkv_bias"] = True
-    if args.get("multi_latent_attention"):
-        ignored += ["num_query_groups", "kv_channels"]
-        values["rope_type"] = args.get("rope_type") or "yarn"
-    else:
-        ignored += [*_LATENT, *_YARN]
-    if not args.get("use_rope_scaling"):
-        ignored.append("rope_scaling_factor")
-    if any(args.get(name) for name in ("swiglu", "squared_relu", "quick_geglu")):
-        ignored.append("bias_gelu_fusion")
-    if not args.get("num_experts"):
-        ignored += [name for name in values if name.startswith("moe_")]
-    if args.get("moe_router_score_function") == "sigmoid":
-        ignored.append("moe_router_pre_softmax")
-    if values.get("moe_router_topk_scaling_factor") == 1:
-        values["moe_router_topk_scaling_factor"] = None
-    if values.get("moe_router_num_groups") == values.get("moe_router_group_topk"):
-        values["moe_router_num_groups"] = values["moe_router_group_topk"] = None
-    if (step := count(args, "moe_layer_freq")) and layers and layers < 1 << 16:
-        values["moe_layer_freq"] = [int(layer % step == 0) for layer in range(layers)]
-    return {name: value for name, value in values.items() if name not in ignored}
 
 
 def find_model(hints: Hints, args: Args, root: str, has_head: bool) -> tuple[Model, list[str]]:
     """The model of the config, checked against `args`, or else the one that they describe; and warnings."""
     if hints.config is None:
-        from neuronpar.layouts.megatron import derive
+        from neuronpar.layouts.megatron.args import to_config
 
-        model = derive.model_of(args, root)
+        model = to_config.model_of(args, root)
         return model, [
             f"{root} has no config.json, so a {model.family.model_type} config was derived from its args. It has "
             "no token ids, and nothing that a custom model provider did; --config gives the original"

@@ -21,7 +21,7 @@ from neuronpar.layouts.base import (
     require_choice,
     require_count,
 )
-from neuronpar.layouts.neuron import cut, folder, reader, writer
+from neuronpar.layouts.neuron import cut, folder, read, write
 from neuronpar.models import Model, Role
 from neuronpar.plan import Entry, Tensor
 
@@ -118,7 +118,7 @@ class Neuron(Layout):
     def output(
         self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
     ) -> Output:
-        return writer.output(self, model, typing)
+        return write.output(self, model, typing)
 
     @classmethod
     def sizes(cls, model: Model) -> dict[str, list[int]]:
@@ -134,7 +134,7 @@ class Neuron(Layout):
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Opened:
-        return reader.read(cls, place, hints)
+        return read.read(cls, place, hints)
 
     def _is_stated(self, name: str) -> bool:
         # The order also tells an interrupted job from one that an earlier release began in the other.

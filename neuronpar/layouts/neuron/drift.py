@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import jsonfile, storage, torchzip
+from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.neuron import folder
 from neuronpar.models import Model, Role
 

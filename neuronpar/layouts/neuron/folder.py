@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.formats import storage
 from neuronpar.layouts.base import Place, Rank
 
 SHARDS = "shards"

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from neuronpar import storage
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import jsonfile, storage, torchzip
+from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.neuron import folder
 from neuronpar.layouts.neuron.cut import Cutter
 from neuronpar.models import Role

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from neuronpar.formats import jsonfile, storage
+from neuronpar import storage
+from neuronpar.formats import jsonfile
 from neuronpar.models import Model
 from neuronpar.models.config import CONFIG, text_part
 

@@ -8,9 +8,9 @@ import torch
 
 from neuronpar.compat.optimum_neuron.loader.stack import nxd, training
 from neuronpar.errors import CheckpointError
-from neuronpar.jobs.live.parts import Part
 from neuronpar.layouts.neuron import metadata
 from neuronpar.layouts.neuron.specs import readings
+from neuronpar.live.tensor import Part
 from neuronpar.plan import Shape
 
 FUSED_SPEC = "FusedLinearsSpec"

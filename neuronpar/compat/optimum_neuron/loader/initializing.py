@@ -15,8 +15,8 @@ import torch
 
 from neuronpar.compat.optimum_neuron.loader.cut import Cut
 from neuronpar.compat.optimum_neuron.loader.stack import nxd
-from neuronpar.jobs.live.filling import Filling, HostBuffer
-from neuronpar.jobs.live.parts import Part, source_of
+from neuronpar.live.fill import Filling, HostBuffer
+from neuronpar.live.tensor import Part, source_of
 from neuronpar.plan import Limits, Piece, Shape, whole
 
 

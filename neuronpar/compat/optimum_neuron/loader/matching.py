@@ -9,7 +9,7 @@ import torch
 from neuronpar.compat.optimum_neuron.loader.cut import Cut
 from neuronpar.compat.optimum_neuron.loader.stored import Stored
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.jobs.live.filling import convertible
+from neuronpar.live.fill import convertible
 
 
 class Match(NamedTuple):

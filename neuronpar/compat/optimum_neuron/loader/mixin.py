@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
+from neuronpar.checkpoint.reports import warn
 from neuronpar.compat.optimum_neuron.loader import shards, stored
 from neuronpar.compat.optimum_neuron.loader.construction import untouched_weights
 from neuronpar.compat.optimum_neuron.loader.cut import cut_of, require_plain
@@ -15,7 +16,6 @@ from neuronpar.compat.optimum_neuron.loader.matching import Match, match
 from neuronpar.compat.optimum_neuron.loader.stack import nxd, training
 from neuronpar.compat.optimum_neuron.loader.tying import later_copies
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.jobs.reports import warn
 
 
 class _Call(NamedTuple):

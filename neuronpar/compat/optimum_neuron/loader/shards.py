@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from neuronpar.checkpoint.find import find
+from neuronpar.checkpoint.open import open_weights
+from neuronpar.checkpoint.weights import Weights
 from neuronpar.errors import CheckpointError
-from neuronpar.jobs.finding import find
-from neuronpar.jobs.opening import open_weights
-from neuronpar.jobs.weights import Weights
 from neuronpar.layouts import LAYOUTS, HuggingFace
 from neuronpar.layouts.huggingface.files import SINGLE
 from neuronpar.models.config import CONFIG

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from neuronpar import storage
+from neuronpar.checkpoint.weights import Weights
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import safetensors, storage, torchzip
-from neuronpar.jobs.live.filling import Filling, HostBuffer
-from neuronpar.jobs.live.load import overflow_warning
-from neuronpar.jobs.live.parts import Part
-from neuronpar.jobs.weights import Weights
-from neuronpar.layouts.binder import state_dict, views_of
+from neuronpar.formats import safetensors, torchzip
+from neuronpar.formats.state_dicts import state_dict, views_of
+from neuronpar.live.fill import Filling, HostBuffer, overflow_warning
+from neuronpar.live.tensor import Part
 from neuronpar.plan import Held, Limits, Source, View, whole
 
 

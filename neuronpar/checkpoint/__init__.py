@@ -1,0 +1,1 @@
+"""The path of a checkpoint: find and open it, change it, plan its files, write and publish them."""

@@ -1,0 +1,148 @@
+"""A checkpoint in any layout as a mapping of lazy tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterator, Mapping
+from math import prod
+from typing import Any
+
+from neuronpar.checkpoint.boxes import read_box
+from neuronpar.checkpoint.cast import Casting
+from neuronpar.checkpoint.contents import Contents
+from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.replicas import Policy
+from neuronpar.checkpoint.reports import warn
+from neuronpar.models.config import ConfigLike
+from neuronpar.ops.tensors import empty
+from neuronpar.plan import Entry, Limits, Shape, Source
+
+
+class LazyTensor:
+    """A Hugging Face tensor that is read when it is indexed, and only as far as the index reaches."""
+
+    def __init__(self, entry: Entry, weights: Contents, source: Source, framework: str) -> None:
+        self._entry = entry
+        self._weights = weights
+        self._source = source
+        self._framework = framework
+
+    @property
+    def shape(self) -> Shape:
+        return self._entry.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self._entry.dtype.size
+
+    @property
+    def dtype(self) -> Any:
+        return empty((0,), self._entry.dtype, self._framework).dtype
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        """Takes integers, slices and an ellipsis, as NumPy does."""
+        ranges = _ranges(index if isinstance(index, tuple) else (index,), self.shape)
+        spans = [range(min(r[0], r[-1]), max(r[0], r[-1]) + 1) if r else range(0) for r, _ in ranges]
+        box = self._read(tuple(span.start for span in spans), tuple(map(len, spans)), self._framework)
+        for axis, (steps, _) in enumerate(ranges):
+            if steps.step < 0:  # torch has no negative steps
+                box = (
+                    box.flip(axis)
+                    if self._framework == "torch"
+                    else box[(slice(None),) * axis + (slice(None, None, -1),)]
+                )
+        return box[(*(slice(None, None, abs(steps.step)) if kept else 0 for steps, kept in ranges), ...)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self._read((0,) * self.ndim, self.shape, "numpy")
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __repr__(self) -> str:
+        return f"<lazy tensor {self._entry.name!r}, {self._entry.dtype} {list(self.shape)}>"
+
+    def _read(self, offset: Shape, extent: Shape, framework: str) -> Any:
+        return read_box(self._weights, self._source, self._entry, offset, extent, framework, Limits())
+
+
+def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
+    """For each axis, the positions that `index` takes and whether the axis stays."""
+    ellipses = [i for i, item in enumerate(index) if item is Ellipsis] or [len(index)]
+    before, after = index[: ellipses[0]], index[ellipses[0] + 1 :]
+    if len(ellipses) > 1 or len(before) + len(after) > len(shape):
+        raise IndexError(f"too many indices or ellipses for a tensor of shape {list(shape)}")
+    ranges = []
+    for item, size in zip(
+        (*before, *[slice(None)] * (len(shape) - len(before) - len(after)), *after), shape, strict=True
+    ):
+        if isinstance(item, slice):
+            ranges.append((range(size)[item], True))
+            continue
+        if isinstance(item, bool) or getattr(item, "ndim", 0) > 0 or not hasattr(item, "__index__"):
+            raise TypeError(
+                f"a lazy tensor takes integers and slices, not {type(item).__name__}; read it with [...] first"
+            )
+        if not -size <= (position := operator.index(item)) < size:
+            raise IndexError(f"index {position} is out of range for an axis of size {size}")
+        ranges.append((range(position % size, position % size + 1), False))
+    return ranges
+
+
+class Checkpoint(Mapping[str, LazyTensor]):
+    """The tensors that a conversion to Hugging Face would write, by name. No file is held open."""
+
+    def __init__(self, casting: Casting, framework: str) -> None:
+        empty((0,), next(iter(casting.dtypes.values())), framework)  # an unknown framework is refused here
+        self._weights = weights = casting.weights
+        self._source = casting.source()
+        self._framework = framework
+        self._entries = {
+            entry.name: entry for tensor in weights.tensors() for entry in casting.entries(tensor)
+        }
+        self.config = dict(casting.config())
+        self.layout = weights.layout
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return LazyTensor(self._entries[name], self._weights, self._source, self._framework)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to close."""
+
+    def __repr__(self) -> str:
+        return f"<checkpoint {self._weights.root!r}: {len(self)} tensors, {self.layout}>"
+
+
+def open_checkpoint(
+    path: PathLike,
+    config: ConfigLike | None = None,
+    *,
+    dtype: object = None,
+    framework: str = "numpy",
+    drop: Collection[str] = (),
+    source_kv_order: str | None = None,
+    replicas: Policy = None,
+) -> Checkpoint:
+    """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors."""
+    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order, replicas=replicas).settled(
+        Limits()
+    )
+    warn(weights.warnings)
+    return Checkpoint(Casting(weights, dtype), framework)

@@ -1,0 +1,160 @@
+"""One rank's tensors to files."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from neuronpar import dtypes
+from neuronpar.checkpoint.contents import make_limits
+from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.replicas import Policy, check_policy
+from neuronpar.checkpoint.reports import warn
+from neuronpar.errors import LayoutError, listing
+from neuronpar.layouts import Layout, Rank, as_layout
+from neuronpar.layouts.base import NO_DRIFT, Drift
+from neuronpar.live.bind import Share
+from neuronpar.live.save_alone import save_alone
+from neuronpar.live.save_together import save_together
+from neuronpar.live.saving import Save, Saved
+from neuronpar.live.state_dict import State, modules, own_config, own_position, trn_config
+from neuronpar.live.tensor import snapshot
+from neuronpar.live.trainers import known_drift
+from neuronpar.models import Model
+from neuronpar.models.config import ConfigLike, load_config
+from neuronpar.ranks import gloo
+from neuronpar.ranks.joining import join
+from neuronpar.ranks.team import Team
+
+
+def save_shard(
+    module_or_dict: State,
+    dst: PathLike,
+    layout: Layout | str | None = None,
+    rank: Rank | None = None,
+    config: ConfigLike | None = None,
+    *,
+    to: Layout | str | None = None,
+    dtype: object = None,
+    async_save: bool = False,
+    overwrite: bool = False,
+    fsync: bool = True,
+    check_replicas: bool = True,
+    replicas: Policy = None,
+    ignore: Collection[str] = (),
+    threads: int | None = None,
+    collective: bool = True,
+    group: Any = None,
+    timeout: float = gloo.TIMEOUT,
+    save_id: int | str | None = None,
+) -> Saved | Future[Saved]:
+    """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
+
+    Every rank of `group`, or of the default process group, calls it. With no group, or `collective=False`,
+    each rank of `layout` calls it once, in any order and process, and the last completes the checkpoint;
+    `save_id`, such as the step, keeps them from joining an abandoned save.
+
+    Copies of a tensor that differ are an error, except where an optimum-neuron model's trainer is known to
+    let them drift. There, and anywhere with `replicas="first"`, rank 0's is saved; "strict" accepts none.
+
+    With `async_save` it returns a Future as soon as the tensors are copied to host memory.
+    """
+
+    def prepare() -> Save:
+        given = own_config(module_or_dict) if config is None else config
+        if given is None:
+            raise TypeError("a checkpoint needs the model's config; pass config=")
+        values, folder = load_config(given)
+        model = Model(values)
+        share = Share(model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore)
+        share.bind(module_or_dict)
+        if share.skipped:
+            raise LayoutError(
+                f"ignore= leaves out {listing(sorted(share.skipped))}, which a checkpoint must have"
+            )
+        if not collective and save_id is None and len(share.layout.ranks(model)) > 1:
+            raise TypeError(
+                "with collective=False, pass a save_id, such as the step; without one, a restarted job could "
+                "complete an abandoned save with weights from two steps"
+            )
+        target = share.layout if to is None else as_layout(to)
+        target.check(model)
+        assert share.spelling
+        spelling = share.spelling
+        if any(True for _ in modules(module_or_dict)):  # transformers fuses experts in memory, not in files
+            spelling = spelling._replace(fused_experts=False)
+        check_policy(replicas)
+        tolerated = NO_DRIFT
+        if replicas == "first":
+            tolerated = Drift(set(model.params), "replicas='first' asks for that")
+        elif replicas is None and check_replicas:
+            tolerated = known_drift(trn_config(module_or_dict), model, share.layout)
+        return Save(
+            model=model,
+            layout=share.layout,
+            rank=share.rank,
+            shapes=share.shapes,
+            extras=share.extras,
+            spelling=spelling,
+            side_folders=[folder] if folder else [],
+            generation_config=_generation_config(module_or_dict),
+            dst=os.fspath(dst),
+            to=target,
+            dtype=None if dtype is None else dtypes.parse(dtype),
+            overwrite=overwrite,
+            fsync=fsync,
+            check_replicas=check_replicas or replicas is not None,
+            replicas=replicas,
+            tolerated=tolerated,
+            save_id=save_id,
+            limits=make_limits(threads),
+            parts=snapshot(share.parts) if async_save else share.parts,
+        )
+
+    if group is not None and not collective:
+        raise ValueError("a save with collective=False uses no group; leave one of the two out")
+    team = join(group, timeout) if collective else Team()
+    try:
+        save = team.run(prepare)
+    except BaseException:
+        team.close()
+        raise
+
+    def finish() -> Saved:
+        with team:
+            if isinstance(team, gloo.Connected) and team.size > 1:
+                return save_together(save, team)
+            return save_alone(save)
+
+    if async_save:
+        return _in_background(finish, save.dst)
+    saved = finish()
+    warn(saved.warnings)
+    return saved
+
+
+def _generation_config(state: State) -> bytes | None:
+    """A transformers model's. It holds, among others, the tokens at which a chat model stops."""
+    configs = (getattr(module, "generation_config", None) for module in modules(state))
+    return next(
+        (one.to_json_string().encode() for one in configs if one and hasattr(one, "to_json_string")), None
+    )
+
+
+def _in_background(finish: Callable[[], Saved], dst: str) -> Future[Saved]:
+    """The interpreter waits for the thread before it exits."""
+
+    def report(future: Future[Saved]) -> None:
+        if error := future.exception():  # which nobody may ever ask for
+            logging.getLogger(__package__).error("saving %s failed: %s", dst, error)
+        else:
+            warn(future.result().warnings)
+
+    pool = ThreadPoolExecutor(1, "neuronpar-save")
+    future = pool.submit(finish)
+    future.add_done_callback(report)
+    pool.shutdown(wait=False)
+    return future

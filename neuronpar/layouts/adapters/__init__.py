@@ -1,1 +1,0 @@
-"""LoRA adapters. They have no table: their logical tensors are whatever they store, under PEFT's names."""

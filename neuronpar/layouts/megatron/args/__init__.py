@@ -1,0 +1,1 @@
+"""Megatron's `args`, which describe a model as a config does."""

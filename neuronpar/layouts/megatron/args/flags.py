@@ -1,0 +1,107 @@
+"""The `args` that are saved with a checkpoint, and the command-line flags that stand for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from neuronpar import dtypes
+from neuronpar.dtypes import DType
+from neuronpar.layouts.megatron.args.from_config import DEFAULTS, NEEDS, Architecture
+from neuronpar.models import Model, Role
+
+if TYPE_CHECKING:
+    from neuronpar.layouts.megatron import Megatron
+
+# The parser's defaults for the arguments that a layout sets.
+_RUN: dict[str, Any] = {
+    "tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1,
+    "num_virtual_stages_per_pipeline_rank": None, "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None, "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": None, "sequence_parallel": False, "moe_grouped_gemm": False,
+    "padded_vocab_size": None, "transformer_impl": None, "no_persist_layer_norm": False,
+    "apply_rope_fusion": True, "bias_dropout_fusion": True, "hidden_dropout": 0.1, "attention_dropout": 0.1,
+    "bf16": False, "fp16": False, "ckpt_format": None,
+}  # fmt: skip
+# Flags that are not their argument's name.
+_SPELLED = {
+    "layernorm_epsilon": "--norm-epsilon",
+    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
+    "add_bias_linear": "--disable-bias-linear",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "bias_dropout_fusion": "--no-bias-dropout-fusion",
+    "apply_rope_fusion": "--no-rope-fusion",
+}
+# All that Megatron-LM 0.16 takes from a checkpoint under --use-checkpoint-args.
+_RESTORED = {
+    "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups",
+    "group_query_attention", "kv_channels", "max_position_embeddings", "position_embedding_type",
+    "rotary_base", "rotary_percent", "rotary_interleaved", "add_bias_linear", "add_qkv_bias", "squared_relu",
+    "swiglu", "untie_embeddings_and_output_weights", "normalization", "attention_dropout", "hidden_dropout",
+    "num_experts", "moe_layer_freq", "moe_ffn_hidden_size", "moe_router_topk", "moe_router_pre_softmax",
+    "moe_grouped_gemm", "moe_shared_expert_intermediate_size", "moe_router_score_function",
+    "moe_router_enable_expert_bias", "moe_router_topk_scaling_factor", "padded_vocab_size",
+}  # fmt: skip
+
+
+def saved_args(layout: Megatron, model: Model, architecture: Architecture, dtype: DType) -> dict[str, Any]:
+    values, settings = architecture.values, model.settings
+    vpp = layout.vpp if layout.vpp > 1 else None
+    return {
+        **values,
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "num_virtual_stages_per_pipeline_rank": vpp,
+        "decoder_first_pipeline_num_layers": layout.first_stage_layers,
+        "decoder_last_pipeline_num_layers": layout.last_stage_layers,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.expert_tp if model.experts else layout.tp,
+        "sequence_parallel": bool(model.experts) and layout.tp > 1,  # Megatron trains experts no other way
+        "moe_grouped_gemm": bool(model.experts) and layout.grouped,
+        "padded_vocab_size": layout.vocab_rows(model),
+        "transformer_impl": "transformer_engine" if layout.spec == "te" else "local",
+        # These fused kernels refuse such models.
+        "no_persist_layer_norm": layout.spec == "local",
+        "apply_rope_fusion": values["rope_type"] != "rope" and layout.spec == "te",
+        "bias_dropout_fusion": not (model.experts and values["add_bias_linear"]),
+        "hidden_dropout": settings["resid_pdrop"] or 0.0,
+        "attention_dropout": settings["attn_pdrop" if Role.POSITIONS in model.roles else "attention_dropout"]
+        or 0.0,
+        "bf16": dtype is dtypes.BFLOAT16,
+        "fp16": dtype is dtypes.FLOAT16,
+        "ckpt_format": layout.format,
+        # The rest has no flag of its own, or is what older versions call an argument above.
+        "virtual_pipeline_model_parallel_size": vpp,
+        "params_dtype": dtype,
+        "vocab_size": model.vocab,
+        "make_vocab_size_divisible_by": 128,
+        "tokenizer_type": None,
+        "norm_epsilon": values["layernorm_epsilon"],
+        "apply_layernorm_1p": values["layernorm_zero_centered_gamma"],
+        NEEDS: list(architecture.needs),
+    }
+
+
+def notes(args: Mapping[str, Any]) -> list[str]:
+    changed = [name for name, default in {**DEFAULTS, **_RUN}.items() if args[name] != default]
+    if not args["num_experts"]:
+        changed.remove("expert_tensor_parallel_size")
+    return [
+        f"Megatron-LM loads this folder with --load and: {_spell(args, changed)}",
+        "--use-checkpoint-args restores only some of those. With it, still pass: "
+        + _spell(args, (name for name in changed if name not in _RESTORED)),
+    ]
+
+
+def _spell(args: Mapping[str, Any], names: Iterable[str]) -> str:
+    words = []
+    for name in names:
+        value = args[name]
+        words.append(_SPELLED.get(name, "--" + name.replace("_", "-")))
+        if isinstance(value, list):
+            words.append(f"'[{','.join(map(str, value))}]'")
+        elif isinstance(value, tuple):
+            words.append(",".join(map(str, value)))
+        elif not isinstance(value, bool):
+            words.append(str(value))
+    return " ".join(words)

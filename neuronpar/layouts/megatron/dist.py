@@ -1,0 +1,171 @@
+"""Reading the torch_dist format: global tensors, each stored as chunks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from operator import add
+from typing import TYPE_CHECKING, NamedTuple
+
+from neuronpar import storage
+from neuronpar.errors import CheckpointError, plain
+from neuronpar.formats import distcp, torchzip
+from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place
+from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.megatron import folder, keys, names, reading
+from neuronpar.layouts.megatron.args.saved import Args, args_of, count
+from neuronpar.layouts.megatron.cut import Box, Cutter
+from neuronpar.layouts.megatron.keys import Key
+from neuronpar.models import Model
+from neuronpar.plan import Shape, Tensor, View
+
+if TYPE_CHECKING:
+    from neuronpar.layouts.megatron import Megatron
+
+_COMMON_STATE = "common_state/shard_0_1"  # replaces common.pt from 0.19 on
+_OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
+_HALVES = ("_w", "_v")  # the endings of gate and up under `singleton_local_shards`
+
+
+class Stored(NamedTuple):
+    """A global tensor that holds a key's weight from the row `start` on."""
+
+    name: str
+    key: Key
+    start: int
+    shape: Shape
+
+
+def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
+    index = distcp.read(place.weights)
+    args = _args(index)
+    present = dict.fromkeys(
+        name for name in index.tensors if not _OPTIMIZER.match(name) and "._extra_state" not in name
+    )
+    # A wrapper, such as NeMo's `module.`, may have put a prefix on GPTModel's names.
+    prefixes = [name.removesuffix(names.EMBEDDING) for name in present if name.endswith(names.EMBEDDING)]
+    if not prefixes:
+        raise reading.no_embedding(place.weights, present)
+    prefix = min(prefixes, key=len)
+    model, warnings = reading.find_model(hints, args, place.root, prefix + names.HEAD in present)
+    rows = (*index.tensors[prefix + names.EMBEDDING].shape, 0)[0]
+    layout = _layout(megatron, args, model, max(rows, model.vocab), present)
+    binder = Binder(model, layout)
+    expected = list(_expected(Cutter(layout, model), prefix, present))
+    found = [stored for stored in expected if stored.name in present]
+    for stored in found:
+        _require_whole(index, stored, model)
+    for stored, chunks in zip(found, storage.map_io(index.chunks, [s.name for s in found]), strict=True):
+        _bind(binder, stored, chunks)
+    for name, key, _, shape in expected:
+        if name not in present:
+            pieces = key.weight.place(key.weight.share(1, 0), *key.at((0,) * len(key.lead)))
+            binder.bind([Tensor(name, shape, pieces)], {})
+    for name in sorted(present.keys() - {stored.name for stored in found}):
+        binder.opened.unclaimed[name] = [view for _, view in index.chunks(name)]
+    opened = binder.finish()
+    opened.warnings += warnings
+    if any(map(_OPTIMIZER.match, (*index.tensors, *index.objects))):
+        opened.left_out["optimizer.*"] = OPTIMIZER
+    if any(name.startswith("rng_state") for name in index.objects):
+        opened.left_out["rng_state"] = reading.RANDOM_STATE
+    if any("._extra_state" in name for name in (*index.objects, *index.tensors)):
+        opened.left_out["*._extra_state"] = reading.EXTRA_STATE
+    reading.set_aside_unknown(opened)
+    return opened
+
+
+def _args(index: distcp.Index) -> Args:
+    path = storage.join(index.folder, folder.COMMON)
+    if storage.exists(path):
+        return args_of(torchzip.read(path))
+    saved = index.object(_COMMON_STATE) if _COMMON_STATE in index.objects else None
+    return args_of(saved[0] if isinstance(saved, list) and saved else saved)
+
+
+def _layout(
+    megatron: type[Megatron], args: Args, model: Model, rows: int, present: dict[str, None]
+) -> Megatron:
+    """The layout that saved the checkpoint, as far as it says. Reading depends on the vocabulary's alone."""
+    tp, etp = count(args, "tensor_model_parallel_size") or 1, count(args, "expert_tensor_parallel_size")
+    local = args.get("transformer_impl") == "local"
+    if model.experts:
+        local = not any(name.endswith("pre_mlp_layernorm.weight") for name in present)
+    return megatron(
+        tp=tp,
+        pp=count(args, "pipeline_model_parallel_size") or 1,
+        vpp=count(args, "virtual_pipeline_model_parallel_size") or 1,
+        ep=count(args, "expert_model_parallel_size") or 1,
+        etp=etp if model.experts and etp != tp else None,
+        first_stage_layers=count(args, "decoder_first_pipeline_num_layers"),
+        last_stage_layers=count(args, "decoder_last_pipeline_num_layers"),
+        padded_vocab_size=rows,
+        spec="local" if local else "te",
+        grouped_gemm=False if model.experts and not local and args.get("moe_grouped_gemm") is False else None,
+    )
+
+
+def _expected(cutter: Cutter, prefix: str, present: dict[str, None]) -> Iterator[Stored]:
+    """Every tensor that the model needs, in the form and under all the spellings that the checkpoint uses."""
+    numbered = re.compile(re.escape(prefix + names.LAYERS) + r"\d")
+    stacked = keys.can_stack(cutter.model) and not any(map(numbered.match, present))
+    singletons = not stacked and any(".experts.experts.0." in name for name in present)
+    head = [Key("", cutter.tied_head)] if cutter.tied_head else []
+    for key in (*keys.every(cutter, stacked, singletons), *head):
+        start, (rows, *rest) = prefix + key.prefix, key.weight.shape
+        if key.weight.gated and prefix + key.name + _HALVES[0] in present:
+            for i, ending in enumerate(_HALVES):
+                yield Stored(prefix + key.name + ending, key, i * rows // 2, (*key.lead, rows // 2, *rest))
+            continue
+        spellings = [name for name in key.weight.spellings if start + name in present]
+        for name in spellings or [key.weight.key]:
+            yield Stored(start + name, key, 0, (*key.lead, rows, *rest))
+
+
+def _require_whole(index: distcp.Index, stored: Stored, model: Model) -> None:
+    _, shape, boxes = index.tensors[stored.name]
+    where = f"{plain(stored.name)} in {index.folder}"
+    if shape != stored.shape:
+        key = stored.key
+        counts = (
+            "num_hidden_layers " * (key.layer is None and bool(key.lead)) + "num_experts" * key.weight.routed
+        )
+        settings = [model.settings.explain(counts), *(model.explain(p.name) for p in key.weight.params[:2])]
+        raise CheckpointError(
+            f"{where} has the shape {list(shape)}, but the config ({', '.join(dict.fromkeys(filter(None, settings)))}) "
+            f"gives {list(stored.shape)}. Check that the config belongs to these weights"
+        )
+    if not _tile(shape, boxes):
+        raise CheckpointError(
+            f"the {len(boxes)} chunks of {where} do not cover its shape, {list(shape)}, exactly once. The "
+            f"{distcp.METADATA} file is damaged, or some ranks did not take part in the save"
+        )
+
+
+def _tile(shape: Shape, boxes: Sequence[Box]) -> bool:
+    """If all but the tensor's own corners cancel in pairs, every element is covered an odd number of times.
+
+    With the right volume, that number is one.
+    """
+    corners = set(product(*((0, extent) for extent in shape)))
+    volume = 0
+    for offsets, sizes in boxes:
+        if not len(offsets) == len(sizes) == len(shape):
+            return False
+        if all(sizes):
+            volume += prod(sizes)
+            corners.symmetric_difference_update(product(*zip(offsets, map(add, offsets, sizes), strict=True)))
+    return not corners and volume == prod(shape)
+
+
+def _bind(binder: Binder, stored: Stored, chunks: Sequence[tuple[Shape, View]]) -> None:
+    name, key, start, _ = stored
+    weight, axes = key.weight, len(key.lead)
+    for offsets, view in chunks:
+        box = (offsets[axes] + start, *offsets[axes + 1 :]), view.shape[axes:]
+        pieces = []
+        for lead in product(*map(range, view.shape[:axes])):
+            pieces += weight.place(weight.cut(box, lead), *key.at(tuple(map(add, offsets, lead))))
+        binder.bind([Tensor(name, view.shape, pieces)], {name: view})

@@ -1,0 +1,255 @@
+"""Reading the legacy torch format: a folder for each rank, holding that rank's state dict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from neuronpar import storage
+from neuronpar.arithmetic import deal_layers
+from neuronpar.errors import CheckpointError, LayoutError, listing, plain
+from neuronpar.formats import torchzip
+from neuronpar.formats.state_dicts import state_dict, views_of
+from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place, Rank
+from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.megatron import fit, folder, names, reading
+from neuronpar.layouts.megatron.args.saved import Args, args_of, count
+from neuronpar.layouts.megatron.cut import Cutter
+from neuronpar.models import Model, Role
+from neuronpar.plan import Shape, Tensor, View
+
+if TYPE_CHECKING:
+    from neuronpar.layouts.megatron import Megatron
+
+_LAYER = re.compile(re.escape(names.LAYERS) + r"(\d{1,9})\.")
+_EXPERT_DOWN = re.compile(r"\.mlp\.experts\.(local_experts\.\d+\.linear_fc2\.weight|linear_fc2\.weight\d+)$")
+_MOST_RANKS = 1 << 16
+
+
+class RankFile(NamedTuple):
+    folder: str
+    numbers: Shape  # those in the folder's name
+    args: Args
+    iteration: object
+    chunks: list[dict[str, View]]
+    left_out: dict[str, str]
+
+
+def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
+    path = place.weights
+    folders = filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path))
+    files = sorted(
+        storage.map_io(lambda name: _read_file(path, name), folders), key=lambda file: file.numbers
+    )
+    _require_one_save(path, files)
+    has_head = any(names.HEAD in file.chunks[-1] for file in files)
+    model, warnings = reading.find_model(hints, files[0].args, place.root, has_head)
+    layout = _infer(megatron, path, files, model)
+    by_rank = _ranks(path, files, layout, model)
+    stages = _stages(path, [by_rank[Rank(pp=pp)] for pp in range(layout.pp)], model)
+    layout = _with_end_stages(layout, model, stages)
+    binder, cutter = Binder(model, layout), Cutter(layout, model)
+    _follow_down_projections(cutter, files)
+    for rank, file in sorted(by_rank.items(), key=lambda item: item[0].pp):
+        for chunk, (layers, views) in enumerate(zip(stages[rank.pp], file.chunks, strict=True)):
+            tensors = list(cutter.chunk(rank, chunk, layers, views))
+            if (rank.pp or chunk) and names.EMBEDDING in views:  # a stage with MTP layers has a copy
+                embedding = cutter.first[0]
+                cut = embedding.share(layout.tp, rank.tp)
+                tensors.append(Tensor(names.EMBEDDING, cut.shape, embedding.place(cut, None, None)))
+            binder.bind(tensors, views, file.folder + f" (model{chunk})" * (layout.vpp > 1))
+        binder.opened.left_out.update(file.left_out)
+    opened = binder.finish()
+    opened.warnings += warnings
+    reading.set_aside_unknown(opened)
+    return opened
+
+
+def _read_file(root: str, name: str) -> RankFile:
+    path = storage.join(root, name, folder.RANK_FILE)
+    saved = state_dict(torchzip.read(path), path)
+    keys = ["model"] if "model" in saved else [f"model{i}" for i in range(len(saved)) if f"model{i}" in saved]
+    if not keys:
+        raise CheckpointError(f"{path} has no 'model' entry, only {listing(saved)}")
+    states = [state_dict(saved[key], path) for key in keys]
+    if "language_model" in states[0]:
+        raise CheckpointError(
+            f"{path} holds a model from before Megatron-Core (--use-legacy-models). Bring it to Megatron-Core "
+            "with Megatron-LM's tools/checkpoint/convert.py first"
+        )
+    chunks = [views_of({k: v for k, v in state.items() if "._extra_state" not in k}) for state in states]
+    for tensor in (tensor for views in chunks for tensor in views):
+        if tensor.endswith("mlp.experts.weight1"):
+            raise CheckpointError(
+                f"{path} has {plain(tensor)}, from the old grouped GEMM (--moe-use-legacy-grouped-gemm), which "
+                "is not supported. Load it with Megatron and save it again with --ckpt-format torch_dist"
+            )
+    left_out = {}
+    if saved.get("optimizer") or storage.exists(storage.join(root, name, "distrib_optim.pt")):
+        left_out["optimizer"] = OPTIMIZER
+    if saved.get("rng_state"):
+        left_out["rng_state"] = reading.RANDOM_STATE
+    if any("._extra_state" in key for key in states[0]):
+        left_out["*._extra_state"] = reading.EXTRA_STATE
+    numbers = tuple(map(int, name.split("_")[2:]))
+    iteration = saved.get("iteration")
+    return RankFile(
+        name, numbers, args_of(saved), iteration if type(iteration) is int else None, chunks, left_out
+    )
+
+
+def _require_one_save(path: str, files: Sequence[RankFile]) -> None:
+    first = files[0]
+    for file in files:
+        for what, ours, theirs in (
+            ("iteration", first.iteration, file.iteration),
+            ("number of virtual chunks", len(first.chunks), len(file.chunks)),
+            ("count of numbers in the folder's name", len(first.numbers), len(file.numbers)),
+        ):
+            if ours != theirs:
+                raise CheckpointError(
+                    f"the ranks in {path} are not from one save: the {what} is {ours} in {first.folder} and "
+                    f"{theirs} in {file.folder}"
+                )
+
+
+def _shape(files: Iterable[RankFile], ending: str) -> Shape:
+    """Of the first matrix whose name has this ending, or zeros."""
+    views = (
+        view for file in files for chunk in file.chunks for n, view in chunk.items() if n.endswith(ending)
+    )
+    return next((view.shape for view in views if len(view.shape) == 2), (0, 0))
+
+
+def _parts(whole: int, part: int) -> int:
+    """Into how many parts of this size something was cut, or 0 if it was not."""
+    return whole // part if part and whole % part == 0 else 0
+
+
+def _infer(megatron: type[Megatron], path: str, files: Sequence[RankFile], model: Model) -> Megatron:
+    """The layout that `args` state or, failing those, that the names and shapes show."""
+    args, settings = files[0].args, model.settings
+    stored = [name for chunk in files[0].chunks for name in chunk]
+    tp, *others = (max(column) + 1 for column in zip(*(file.numbers for file in files), strict=True))
+    pp, ep = (*others, 1, 1)[:2]
+    if len(others) == 1 and _second_number_is_ep(files):
+        pp, ep = 1, pp
+    width = settings.size("num_attention_heads * v_head_dim")
+    tp = count(args, "tensor_model_parallel_size") or max(
+        tp, _parts(width, _shape(files, "linear_proj.weight")[1])
+    )
+    layout = megatron(
+        tp=tp,
+        pp=count(args, "pipeline_model_parallel_size") or pp,
+        vpp=len(files[0].chunks),
+        ep=count(args, "expert_model_parallel_size") or ep,
+        format="torch",
+        padded_vocab_size=max(_shape(files, names.EMBEDDING)[0], -(-model.vocab // tp)) * tp,
+        spec="te" if _is_te(files) else "local",
+    )
+    if layout.tp * layout.pp * layout.ep > _MOST_RANKS:
+        raise CheckpointError(f"{path} claims the layout {layout}, of more than {_MOST_RANKS:,} ranks")
+    if files[0].numbers == (0,) * len(files[0].numbers) and names.EMBEDDING not in stored:
+        raise reading.no_embedding(storage.join(path, files[0].folder), stored)
+    if model.experts:
+        layout = _with_experts(layout, files, model)
+    try:
+        fit.check_cuts(layout, model)
+    except LayoutError as error:
+        raise CheckpointError(
+            f"the rank folders in {path} do not fit the config: {error}. Is the config another model's?"
+        ) from None
+    return layout
+
+
+def _second_number_is_ep(files: Sequence[RankFile]) -> bool:
+    """A name of two numbers means PP or EP. Every EP rank holds both ends of the model, and no stage does."""
+    if stated := count(files[0].args, "pipeline_model_parallel_size"):
+        return stated == 1
+    return all(
+        names.EMBEDDING in file.chunks[0] and "decoder.final_layernorm.weight" in file.chunks[-1]
+        for file in files
+    )
+
+
+def _is_te(files: Iterable[RankFile]) -> bool:
+    return any(
+        name.endswith(".layer_norm_weight") for file in files for chunk in file.chunks for name in chunk
+    )
+
+
+def _with_experts(layout: Megatron, files: Sequence[RankFile], model: Model) -> Megatron:
+    """Adds what one layer's down projections show: how experts are named and cut, and how many a rank has."""
+    for views in (views for file in files for views in file.chunks):
+        if found := [(match, views[name]) for name in views if (match := _EXPERT_DOWN.search(name))]:
+            (match, view), *_ = found
+            layer = match.string[: match.start()]
+            local = sum(other.string[: other.start()] == layer for other, _ in found)
+            grouped = "local_experts" not in match[1]
+            etp = _parts(model.settings.size("moe_intermediate_size"), view.shape[-1] if view.shape else 0)
+            # With no args, only the experts' count shows that the last EP rank's folders are missing.
+            unstated = layout.ep > 1 and not count(files[0].args, "expert_model_parallel_size")
+            return replace(
+                layout,
+                ep=max(layout.ep, _parts(model.experts, local)) if unstated else layout.ep,
+                etp=etp if etp and etp != layout.tp and layout.tp % etp == 0 else None,
+                grouped_gemm=None if grouped == layout.grouped else grouped,
+            )
+    return layout
+
+
+def _ranks(path: str, files: Sequence[RankFile], layout: Megatron, model: Model) -> dict[Rank, RankFile]:
+    """Requires the folders that Megatron writes. Others within the layout are replicas, and are compared."""
+    tp, pp, ep = layout.tp, layout.pp, layout.ep
+    grid = (Rank(t, p, e) for p in range(pp) for e in range(ep) for t in range(tp))
+    possible = {folder.rank_folder(rank, pp, ep): rank for rank in grid}
+    sizes = f"tp={tp}, pp={pp}" + f", ep={ep}, etp={layout.expert_tp}" * bool(model.experts)
+    if surplus := [file.folder for file in files if file.folder not in possible]:
+        raise CheckpointError(
+            f"{path} is a checkpoint of {sizes}, yet it has {listing(surplus)}, perhaps from another run; "
+            "remove what does not belong"
+        )
+    by_rank = {possible[file.folder]: file for file in files}
+    if missing := [folder.rank_folder(rank, pp, ep) for rank in layout.ranks(model) if rank not in by_rank]:
+        raise CheckpointError(
+            f"{path} is a checkpoint of {sizes}, but lacks {listing(missing)}. Copy the folders of every rank into it"
+        )
+    return by_rank
+
+
+def _stages(path: str, files: Sequence[RankFile], model: Model) -> list[list[range]]:
+    """The global numbers of each chunk's layers, however the pipeline was cut."""
+    counts = [
+        [len({match[1] for match in map(_LAYER.match, chunk) if match}) for chunk in file.chunks]
+        for file in files
+    ]
+    if (total := sum(map(sum, counts))) != model.layers:
+        raise CheckpointError(
+            f"the config has {model.settings.explain('num_hidden_layers')}, but "
+            f"{listing(file.folder for file in files)} in {path} hold {total} layers. Is a pipeline stage "
+            "missing, or the config another model's?"
+        )
+    return deal_layers(counts)
+
+
+def _with_end_stages(layout: Megatron, model: Model, stages: list[list[range]]) -> Megatron:
+    """Gives the end stages their own counts, if that is what describes `stages`."""
+    first, last = (sum(map(len, stage)) for stage in (stages[0], stages[-1]))
+    for ends in ((None, None), (first, last)):
+        candidate = replace(layout, first_stage_layers=ends[0], last_stage_layers=ends[1])
+        try:
+            if candidate.stages(model) == stages:
+                return candidate
+        except LayoutError:
+            continue
+    return layout
+
+
+def _follow_down_projections(cutter: Cutter, files: Sequence[RankFile]) -> None:
+    """Megatron 0.12 and 0.13, and the local spec, cut latent attention's down projections by rows."""
+    for weight in {weight for layer in range(cutter.model.layers) for weight in cutter.of_layer(layer)}:
+        latent = weight.params[0].role in (Role.Q_DOWN, Role.KV_DOWN)
+        if latent and _shape(files, weight.name)[0] * cutter.layout.tp == weight.shape[0]:
+            weight.axis = 0

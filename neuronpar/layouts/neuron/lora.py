@@ -1,0 +1,151 @@
+"""An adapter's Neuron shards. They come with no model config, so their metadata alone gives the cut."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from neuronpar import storage
+from neuronpar.errors import CheckpointError, LayoutError, listing
+from neuronpar.formats import jsonfile
+from neuronpar.layouts.base import Output, Place, Rank, Typing
+from neuronpar.layouts.huggingface import peft
+from neuronpar.layouts.huggingface.peft import PREFIX, Adapter
+from neuronpar.layouts.neuron import Neuron, folder, metadata, specs, write
+from neuronpar.layouts.neuron.cut import Cutter
+from neuronpar.layouts.neuron.read import Shards
+from neuronpar.models import Model
+from neuronpar.plan import Frame, Held, Shape, Tensor
+
+SHARDS = folder.ADAPTER_SHARDS
+DEFAULT = "adapter_default"
+
+
+class AdapterShards:
+    name = "Neuron adapter"
+
+    @staticmethod
+    def locate(path: str) -> Place | None:
+        """The default adapter, or else the first."""
+        return next(iter(AdapterShards.every(path).values()), None)
+
+    @staticmethod
+    def every(path: str) -> dict[str, Place]:
+        """Each adapter at or just below `path`, by name."""
+        for inner in (folder.MODEL, SHARDS):
+            path = storage.parent(path) if storage.basename(path) == inner else path
+        names = storage.listdir(path) if storage.is_dir(path) else []
+        roots = [
+            storage.join(path, name)
+            for name in sorted(names, key=DEFAULT.__ne__)
+            if name.startswith("adapter_")
+        ]
+        places = {}
+        for root in [path] if SHARDS in names else roots:
+            if storage.is_dir(files := storage.join(root, SHARDS, folder.MODEL)):
+                name = storage.basename(root).removeprefix("adapter_") if root != path else "default"
+                places[name] = Place(root, files)
+        return places
+
+    @staticmethod
+    def read(place: Place, fallback_config: object = None) -> Adapter:
+        config = peft.read_config(place.root, fallback_config)
+        shards = Shards(place)
+        if not shards.stages:
+            raise CheckpointError(
+                f"{shards.tag} lacks {folder.metadata_name(0)}.json, which says how an adapter is cut"
+            )
+        shapes: dict[str, Shape] = {}
+        held = []
+        copied_heads: set[str] = set()  # whose gradients are summed, even where there is one head
+        for file, views in zip(shards.files, shards.views, strict=True):
+            for name, view in views.items():
+                for pieces in specs.readings(
+                    name, view.shape, shards.stages[file.rank.pp], shards.tp, file.rank.tp, shapes
+                ):
+                    held.append(Held(f"{name} in {file.name}", view, pieces))
+                    if name.endswith(("_k", "_v", "_qkv")):
+                        copied_heads.update(piece.name for piece in pieces)
+        xser = any(name.endswith(".tensors") for name in storage.listdir(place.weights))
+        layout = Neuron(tp=shards.tp, pp=shards.pp, xser=xser)
+        # PEFT makes the uncut tensors without the mark that has their gradients summed.
+        uncut = {p.name for one in held for p in one.pieces if p.extent == shapes[p.name]} - copied_heads
+        return Adapter(config, layout, shapes, held, shards.left_out, shards.drift(uncut))
+
+
+def output(
+    layout: Neuron,
+    base: Model,
+    shapes: Mapping[str, Shape],
+    typing: Typing,
+    require_equal: Callable[[Sequence[str]], None],
+) -> Output:
+    """The shards of an adapter for `base`. `require_equal` is given the lora_A that must become one."""
+    layout.check(base)
+    if layout.format != "optimum" or layout.kv_order != "tiled" or layout.ep > 1:
+        raise LayoutError(
+            "only optimum-neuron loads adapter shards: they need format optimum and the tiled KV order"
+        )
+    cutter = Cutter(layout, base)
+    tag = f"{DEFAULT}/{SHARDS}/"
+    files: dict[str, Frame] = {}
+    placed: dict[str, Shape] = {}
+    for stage in range(layout.pp):
+        layers = layout.layers(base, stage)
+        tensors = cutter.stage(Rank(pp=stage), layers)
+        described, stored = _adapted(metadata.describe(cutter, tensors, layers), tensors, shapes)
+        files[f"{tag}{folder.metadata_name(stage)}.json"] = Frame(jsonfile.dumps(described))
+        for rank in range(layout.tp):
+            state = {}
+            for name, shape in stored.items():
+                readings = specs.readings(name, shape, metadata.parse(described), layout.tp, rank, placed)
+                if rank == 0 and len(readings) > 1:
+                    require_equal([pieces[0].name for pieces in readings])
+                state[name] = typing(Tensor(name, shape, readings[0]))[0]
+            files |= write.rank_frames(layout, tag, Rank(rank, stage), state)
+    if wrong := [name for name in {**shapes, **placed} if placed.get(name) != shapes.get(name)]:
+        raise LayoutError(
+            f"these tensors of the adapter do not fit the layers of its base model on Neuron: {listing(wrong)}. An "
+            "adapter must adapt all parts of a fused layer or none, at one rank, and is sharded only if it is plain "
+            "LoRA. Fold it into the base with --merge-adapter instead"
+        )
+    files[tag + folder.STARTED] = files[tag + folder.DONE] = Frame(b"1")
+    return Output(files, [tag + folder.DONE])
+
+
+def _adapted(
+    base: Mapping[str, Any], tensors: Sequence[Tensor], shapes: Mapping[str, Shape]
+) -> tuple[dict[str, Any], dict[str, Shape]]:
+    """A stage's metadata once the adapter is attached, and the shapes of one rank's adapter tensors."""
+    parameters: dict[str, Any] = {}
+    stored: dict[str, Shape] = {}
+    adapted = set()
+    for tensor in tensors:
+        cut = base["parameters"].get(tensor.name)
+        module, _, leaf = (PREFIX + tensor.name).rpartition(".")
+        inputs = (
+            shapes.get(f"{PREFIX}{piece.name.removesuffix('.weight')}.lora_A.weight")
+            for piece in tensor.pieces
+        )
+        rank = next((shape[0] for shape in inputs if shape), None)
+        if cut is None or rank is None or len(tensor.shape) != 2:
+            if cut is not None:
+                parameters[PREFIX + tensor.name] = cut
+                stored |= {PREFIX + tensor.name: tensor.shape} if PREFIX + tensor.name in shapes else {}
+            continue
+        adapted.add(module)
+        whole_copy = {"tensor_model_parallel": False}
+        factor = {**cut, "partition_stride": 1} if cut["tensor_model_parallel"] else cut
+        by_input = cut.get("partition_dim") == 1
+        parameters[f"{module}.base_layer.{leaf}"] = cut
+        parameters[f"{module}.lora_A.default.weight"] = factor if by_input else whole_copy
+        parameters[f"{module}.lora_B.default.{leaf}"] = whole_copy if by_input else factor
+        stored[f"{module}.lora_A.weight"] = (rank, tensor.shape[1])
+        stored[f"{module}.lora_B.{leaf}"] = (tensor.shape[0], rank)
+    modules = []
+    for entry in base[metadata.SPECS]:
+        name = PREFIX + entry["module_fully_qualified_name"]
+        kind = "lora" if {f"{name}.qkv_proj", f"{name}.gate_up_proj"} & adapted else None
+        marked = [[spec, {**fields, "peft_type": kind}] for spec, fields in entry["specs"]]
+        modules.append({"module_fully_qualified_name": name, "specs": marked})
+    return {"parameters": parameters, metadata.SPECS: modules}, stored

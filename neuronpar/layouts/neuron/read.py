@@ -1,0 +1,298 @@
+"""Reading a Neuron checkpoint. Most of its layout is inferred, since several producers record none."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Literal
+
+from neuronpar import storage
+from neuronpar.dtypes import BFLOAT16
+from neuronpar.errors import CheckpointError, LayoutError, listing
+from neuronpar.formats import xser
+from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
+from neuronpar.layouts.base import NO_DRIFT, OPTIMIZER, Drift, Hints, Opened, Place, Rank
+from neuronpar.layouts.binder import Binder, layer_of, require_config
+from neuronpar.layouts.neuron import cut, drift, folder, metadata, padding
+from neuronpar.layouts.neuron.folder import RankFile
+from neuronpar.models import Model, Role
+from neuronpar.models.config import CONFIG
+from neuronpar.plan import Held, Limits, Source, View
+
+if TYPE_CHECKING:
+    from neuronpar.layouts.neuron import Neuron
+
+_HEADS = ("lm_head.weight", cut.MEGATRON_PREFIX + "output_layer.weight")
+
+
+class Shards:
+    """The rank files of one checkpoint, with the tensors in each that are really its own."""
+
+    def __init__(self, place: Place) -> None:
+        self.folder = place.weights
+        self.tag = (
+            storage.parent(place.weights)
+            if storage.basename(place.weights) == folder.MODEL
+            else place.weights
+        )
+        self.left_out: dict[str, str] = {}
+        self._require_finished()
+        self.files = folder.rank_files(place.weights)
+        self.tp, self.pp, self.ep = (
+            max(getattr(f.rank, axis) for f in self.files) + 1 for axis in ("tp", "pp", "ep")
+        )
+        self.stages = self._read_metadata(place.root)
+        self.tp = max((stage.tp for stage in self.stages if stage.tp), default=self.tp)
+        folder.require_grid(self.folder, self.files, self.tp, self.pp, self.ep)
+        self._listed = frozenset().union(*(stage.owned or () for stage in self.stages))
+        self.views = storage.map_io(self._read_file, self.files)
+        if storage.exists(storage.join(self.tag, "optim")):
+            self.left_out["optim/"] = OPTIMIZER
+
+    def layers(self, stage: int) -> list[int]:
+        """The global numbers of a stage's layers, wherever the pipeline was cut."""
+        names = next(
+            views for file, views in zip(self.files, self.views, strict=True) if file.rank.pp == stage
+        )
+        return sorted({layer for name in names if (layer := layer_of(name)) is not None})
+
+    def drift(self, names: Collection[str]) -> Drift:
+        """Known only of optimum-neuron's trainer, and only where all copies are tensor-parallel ones."""
+        from_trainer = any(stage.owned is not None for stage in self.stages)
+        if from_trainer and len(self.files) == self.tp * self.pp:
+            return Drift(names, drift.CAUSE)
+        return NO_DRIFT
+
+    def _require_finished(self) -> None:
+        started, done = (
+            storage.exists(storage.join(self.tag, name)) for name in (folder.STARTED, folder.DONE)
+        )
+        if started and not done:
+            raise CheckpointError(
+                f"{self.tag} has the marker '{folder.STARTED}' but not '{folder.DONE}', so its save did not "
+                "finish. Use an earlier checkpoint"
+            )
+
+    def _read_metadata(self, root: str) -> list[metadata.Stage]:
+        """Each stage's metadata, or none at all. Raises `pp` to what the metadata implies."""
+        pattern = re.compile(folder.metadata_name(0)[:-1] + r"(\d{1,5})\.(json|pt)")
+        numbers = {int(match[1]) for name in storage.listdir(self.tag) if (match := pattern.fullmatch(name))}
+        self.pp = max(self.pp, max(numbers, default=0) + 1)
+        # Upstream's rank files list every stage's tensors, and only the metadata tells which are real.
+        from_optimum = (
+            storage.exists(storage.join(root, folder.TRN_CONFIG))
+            and storage.basename(self.tag) == folder.SHARDS
+        )
+        if not numbers and not (from_optimum and self.pp > 1):
+            return []
+        if missing := [
+            folder.metadata_name(stage) + ".json" for stage in range(self.pp) if stage not in numbers
+        ]:
+            raise CheckpointError(f"{self.tag} has {self.pp} pipeline stages but lacks {listing(missing)}")
+        return [metadata.read(self.tag, stage) for stage in range(self.pp)]
+
+    def _read_file(self, file: RankFile) -> dict[str, View]:
+        saved = xser.read(file.path)
+        state = state_dict(unwrapped(saved), file.path)
+        if saved.get("optimizer_state_dict"):  # optimum-neuron 0.0.21 and earlier keep it in the rank file
+            self.left_out["optimizer_state_dict"] = OPTIMIZER
+        owned = self.stages[file.rank.pp].owned if self.stages else None
+        if owned is not None and self.pp > 1:
+            # A tied head is real on the last stage, though no metadata lists it.
+            real = {*owned, *(_HEADS if file.rank.pp == self.pp - 1 else ())}
+            foreign = {
+                name for name in state if name not in real and (name in self._listed or name in _HEADS)
+            }
+            if foreign:
+                self.left_out["other stages' tensors in each rank file"] = (
+                    "they were never loaded and hold garbage"
+                )
+            state = {name: value for name, value in state.items() if name not in foreign}
+        if file.rank.ep:  # with xser, all but the experts are only listed here, and stored by the first rank
+            state = {n: x for n, x in state.items() if cut.EXPERTS in n or not isinstance(x, xser.Deferred)}
+        return views_of(state)
+
+
+def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
+    shards = Shards(place)
+    config, padded = padding.trimmed(require_config(hints.config, place.root), place.root, hints.vocab_size)
+    model = Model(config)
+    if not model.causal and any(name in views for views in shards.views for name in _HEADS):
+        model = Model(config, with_head=True)
+    layout = replace(_infer(neuron, shards, model, padded), qkv_order=_qkv_order(shards, hints))
+    try:
+        replace(layout, pp=1, vpp=1).check(model)
+    except LayoutError as error:
+        raise CheckpointError(
+            f"{shards.folder} has files for tp={layout.tp}, which does not fit the config: {error}. Is a rank's "
+            "file missing, or the config another model's?"
+        ) from None
+    order, warnings = _kv_order(layout, shards, model, hints)
+    layout = replace(layout, kv_order="blocked" if order == "blocked" else "tiled")
+    cutter = cut.Cutter(layout, model, order)
+    layers = _place_layers(shards, model)
+    binder = Binder(model, layout)
+    for file, views in zip(shards.files, shards.views, strict=True):
+        tensors = cutter.stage(file.rank, layers[file.rank.pp])
+        if file.rank.ep:  # all but the experts may be on the first expert rank alone
+            tensors = [
+                t for t in tensors if t.name in views or model.params[t.pieces[0].name].expert is not None
+            ]
+        binder.bind(tensors, views, file.name)
+    opened = binder.finish()
+    opened.left_out.update(shards.left_out)
+    opened.warnings += warnings
+    if cutter.qkv_orders_differ and layout.qkv_order == "parts" and "qkv_order" not in hints.recorded:
+        opened.warnings.append(
+            f"{shards.tag} is read as the output of NxD's converter, in which a rank has all its rows of Q, then "
+            "of K, then of V. NxD Training computes with them head by head, so for it these shards are another "
+            f"model. If it saved them, put its files '{folder.STARTED}' and '{folder.USER_CONTENT}' back "
+            f"beside {folder.MODEL}/"
+        )
+    if padded:
+        opened.notes.append(
+            f"the vocabulary was padded from {model.vocab} to {padded} rows, and the padding is left out. If "
+            f"tokens were added in those rows, keep them with --config {storage.join(place.root, CONFIG)}"
+        )
+    in_bf16 = any(held.view.dtype is BFLOAT16 for held in opened.held)
+    opened.drift = shards.drift(drift.in_checkpoint(place.root, model, layout.tp, layout.pp, in_bf16))
+    return opened
+
+
+def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:
+    """Under Megatron-style names. `done` proves nothing, since users add it to the converter's output."""
+    if not any(name.startswith(cut.MEGATRON_PREFIX) for name in shards.views[0]):
+        return "heads"
+    marks = (storage.join(shards.tag, name) for name in (folder.STARTED, folder.USER_CONTENT))
+    order = hints.recorded.get("qkv_order") or ("heads" if any(map(storage.exists, marks)) else "parts")
+    return "heads" if order == "heads" else "parts"
+
+
+def _infer(neuron: type[Neuron], shards: Shards, model: Model, padded: int | None) -> Neuron:
+    """The layout that the names and shapes of the first rank's tensors show."""
+    first = shards.views[0]
+
+    def rows(*endings: str) -> int:
+        return next(
+            (view.shape[0] for name, view in first.items() if name.endswith(endings) and view.shape), 0
+        )
+
+    for heads in {stage.heads for stage in shards.stages} - {None, (model.heads, model.kv_heads)}:
+        raise CheckpointError(
+            f"the metadata in {shards.tag} gives {heads} as the numbers of query and KV heads, but the config "
+            f"has {model.settings.explain('num_attention_heads num_key_value_heads')}"
+        )
+    _require_every_tp_rank(shards, model)
+    fused = rows(".weight_qkv")
+    key_rows = rows(".weight_k") or rows(".key_value.weight") // 2
+    if fused:
+        key_rows = (fused - model.heads * model.head_dim // shards.tp) // 2
+    multiplier = max(1, key_rows * shards.tp // (model.kv_heads * model.head_dim))
+    vocabulary = rows("embed_tokens.weight", "word_embeddings.weight")
+    megatron = any(name.startswith(cut.MEGATRON_PREFIX) for name in first)
+    described = shards.stages or storage.basename(shards.tag) == folder.OLD_SHARDS
+    layers = shards.layers(0)
+    layout = neuron(
+        tp=shards.tp,
+        pp=shards.pp,
+        vpp=1 + sum(b != a + 1 for a, b in pairwise(layers)) if shards.pp > 1 else 1,
+        ep=shards.ep,
+        fuse_qkv=bool(fused or rows(".qkv_proj.weight")),
+        kv_size_multiplier=multiplier if multiplier > 1 else None,
+        xser=any(name.endswith(".tensors") for name in storage.listdir(shards.folder)),
+        format="optimum" if described and not megatron else "nxd",
+        names="megatron" if megatron else "hf",
+        qkv_linear=key_rows > 0 and model.kv_heads % shards.tp == 0,
+        fuse_gate_up=not rows(".gate_proj.weight"),
+        padded_vocab_size=padded,
+    )
+    whole = vocabulary == layout.vocab_rows(model)
+    if shards.tp > 1 and whole == layout.cuts_vocabulary(model):
+        return replace(layout, parallelize_embeddings=not whole)
+    return layout
+
+
+def _require_every_tp_rank(shards: Shards, model: Model) -> None:
+    """With no metadata, a missing last rank shows only in the shapes."""
+    projections = (
+        v for name, v in shards.views[0].items() if name.endswith((".o_proj.weight", ".dense.weight"))
+    )
+    shape = next((view.shape for view in projections), ())
+    width = model.heads * model.head_dim
+    known = any(stage.tp for stage in shards.stages)
+    if not known and len(shape) == 2 and shape[0] == model.settings.size("hidden_size") and shape[1]:
+        tp, rest = divmod(width, shape[1])
+        if not rest and tp > shards.tp:
+            try:
+                folder.require_grid(shards.folder, shards.files, tp, shards.pp, shards.ep)
+            except CheckpointError as error:
+                sizes = model.settings.explain("num_attention_heads head_dim")
+                raise CheckpointError(
+                    f"going by the config ({sizes}), {error}, or give the right config"
+                ) from None
+
+
+def _place_layers(shards: Shards, model: Model) -> list[list[int]]:
+    layers = [[i for i in shards.layers(stage) if i < model.layers] for stage in range(shards.pp)]
+    placed = [i for stage in layers for i in stage]
+    if len(placed) != len(set(placed)):
+        raise CheckpointError(
+            f"several pipeline stages in {shards.folder} list the same layers, and there is no "
+            f"{folder.metadata_name(0)}.json to say which are real; copy the metadata files too"
+        )
+    if absent := sorted(set(range(model.layers)) - set(placed)):
+        raise CheckpointError(
+            f"the config has {model.settings.explain('num_hidden_layers')}, but the {shards.pp} pipeline stages "
+            f"in {shards.folder} hold {len(placed)} layers and lack {listing(f'model.layers.{i}' for i in absent)}. "
+            f"Are the files of pp_rank_{shards.pp:02} missing, or is the config another model's?"
+        )
+    return layers
+
+
+def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tuple[str, list[str]]:
+    """The order of the copies of KV heads: as recorded, as told, or else as the copies themselves show."""
+    told, known = hints.kv_order, hints.recorded.get("kv_order")
+    if layout.multiplier(model) == 1 or model.kv_heads == 1:
+        return told or known or "tiled", []
+    # Only NxD's converter mispairs. A wrong "blocked" shows when the copies are compared, so it may be tried.
+    if known not in ("tiled", "blocked"):
+        known = "tiled" if layout.format == "optimum" and told != "blocked" else None
+    if known:
+        ignored = (
+            f"the KV heads in {shards.folder} are known to be {known}, so the order {told} is ignored for it"
+        )
+        return known, [ignored] * (told not in (None, known))
+    if told:
+        return told, []
+    fitting = [
+        order for order in ("tiled", "blocked") if _copies_agree(cut.Cutter(layout, model, order), shards)
+    ]
+    if len(fitting) != 1:
+        raise CheckpointError(
+            f"{shards.folder} does not record the order of its copied KV heads, and the copies agree in "
+            f"{'both orders' if fitting else 'neither order'}. Give it with --source-kv-order: "
+            "tiled (trn1) or blocked (trn2)"
+        )
+    warning = (
+        "the KV heads are in the tiled order, as on trn1. If NxD's converter wrote these shards with "
+        f"--hw_backend trn2, their query heads are not: read them with --source-kv-order {cut.MISPAIRED}"
+    )
+    from_converter = not storage.exists(storage.join(shards.tag, folder.DONE))
+    return fitting[0], [warning] if fitting == ["tiled"] and from_converter else []
+
+
+def _copies_agree(cutter: cut.Cutter, shards: Shards) -> bool:
+    """Whether the first layer's copies of each KV head are equal if they lie as `cutter` has them."""
+    layer = min(shards.layers(0), default=0)
+    params = [cutter.model.find(role, layer) for role in (Role.K, Role.V)]
+    shapes = {param.name: param.shape for param in params if param}
+    held = [
+        Held(tensor.name, views[tensor.name], [piece for piece in tensor.pieces if piece.name in shapes])
+        for file, views in zip(shards.files, shards.views, strict=True)
+        if file.rank == Rank(file.rank.tp) and shapes
+        for tensor in cutter.attention(layer, file.rank.tp)
+        if tensor.name in views and views[tensor.name].shape == tensor.shape
+    ]
+    return not Source(shapes, held).check_replicas(Limits())

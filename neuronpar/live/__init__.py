@@ -1,0 +1,1 @@
+"""A running trainer's tensors: finding them, filling them, and moving them between ranks."""

@@ -1,0 +1,54 @@
+"""Tensors that share memory. Tied ones are filled once, and any other overlap would corrupt a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy
+
+from neuronpar.live.tensor import Part
+
+
+def identity(part: Part) -> Hashable:
+    """Equal for parts that are the same elements in the same order."""
+    if part.addressable:
+        return part.address, part.dtype, part.shape, part.view.strides
+    tensor = part.tensor
+    try:
+        storage = tensor.untyped_storage()._cdata
+    except RuntimeError:  # some devices do not show their storage
+        return id(tensor)
+    return "storage", storage, tensor.storage_offset(), part.dtype, part.shape, tensor.stride()
+
+
+def repeats_elements(part: Part) -> bool:
+    """Whether different indices may reach the same memory, as in a broadcast view."""
+    strides, reach = (part.view.strides, part.dtype.size) if part.addressable else (part.tensor.stride(), 1)
+    for stride, size in sorted(zip(map(abs, strides), part.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def overlaps(parts: Iterable[Part]) -> Iterator[tuple[Part, Part]]:
+    """The pairs of parts with a byte in common. On other devices, only equal views are noticed."""
+    seen: dict[Hashable, Part] = {}
+    spans = []
+    for part in parts:
+        if part.addressable:
+            moves = [(size - 1) * stride for size, stride in zip(part.shape, part.view.strides, strict=True)]
+            low, high = (sum(bound(move, 0) for move in moves) for bound in (min, max))
+            spans.append((part.address + low, part.address + high + part.dtype.size, part))
+        elif (first := seen.setdefault(identity(part), part)) is not part:
+            yield first, part
+    reaching: list[tuple[int, Part]] = []
+    for low, high, part in sorted(spans, key=lambda span: span[0]):
+        reaching = [(end, other) for end, other in reaching if end > low]
+        yield from ((other, part) for _, other in reaching if numpy.shares_memory(_raw(other), _raw(part)))
+        reaching.append((high, part))
+
+
+def _raw(part: Part) -> Any:
+    return part.array(0, part.shape, part.view.strides, part.dtype.size)

@@ -1,0 +1,104 @@
+"""Giving memory to tensors on the meta device."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, MutableMapping
+from typing import Any
+
+from neuronpar.errors import listing
+from neuronpar.live import aliasing, dtensor
+from neuronpar.live.bind import Share
+from neuronpar.live.state_dict import State, modules
+from neuronpar.live.tensor import Part, is_meta
+from neuronpar.ops.tensors import empty
+
+
+def materialize(state: State, share: Share, device: Any) -> list[str]:
+    """Replaces a bound share's meta tensors with uninitialized ones, keeping ties and attributes.
+
+    Tensors that nothing is going to fill stay as they are. Returns warnings.
+    """
+    waiting = [place for place in share.places if is_meta(dtensor.local(place.tensor))]
+    if fixed := [place.key for place in waiting if not isinstance(place.holder, MutableMapping)]:
+        raise TypeError(f"{listing(fixed)} must leave the meta device, but are in a read-only mapping")
+    # First, while initializing a parameter costs nothing.
+    left = _recompute_buffers(state, device)
+    left += [name for name, place in share.derived.items() if is_meta(place.tensor)]
+    made: dict[Hashable, Any] = {}
+    for place, old in [(place, place.tensor) for place in waiting]:
+        part = Part(place.key, dtensor.local(old), ())
+        key = aliasing.identity(part)
+        if key not in made:
+            made[key] = _like(old, part, device)
+        place.holder[place.key] = made[key]
+    if not left:
+        return []
+    return [
+        f"{listing(left)} are still on the meta device, as checkpoints do not hold such buffers. Build the "
+        "model under accelerate.init_empty_weights(), which computes them"
+    ]
+
+
+def _like(old: Any, part: Part, device: Any) -> Any:
+    import torch
+
+    spread = dtensor.is_dtensor(old)
+    usual = old.device_mesh.device_type if spread else "cpu"
+    device = torch.device(usual if device is None else device)
+    if device.type == "cpu":
+        new = empty(part.shape, part.dtype, "torch")
+    else:
+        new = torch.empty(part.shape, dtype=old.dtype, device=device)
+    if spread:
+        new = type(old).from_local(
+            new, old.device_mesh, old.placements, run_check=False, shape=old.shape, stride=old.stride()
+        )
+    if isinstance(old, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, old.requires_grad)
+    vars(new).update(vars(old))  # trainers mark parameters, as with `tensor_model_parallel`
+    return new
+
+
+def _recompute_buffers(state: State, device: Any) -> list[str]:
+    """Has a transformers 5 model work out its rotary frequencies and the like. Names those that it cannot."""
+    left = []
+    initialize = None
+    for module in modules(state):
+        initialize = getattr(module, "_init_weights", initialize)
+        buffers = module._buffers
+        old = {key: buffers[key] for key in module._non_persistent_buffers_set if is_meta(buffers.get(key))}
+        # Initializing would also overwrite any parameter that has values.
+        if old and initialize and all(is_meta(dtensor.local(p)) for p in module.parameters()):
+            for key, buffer in old.items():
+                if buffer.is_floating_point():
+                    buffers[key] = buffer.new_full(
+                        buffer.shape, float("nan"), device="cpu" if device is None else device
+                    )
+            initialize(module)
+        for key, buffer in old.items():
+            if is_meta(buffers[key]) or buffers[key].isnan().any():
+                buffers[key] = buffer
+                left.append(f"{type(module).__name__}.{key}")
+    return left
+
+
+def stale_buffers(state: State) -> list[str]:
+    """A warning if computed buffers are not what a transformers 5 model computes, as after `to_empty`."""
+    stale = []
+    initialize = None
+    for module in modules(state):
+        initialize = getattr(module, "_init_weights", initialize)
+        if not (initialize and module._non_persistent_buffers_set) or module._parameters or module._modules:
+            continue
+        buffers = {key: x for key, x in module._buffers.items() if x is not None and x.is_floating_point()}
+        if len(buffers) < len(module._buffers) or any(map(is_meta, buffers.values())):
+            continue
+        twin = copy.copy(module)
+        twin._buffers = {key: x.new_full(x.shape, float("nan")) for key, x in buffers.items()}
+        initialize(twin)
+        for key, fresh in twin._buffers.items():
+            if not fresh.isnan().any() and not fresh.allclose(buffers[key], rtol=0.02, atol=1e-7):
+                stale.append(f"{type(module).__name__}.{key}")
+    advice = "Checkpoints do not hold such buffers; load into the meta model itself, with no to_empty()"
+    return [f"{listing(stale)} are not what the model computes for them. {advice}"] if stale else []

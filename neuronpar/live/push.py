@@ -1,0 +1,143 @@
+"""Sending and receiving a sync's messages through a few reused buckets."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from neuronpar import dtypes
+from neuronpar.live import delta
+from neuronpar.live.routes import Packer
+from neuronpar.live.tensor import Part, overwrite, snapshot
+from neuronpar.ops.tensors import empty
+from neuronpar.ranks.gloo import Connected
+
+BUCKETS = 4
+IN_FLIGHT = 16  # messages. With few, a run of short ones leaves the connection idle between handshakes
+
+
+class Leg(NamedTuple):
+    """One end of message `number` of the `total` between two ranks."""
+
+    sender: int
+    receiver: int
+    number: int
+    total: int
+    packer: Packer
+
+
+@dataclass
+class Traffic:
+    sent: int = 0
+    received: int = 0
+    overflowed: list[str] = field(default_factory=list)
+    stale: list[Leg] = field(default_factory=list)  # deltas whose base the receiver did not have
+
+
+class Courier:
+    """All ranks take their messages in one global order, and wait only for their oldest.
+
+    So the first unfinished message has always been started at both ends, and there is no deadlock.
+    """
+
+    def __init__(self, team: Connected, legs: Iterable[Leg], sources: Sequence[Part], deltas: bool) -> None:
+        self._team = team
+        # Pairs advance evenly, and at each turn every rank has a different partner.
+        self._legs = sorted(
+            legs,
+            key=lambda leg: (leg.number / leg.total, (leg.receiver - leg.sender) % team.size, leg.sender),
+        )
+        self._sources, self._deltas = sources, deltas
+        self._copies: dict[Part, Part] = {}  # of the sources, as last sent
+        self._previous: dict[Packer, Packer] | None = None
+        size = max((leg.packer.size for leg in self._legs), default=0) + delta.HEADER
+        # Their pages cost nothing until they are used. The last two are for making and applying deltas.
+        *self._buckets, self._new, self._old = (empty((size,), dtypes.UINT8) for _ in range(BUCKETS + 2))
+
+    def run(self, traffic: Traffic) -> None:
+        if self._previous is None:
+            self._pump(self._legs, traffic, as_deltas=False)
+        else:
+            self._pump(self._legs, traffic, as_deltas=True)
+            self._pump(self._agree_on(traffic.stale), traffic, as_deltas=False)
+        if self._deltas:
+            self._remember()
+
+    def _pump(self, legs: Sequence[Leg], traffic: Traffic, as_deltas: bool) -> None:
+        send, receive = (self._send_delta, self._receive_delta) if as_deltas else (self._send, self._receive)
+        pending: deque[tuple[Callable[[], None], Any]] = deque()
+        free = list(self._buckets)
+        for leg in legs:
+            packed = as_deltas or leg.packer.needs_bucket
+            while len(pending) == IN_FLIGHT or (packed and not free):
+                finish, bucket = pending.popleft()
+                finish()
+                if bucket is not None:
+                    free.append(bucket)
+            bucket = free.pop() if packed else None
+            start = send if leg.sender == self._team.rank else receive
+            pending.append((start(leg, bucket, traffic), bucket))
+        for finish, _ in pending:
+            finish()
+
+    def _send(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
+        traffic.sent += leg.packer.size
+        return self._team.send(leg.packer.pack(bucket, traffic.overflowed), leg.receiver)
+
+    def _receive(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
+        wait = self._team.receive(leg.packer.room(bucket), leg.sender)
+
+        def finish() -> None:
+            wait()
+            leg.packer.unpack(bucket, traffic.overflowed)
+            traffic.received += leg.packer.size
+
+        return finish
+
+    def _send_delta(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
+        assert self._previous is not None
+        new, old = (
+            leg.packer.pack(self._new, traffic.overflowed),
+            self._previous[leg.packer].pack(self._old, []),
+        )
+        encoded = delta.encode(new, old, leg.packer.dtype.size, bucket)
+        traffic.sent += len(encoded)
+        return self._team.send(encoded, leg.receiver)
+
+    def _receive_delta(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
+        wait = self._team.receive(bucket, leg.sender)
+
+        def finish() -> None:
+            current = leg.packer.pack(self._new, [])
+            wait()
+            size, exact = delta.apply(bucket, current, leg.packer.dtype.size)
+            traffic.received += size
+            if exact:
+                leg.packer.unpack(self._new, traffic.overflowed)
+            else:
+                traffic.stale.append(leg)
+
+        return finish
+
+    def _agree_on(self, stale: Sequence[Leg]) -> list[Leg]:
+        """Tells senders which messages to send again in full, and returns this rank's ends of all those."""
+        asked: dict[int, set[int]] = {}
+        for leg in stale:
+            asked.setdefault(leg.sender, set()).add(leg.number)
+        owed: Mapping[int, set[int]] = self._team.exchange(asked)
+        return [
+            leg
+            for leg in self._legs
+            if leg.number
+            in (owed.get(leg.receiver, ()) if leg.sender == self._team.rank else asked.get(leg.sender, ()))
+        ]
+
+    def _remember(self) -> None:
+        for part, copy in self._copies.items():
+            overwrite(copy, part)
+        if self._previous is None:
+            self._copies = dict(zip(self._sources, snapshot(self._sources), strict=True))
+            sent = (leg.packer for leg in self._legs if leg.sender == self._team.rank)
+            self._previous = {packer: packer.on(self._copies) for packer in sent}

@@ -1,0 +1,210 @@
+"""Saving with no process group: ranks come in any order, and meet only in the destination.
+
+A rank writes the files that it holds all of. What it has of other files it leaves in the working folder,
+with a receipt. Whoever finds every rank's receipt writes those files, and publishes the checkpoint.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from neuronpar import dtypes, storage
+from neuronpar.checkpoint import write
+from neuronpar.checkpoint.blueprint import Blueprint
+from neuronpar.checkpoint.contents import digest
+from neuronpar.checkpoint.destination import Destination
+from neuronpar.errors import LayoutError, OutputError, listing
+from neuronpar.formats import jsonfile, safetensors
+from neuronpar.layouts import HuggingFace, Rank
+from neuronpar.live import fingerprints, saving
+from neuronpar.live.fingerprints import Cell, Print
+from neuronpar.live.saving import Inventory, Save, Saved
+from neuronpar.live.tensor import source_of
+from neuronpar.models import fp8
+from neuronpar.plan import Entry, Frame, Held, Shape, Source
+
+_SETTINGS = "ranks.json"
+_VERSION = "1"  # of what ranks leave for one another
+
+
+def save_alone(save: Save) -> Saved:
+    ranks = save.layout.ranks(save.model)
+    own = _index(save, ranks)
+    holdings = [
+        fingerprints.boxes_of((piece for part in save.parts for piece in part.pieces), save.shapes)
+        if index == own
+        else fingerprints.boxes_of(
+            (p for t in save.layout.tensors(save.model, rank) for p in t.pieces), save.shapes
+        )
+        for index, rank in enumerate(ranks)
+    ]
+    inventory = save.inventory()
+    blueprint, shapes = save.draw(_guessed(save, inventory) if ranks[1:] else inventory)
+    destination = save.destination(blueprint)
+    files, spilled = _portion(
+        save, blueprint, shapes, saving.first_holders(holdings, save.tolerated.names), own
+    )
+    source = source_of(shapes, save.parts)
+    if not ranks[1:] and (missing := source.missing()):
+        raise save.incomplete(missing)
+
+    with destination.locked(wait=True):
+        _enter(save, destination, save.settings | {"version": _VERSION})
+        outputs = {destination.path(name): blueprint.files[name] for name in files}
+        if spilled:
+            outputs[_path(destination, own, "safetensors")] = _spill_frame(spilled, inventory)
+        for path in (_path(destination, own, "json"), *outputs):  # of an earlier attempt
+            storage.remove(path)
+    try:
+        write.require_space(destination.root, sum(frame.size for frame in outputs.values()))
+        written, warnings = save.write(source, outputs)
+    except BaseException:
+        if not ranks[1:]:
+            destination.discard()
+        raise
+    receipt = {
+        "inventory": inventory,
+        "files": {name: _digest(blueprint.files[name]) for name in files},
+        "spilled": spilled,
+        "prints": save.prints(fingerprints.Grid(box for boxes in holdings for box in boxes)),
+    }
+    with destination.locked(wait=True):
+        storage.write_bytes(_path(destination, own, "json"), jsonfile.dumps(receipt), save.fsync)
+        present = set(storage.listdir(destination.work))
+        waiting = [
+            r for i, r in enumerate(ranks) if storage.basename(_path(destination, i, "json")) not in present
+        ]
+        saved = Saved(
+            path=destination.root, complete=False, bytes=written, waiting_for=waiting, warnings=warnings
+        )
+        if waiting:
+            return saved
+        try:
+            return _finish(save, ranks, destination, saved)
+        except BaseException:
+            destination.discard()  # or the first rank of the next attempt would complete this one
+            raise
+
+
+def _index(save: Save, ranks: Sequence[Rank]) -> int:
+    for index, rank in enumerate(ranks):
+        if save.rank in (rank, replace(rank, etp=None)) or rank == replace(save.rank, etp=None):
+            return index
+    raise LayoutError(
+        f"with no process group, {save.layout} is saved by {listing(ranks)}, not by {save.rank}"
+    )
+
+
+def _guessed(save: Save, inventory: Inventory) -> Inventory:
+    """With a type for the tensors of other stages and experts. The last rank learns the true ones."""
+    sizes: Counter[str] = Counter()
+    for part in save.parts:
+        sizes[part.dtype.name] += prod(part.shape)
+    params = save.model.params
+    alike = {
+        (params[name].role, params[name].bias): t for name, t in inventory.types.items() if name in params
+    }
+    usual = sizes.most_common(1)[0][0]
+    guesses = {name: alike.get((param.role, param.bias), usual) for name, param in params.items()}
+    return inventory._replace(types=guesses | inventory.types)
+
+
+def _portion(
+    save: Save,
+    blueprint: Blueprint,
+    shapes: Mapping[str, Shape],
+    holdings: Sequence[Sequence[Cell]],
+    own: int,
+) -> tuple[list[str], list[Cell]]:
+    """The files that this rank writes, and the boxes that it leaves for the last rank."""
+    names = set(shapes)
+    files: list[str] = []
+    # Which tensors share a Hugging Face file, and which have scales, depends on types that were guessed.
+    if not holdings[1:] or not (isinstance(save.to, HuggingFace) or fp8.block_of(save.model.config)):
+        modelled = [[box for box in boxes if box.name in save.model.params] for boxes in holdings]
+        writers, shared = saving.divide(blueprint, modelled if holdings[1:] else holdings, shapes)
+        files = [name for name, writer in writers.items() if writer == own and name not in shared]
+        names = {p.name for name in shared for slot in blueprint.files[name].slots for p in slot.entry.pieces}
+    earlier = {box for boxes in holdings[:own] for box in boxes}
+    return files, [box for box in dict.fromkeys(holdings[own]) if box.name in names and box not in earlier]
+
+
+def _enter(save: Save, destination: Destination, settings: Mapping[str, str]) -> None:
+    """Joins the save that is under way in the destination, or starts one."""
+    destination.check(())
+    path = storage.join(destination.work, _SETTINGS)
+    if storage.exists(path):
+        differing = saving.disagreement(settings, jsonfile.read(path))
+        if not differing:
+            destination.attach()
+            return
+        if not save.overwrite:
+            raise OutputError(
+                f"other ranks have begun a different save in {destination.root}: {differing}. If that one was "
+                "abandoned, pass overwrite=True"
+            )
+    destination.prepare(keep=False)
+    storage.write_bytes(path, jsonfile.dumps(settings), save.fsync)
+
+
+def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved) -> Saved:
+    receipts = [jsonfile.read(_path(first, index, "json")) for index in range(len(ranks))]
+    drifted = saving.differing(
+        save,
+        {
+            str(rank): [Print(_cell(cell), *rest) for cell, *rest in receipt["prints"]]
+            for rank, receipt in zip(ranks, receipts, strict=True)
+        },
+    )
+    blueprint, shapes = save.draw(Inventory.merged(Inventory(*receipt["inventory"]) for receipt in receipts))
+    destination = save.destination(blueprint)
+    destination.prepare(keep=True)
+    done = {name: stamp for receipt in receipts for name, stamp in receipt["files"].items()}
+    if wrong := [
+        n for n, stamp in done.items() if n not in blueprint.files or _digest(blueprint.files[n]) != stamp
+    ]:
+        raise LayoutError(
+            f"{listing(wrong, 4)} were written for another config or other types than the other ranks have; "
+            "give every rank the same config and dtype, or save within a process group"
+        )
+    held = []
+    for index, receipt in enumerate(receipts):
+        views = safetensors.read(_path(first, index, "safetensors")) if receipt["spilled"] else {}
+        for key, box in enumerate(receipt["spilled"]):
+            held.append(Held(f"{box[0]} of {ranks[index]}", views[str(key)], [_cell(box).piece()]))
+    rest = {
+        destination.path(n): frame for n, frame in blueprint.files.items() if frame.slots and n not in done
+    }
+    written, warnings = save.write(Source(shapes, held), rest)
+    write.publish(blueprint, destination)
+    return replace(
+        saved,
+        complete=True,
+        bytes=saved.bytes + written,
+        notes=list(blueprint.notes),
+        warnings=[*blueprint.warnings, *saved.warnings, *warnings, *saving.drift_warning(save, drifted)],
+    )
+
+
+def _path(destination: Destination, index: int, ending: str) -> str:
+    return storage.join(destination.work, f"rank{index}.{ending}")
+
+
+def _spill_frame(boxes: Sequence[Cell], inventory: Inventory) -> Frame:
+    entries = [
+        Entry(str(key), dtypes.parse(inventory.types[box.name]), box.extent, [box.piece()])
+        for key, box in enumerate(boxes)
+    ]
+    return safetensors.frame(entries)
+
+
+def _cell(stored: Sequence[Any]) -> Cell:
+    return Cell(stored[0], tuple(stored[1]), tuple(stored[2]))
+
+
+def _digest(frame: Frame) -> str:
+    return digest([frame.data])

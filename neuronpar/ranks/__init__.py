@@ -1,0 +1,1 @@
+"""The processes that share a job, and how they reach one another."""

@@ -1,0 +1,160 @@
+"""A team of several ranks, over gloo. torch is imported only where there is a process group."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from neuronpar.errors import SyncError
+from neuronpar.ranks.team import Team
+
+T = TypeVar("T")
+TIMEOUT = 1800.0  # seconds that a rank waits for one that is alive but silent
+_NEVER_SENT = 1 << 30  # a tag
+
+
+class Connected(Team):
+    """The ranks of a torch.distributed group of any back end, joined by gloo connections of their own.
+
+    Nothing travels on the group itself, so a team works from any thread, and its failure leaves the group
+    usable. A rank that dies is noticed at once, and one that hangs after `timeout` seconds.
+    """
+
+    def __init__(self, group: Any = None, timeout: float = TIMEOUT) -> None:
+        import torch.distributed as dist
+
+        if timeout <= 0:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        self._timeout = timedelta(seconds=timeout)
+        self._gloo: Any = None
+        self._loss = ""
+        with self._contact("the other ranks, which must all make this call"):
+            store = dist.PrefixStore("neuronpar", self._find_store(group))
+            own = dist.PrefixStore(self._agree_on_name(store), store)
+            # Connecting would wait for as long as the store does, which is the group's timeout.
+            own.set(f"joined/{self.rank}", "")
+            own.wait([f"joined/{rank}" for rank in range(self.size)], self._timeout)
+            self._gloo = dist.ProcessGroupGloo(own, self.rank, self.size, self._timeout)
+
+    def _find_store(self, group: Any) -> Any:
+        """Sets `rank` and `size`, and returns the store in which they meet."""
+        import torch.distributed as dist
+
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(
+                "this process is in no such group; call torch.distributed.init_process_group first, and "
+                "pass a group only on its own ranks"
+            )
+        self.rank, self.size = group.rank(), group.size()
+        return dist.distributed_c10d._get_process_group_store(group)
+
+    def _agree_on_name(self, store: Any) -> str:
+        """The store may hold any part of an earlier meeting: one that some ranks missed, or from before a restart.
+
+        Each rank leaves a new token, and rank 0 answers whatever tokens it finds until all have heard.
+        """
+        token = os.urandom(8).hex()
+        if self.rank:
+            store.set(f"token/{self.rank}", token)
+            store.wait([f"answer/{token}"], self._timeout)
+            return str(store.get(f"answer/{token}").decode())
+        waiting, deadline = list(range(1, self.size)), time.monotonic() + self._timeout.total_seconds()
+        while waiting := [rank for rank in waiting if not store.check([f"{token}/joined/{rank}"])]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {waiting[0]} never came")
+            for rank in waiting:
+                if store.check([f"token/{rank}"]):
+                    store.set(f"answer/{store.get(f'token/{rank}').decode()}", token)
+            time.sleep(0.002)
+        return token
+
+    def gather(self, value: T) -> list[T]:
+        import torch
+
+        data = bytearray(pickle.dumps(value))
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
+        padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)
+        return [pickle.loads(part.numpy().data) for part in self._all_gather(padded)]
+
+    def send(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
+        """Starts sending a contiguous NumPy array, and returns the function that waits for the end."""
+        return self._start("send", array, peer, tag)
+
+    def receive(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
+        """The other end of `send`. The message may be shorter than `array`."""
+        return self._start("recv", array, peer, tag)
+
+    def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
+        import numpy
+
+        data = {peer: bytearray(pickle.dumps(one)) for peer, one in messages.items() if peer != self.rank}
+        sizes = self.gather({peer: len(one) for peer, one in data.items()})
+        arriving = {peer: bytearray(own[self.rank]) for peer, own in enumerate(sizes) if self.rank in own}
+        waits = [self.receive(numpy.frombuffer(one, "u1"), peer) for peer, one in arriving.items()]
+        waits += [self.send(numpy.frombuffer(one, "u1"), peer) for peer, one in data.items()]
+        for wait in waits:
+            wait()
+        return super().exchange(messages) | {peer: pickle.loads(one) for peer, one in arriving.items()}
+
+    def close(self) -> None:
+        self._gloo = None
+
+    def abort(self) -> None:
+        import torch
+
+        gloo, self._gloo = self._gloo, None
+        # gloo has no way to cancel, but it cuts every connection when a wait times out.
+        for peer in range(self.size) if gloo else ():
+            with suppress(RuntimeError):
+                if peer != self.rank:
+                    work = gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
+                    work.wait(timedelta(milliseconds=1))
+
+    def _start(self, operation: str, array: Any, peer: int, tag: int) -> Callable[[], None]:
+        import torch
+
+        with self._contact(f"rank {peer}"):
+            work = getattr(self._connections(), operation)([torch.from_numpy(array)], peer, tag)
+
+        def wait() -> None:
+            with self._contact(f"rank {peer}"):
+                work.wait(self._timeout)
+
+        return wait
+
+    def _all_gather(self, tensor: Any) -> list[Any]:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(self.size)]
+        with self._contact("another rank"):
+            self._connections().allgather([parts], [tensor]).wait()
+        return parts
+
+    def _connections(self) -> Any:
+        if self._gloo is None:
+            raise SyncError(f"rank {self.rank} has closed its connections to the other ranks{self._loss}")
+        return self._gloo
+
+    @contextmanager
+    def _contact(self, whom: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            loss = (
+                f"lost contact with {whom}: a process died, failed, or did not take part within "
+                f"{self._timeout.total_seconds():g} s"
+            )
+            self.lost, self._loss = True, f", since it {loss}"
+            self.abort()
+            raise SyncError(f"rank {self.rank} of {self.size} {loss}") from error
+
+
+def in_process_group() -> bool:
+    """Whether torch.distributed has a default group. Never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and dist.is_available() and dist.is_initialized()

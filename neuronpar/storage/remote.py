@@ -1,0 +1,206 @@
+"""Storage behind an fsspec URL. Credentials and endpoints come from fsspec's and the store's own settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from neuronpar.errors import CheckpointError, OutputError
+from neuronpar.plan.stores import Writer
+from neuronpar.storage.local import Kind
+from neuronpar.storage.overlap import THREADS, map_threads
+from neuronpar.storage.ranged import RangedReader
+from neuronpar.storage.retry import attempt
+
+_VERSION_FIELDS = (
+    "ETag",
+    "etag",
+    "generation",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "created",
+)
+
+
+def connect(url: str) -> Remote:
+    """The backend of a URL. fsspec keeps one connection for each store and process."""
+    if "::" in url:
+        raise CheckpointError(f"{url} is a chain of URLs, which is not supported; name the store directly")
+    try:
+        from fsspec.config import conf
+        from fsspec.core import url_to_fs
+
+        options: dict[str, Any] = {"use_listings_cache": False}  # other processes write there too
+        if url.startswith("s3://"):  # botocore would keep requests to ten at a time
+            own = conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"max_pool_connections": 2 * THREADS, **own}
+        fs, _ = url_to_fs(url, **options)
+    except ImportError as error:
+        raise CheckpointError(
+            f"{url} needs fsspec and its driver for that store ({error}); for s3://, install neuronpar[s3]"
+        ) from error
+    except Exception as error:
+        raise CheckpointError(f"cannot open {url}: {error}") from error
+    if hasattr(fs, "call_s3"):
+        from neuronpar.storage.s3 import S3
+
+        return S3(fs)
+    return Remote(fs)
+
+
+def _version(info: dict[str, Any]) -> str:
+    return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
+
+
+class Remote:
+    """Any fsspec file system. Only calls on single paths are used: the others read brackets as patterns."""
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+
+    def path(self, url: str) -> str:
+        return str(self.fs._strip_protocol(url)).rstrip("/")
+
+    def _look(self, url: str, call: Callable[[str], Any]) -> Any:
+        """The answer to a question about a path, or None if there is no such path."""
+
+        def ask() -> Any:
+            try:
+                return call(self.path(url))
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+        return attempt(ask, CheckpointError, f"read {url}")
+
+    def _file_info(self, url: str) -> dict[str, Any]:
+        info: dict[str, Any] | None = self._look(url, self.fs.info)
+        if info is None:
+            raise CheckpointError(f"{url} is missing")
+        if info["type"] != "file" or info.get("size") is None:
+            raise CheckpointError(f"{url} is not a regular file of known size")
+        return info
+
+    def _below(self, url: str, names: list[str] | None) -> Iterator[str]:
+        prefix = self.path(url) + "/"
+        for name in names or ():
+            # A key is any text, so one can pose as a way out of its folder.
+            if name.startswith(prefix) and not {"", ".", ".."} & set(name[len(prefix) :].split("/")):
+                yield name[len(prefix) :]
+
+    def kind(self, url: str) -> Kind | None:
+        info = self._look(url, self.fs.info)
+        if info is None:
+            return None
+        if info["type"] == "directory":
+            return "folder"
+        return "file" if info["type"] == "file" else "other"
+
+    def listdir(self, url: str) -> list[str]:
+        names = self._look(url, partial(self.fs.ls, detail=False)) or ()
+        return list(set(self._below(url, [name.rstrip("/") for name in names])))
+
+    def walk(self, url: str) -> Iterator[str]:
+        return self._below(url, self._look(url, self.fs.find))
+
+    def open_store(self, url: str) -> RangedReader:
+        info = self._file_info(url)
+        return RangedReader(url, info["size"], partial(self.fetch, self.path(url), _version(info)))
+
+    def fetch(self, path: str, version: str, offset: int, buffer: memoryview) -> int:
+        """Makes one request, and returns how many bytes of `buffer` it filled."""
+        data = self.fs.cat_file(path, start=offset, end=offset + len(buffer))
+        if len(data) > len(buffer):
+            raise NotImplementedError("the server does not honour requests for a range of bytes")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def stamp(self, url: str) -> str:
+        info = self._file_info(url)
+        return f"{info['size']}:{_version(info)}"
+
+    def makedirs(self, url: str) -> None:
+        attempt(
+            lambda: self.fs.makedirs(self.path(url), exist_ok=True), OutputError, f"create the folder {url}"
+        )
+
+    def sink(self, url: str, size: int | None) -> Callable[[], Writer]:
+        return partial(_Stream, self, url)
+
+    def write_bytes(self, url: str, data: bytes, flush: bool) -> None:
+        attempt(lambda: self.fs.pipe_file(self.path(url), data), OutputError, f"write {url}")
+
+    def _remove_file(self, path: str) -> None:
+        def remove() -> None:
+            with suppress(FileNotFoundError):  # an earlier try may have worked unheard
+                self.fs.rm_file(path)
+
+        attempt(remove, OutputError, f"remove {self.fs.unstrip_protocol(path)}")
+
+    def remove(self, url: str) -> None:
+        map_threads(self._remove_file, self._look(url, self.fs.find) or [])
+        self.remove_folders(url)
+
+    def remove_folders(self, url: str) -> None:
+        """Removes an emptied tree, on the stores that have folders."""
+        left = self._look(url, partial(self.fs.find, withdirs=True)) or []
+        for folder in sorted({self.path(url), *left}, reverse=True):
+            with suppress(OSError):
+                self.fs.rmdir(folder)
+
+    def rename(self, old: str, new: str) -> None:
+        """Copies within the store, then removes. Each file appears whole, but a folder not all at once."""
+        if self.kind(old) != "folder":
+            moves = [(old, new)]
+        else:
+            moves = [(f"{old.rstrip('/')}/{name}", f"{new.rstrip('/')}/{name}") for name in self.walk(old)]
+            for folder in {target.rpartition("/")[0] for _, target in moves}:
+                self.makedirs(folder)
+
+        def copy(move: tuple[str, str]) -> None:
+            paths = tuple(map(self.path, move))
+            attempt(lambda: self.fs.cp_file(*paths), OutputError, f"rename {move[0]} to {move[1]}")
+
+        if self.path(old) != self.path(new):
+            map_threads(copy, moves)
+            self.remove(old)
+
+    def flush_folder(self, url: str) -> None:
+        """An object is durable once its upload returns."""
+
+    def free_space(self, url: str) -> None:
+        return None
+
+
+class _Stream:
+    """Writes through the driver's own file, which buffers, uploads and retries as that store needs."""
+
+    def __init__(self, remote: Remote, url: str) -> None:
+        self.name = url
+        self._remote = remote
+        self._file = attempt(lambda: remote.fs.open(remote.path(url), "wb"), OutputError, f"write {url}")
+
+    def write(self, data: memoryview) -> None:
+        attempt(lambda: self._file.write(data), OutputError, f"write {self.name}", tries=1)
+
+    def close(self) -> None:
+        try:
+            attempt(self._file.close, OutputError, f"write {self.name}", tries=1)
+        except BaseException:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        from fsspec.spec import AbstractBufferedFile
+
+        with suppress(Exception):  # the failure that led here is the one to report
+            if isinstance(self._file, AbstractBufferedFile):
+                self._file.closed = True  # or it would be committed when collected
+                self._file.discard()
+            else:
+                self._file.close()
+        with suppress(Exception):
+            self._remote.fs.rm_file(self._remote.path(self.name))
