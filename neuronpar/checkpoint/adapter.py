@@ -10,7 +10,7 @@ from neuronpar.checkpoint.contents import Contents, renamed
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts import HuggingFace, Layout, Neuron
-from neuronpar.layouts.base import Output, Typing
+from neuronpar.layouts.base import EntriesOf, Output
 from neuronpar.layouts.huggingface import peft
 from neuronpar.layouts.neuron import lora
 from neuronpar.models import Model
@@ -39,7 +39,7 @@ class AdapterWeights(Contents):
     def tensors(self) -> list[Tensor]:
         return [whole(name, shape) for name, shape in self.shapes.items()]
 
-    def output(self, layout: Layout, typing: Typing) -> Output:
+    def output(self, layout: Layout, typing: EntriesOf) -> Output:
         if isinstance(layout, HuggingFace):
             return peft.output(layout, [entry for tensor in self.tensors() for entry in typing(tensor)])
         if not isinstance(layout, Neuron):

@@ -16,7 +16,7 @@ from neuronpar.checkpoint.replicas import Policy
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, Inconsistent, listing, plain
 from neuronpar.layouts import Layout
-from neuronpar.layouts.base import NO_DRIFT, Drift, Output, Typing, require_count
+from neuronpar.layouts.base import NO_DRIFT, Drift, EntriesOf, Output, require_count
 from neuronpar.models import fp8
 from neuronpar.plan import Difference, Held, Limits, Shape, Source, Tensor
 from neuronpar.units import parse_size
@@ -59,7 +59,7 @@ class Contents(ABC):
         """As a Hugging Face folder would store them."""
 
     @abstractmethod
-    def output(self, layout: Layout, typing: Typing) -> Output:
+    def output(self, layout: Layout, typing: EntriesOf) -> Output:
         """The files in another layout, or LayoutError."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from neuronpar.checkpoint import manifest, replicas
 from neuronpar.checkpoint.contents import Contents, renamed
 from neuronpar.dtypes import DType
 from neuronpar.layouts import Layout
-from neuronpar.layouts.base import Output, Typing
+from neuronpar.layouts.base import EntriesOf, Output
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.models import Model, Role, fp8
 from neuronpar.models.config import CONFIG, amended
@@ -53,7 +53,7 @@ class Weights(Contents):
             *(whole(*extra) for extra in self.extras.items()),
         ]
 
-    def output(self, layout: Layout, typing: Typing) -> Output:
+    def output(self, layout: Layout, typing: EntriesOf) -> Output:
         layout.check(self.model)
         extras = [entry for extra in self.extras.items() for entry in typing(whole(*extra))]
         recorded = self.spelling.record(self.model)

@@ -32,7 +32,7 @@ _STRIDED = Record(Global("torch.serialization", "_get_layout"), ("torch.strided"
 _CONTIGUOUS = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
 
 
-class Tensor(NamedTuple):
+class GlobalTensor(NamedTuple):
     """A global tensor, as `.metadata` describes it."""
 
     dtype: DType | Global  # a Global if it is a type that we lack; its chunks then cannot be opened
@@ -61,7 +61,7 @@ def _fields(value: object, what: str) -> dict[Any, Any]:
     return value.state
 
 
-def _tensor(record: object) -> Tensor:
+def _tensor(record: object) -> GlobalTensor:
     fields = _fields(record, "its entry")
     properties = getattr(fields.get("properties"), "state", None)
     if type(properties) is dict:  # before torch 2.3
@@ -80,7 +80,7 @@ def _tensor(record: object) -> Tensor:
                 limits.counts(box.get("sizes"), "chunk shape"),
             )
         )
-    return Tensor(dtype, shape, chunks)
+    return GlobalTensor(dtype, shape, chunks)
 
 
 class Index:
@@ -88,7 +88,7 @@ class Index:
 
     def __init__(self, folder: str, metadata: bytes) -> None:
         self.folder = folder
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, GlobalTensor] = {}
         self.objects: list[str] = []
         self._name = storage.join(folder, METADATA)
         self._places: dict[tuple[str, Shape | None], tuple[Any, ...]] = {}

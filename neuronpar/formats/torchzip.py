@@ -114,7 +114,7 @@ def read_item(
     return pickles.loads(pickle, name, {**_builders(name, bind), **(builders or {})})
 
 
-class _Tensor(NamedTuple):
+class _Pickled(NamedTuple):
     """A tensor as the pickle describes it. All numbers but the shape count bytes."""
 
     member: bytes
@@ -127,10 +127,10 @@ class _Tensor(NamedTuple):
 
 # Checkpoints with an archive for each tensor repeat a few pickles, and mostly a few whole archives but for
 # their data, thousands of times. Those are found here by their size and first bytes.
-_OUTLINES: dict[tuple[int, bytes], list[tuple[ziparchive.Outline, _Tensor]]] = {}
+_OUTLINES: dict[tuple[int, bytes], list[tuple[ziparchive.Outline, _Pickled]]] = {}
 
 
-def _remember(family: tuple[int, bytes], outline: ziparchive.Outline | None, tensor: _Tensor) -> None:
+def _remember(family: tuple[int, bytes], outline: ziparchive.Outline | None, tensor: _Pickled) -> None:
     if len(_OUTLINES) >= 2048:
         _OUTLINES.clear()
     if outline is not None:
@@ -138,15 +138,15 @@ def _remember(family: tuple[int, bytes], outline: ziparchive.Outline | None, ten
 
 
 @lru_cache(maxsize=1024)
-def _lone_tensor(pickle: bytes) -> _Tensor | None:
+def _lone_tensor(pickle: bytes) -> _Pickled | None:
     try:
         value = pickles.loads(pickle, "", _builders("", lambda tensor: tensor))
     except CheckpointError:
         return None
-    return value if isinstance(value, _Tensor) else None
+    return value if isinstance(value, _Pickled) else None
 
 
-def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Tensor) -> View:
+def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Pickled) -> View:
     member = members.get(tensor.member)
     if member is None or member.size != tensor.storage_size:
         found = "there is none" if member is None else f"it has {member.size}"
@@ -156,12 +156,12 @@ def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Tensor)
     return _view(store, member, tensor)
 
 
-def _view(store: File | Reader, member: Checksum, tensor: _Tensor) -> View:
+def _view(store: File | Reader, member: Checksum, tensor: _Pickled) -> View:
     checksum = member if member.crc else None  # torch writes 0 when it is told to skip CRCs
     return View(store, member.offset + tensor.offset, tensor.dtype, tensor.shape, tensor.strides, checksum)
 
 
-def _builders(name: str, bind: Callable[[_Tensor], object]) -> dict[Global, pickles.Builder]:
+def _builders(name: str, bind: Callable[[_Pickled], object]) -> dict[Global, pickles.Builder]:
     def unreadable(kind: Global, what: str, _: object = None) -> Deferred:
         def refuse(_: object) -> View:
             raise CheckpointError(f"{name} holds a tensor that is {what}, which is not supported")
@@ -193,7 +193,7 @@ def _builders(name: str, bind: Callable[[_Tensor], object]) -> dict[Global, pick
     }
 
 
-def _describe(kind: Global, args: tuple[Any, ...]) -> _Tensor | str:
+def _describe(kind: Global, args: tuple[Any, ...]) -> _Pickled | str:
     """Checks the arguments of a tensor. Returns what it is instead, if we cannot read it."""
     try:
         reference, offset, shape, strides = args[:4]
@@ -224,7 +224,7 @@ def _describe(kind: Global, args: tuple[Any, ...]) -> _Tensor | str:
     member, size = b"data/" + key.encode(errors="replace"), count * storage_type.size
     dense = row_major(shape, dtype.size)
     if empty:
-        return _Tensor(member, size, 0, dtype, shape, dense)
+        return _Pickled(member, size, 0, dtype, shape, dense)
     # torch leaves any stride on an axis of one element.
     strides = tuple(s * dtype.size if n > 1 else d for n, s, d in zip(shape, strides, dense, strict=True))
     reach = (offset + 1) * dtype.size + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
@@ -232,7 +232,7 @@ def _describe(kind: Global, args: tuple[Any, ...]) -> _Tensor | str:
         raise Malformed(
             f"a tensor of shape {list(shape)} reaches byte {reach} of storage {key}, which has {size}"
         )
-    return _Tensor(member, size, offset * dtype.size, dtype, shape, strides)
+    return _Pickled(member, size, offset * dtype.size, dtype, shape, strides)
 
 
 def frame(value: object, archive_name: str = "archive") -> Frame:

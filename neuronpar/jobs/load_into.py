@@ -14,7 +14,7 @@ from neuronpar.checkpoint.replicas import Policy
 from neuronpar.checkpoint.reports import warn
 from neuronpar.checkpoint.weights import Weights
 from neuronpar.layouts import Layout, Rank
-from neuronpar.live.bind import Share
+from neuronpar.live.bind import Binding
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
 from neuronpar.live.state_dict import State, own_config, own_position
@@ -62,7 +62,7 @@ def load_into(
         return None
 
     layout, rank = own_position(module_or_dict, layout, rank)
-    share = Share(weights.model, layout, rank, written=True, ignore=ignore, offered=weights.extras)
+    share = Binding(weights.model, layout, rank, written=True, ignore=ignore, offered=weights.extras)
     share.bind(module_or_dict, objection)
     warnings = [*weights.warnings, *stale_buffers(module_or_dict)]
     stored_bits = weights.source  # which refuses a checkpoint with gaps

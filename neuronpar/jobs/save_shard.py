@@ -16,7 +16,7 @@ from neuronpar.checkpoint.reports import warn
 from neuronpar.errors import LayoutError, listing
 from neuronpar.layouts import Layout, Rank, as_layout
 from neuronpar.layouts.base import NO_DRIFT, Drift
-from neuronpar.live.bind import Share
+from neuronpar.live.bind import Binding
 from neuronpar.live.save_alone import save_alone
 from neuronpar.live.save_together import save_together
 from neuronpar.live.saving import Save, Saved
@@ -69,7 +69,7 @@ def save_shard(
             raise TypeError("a checkpoint needs the model's config; pass config=")
         values, folder = load_config(given)
         model = Model(values)
-        share = Share(model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore)
+        share = Binding(model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore)
         share.bind(module_or_dict)
         if share.skipped:
             raise LayoutError(

@@ -13,7 +13,7 @@ from neuronpar.checkpoint.reports import Report, Verification, warn
 from neuronpar.errors import SyncError, listing
 from neuronpar.layouts import Layout
 from neuronpar.live import aliasing, routes, survey
-from neuronpar.live.bind import Share
+from neuronpar.live.bind import Binding
 from neuronpar.live.fill import Filling, HostBuffer, overflow_warning
 from neuronpar.live.meta_device import materialize
 from neuronpar.live.pull import Offer
@@ -42,7 +42,7 @@ class Synced(Report):
 class _End:
     """This rank's source or target. Plans refer to `parts`, which are pointed at the tensors for each call."""
 
-    def __init__(self, state: State, share: Share | None) -> None:
+    def __init__(self, state: State, share: Binding | None) -> None:
         self.state, self.share = state, share
         self.parts: list[Part] = []
 
@@ -67,7 +67,7 @@ class _End:
             part.attach(None)
 
 
-class _Announcement(NamedTuple):
+class _Ends(NamedTuple):
     offers: Sequence[Offer]
     sent: dict[str, Shape]
     wanted: dict[str, Shape]
@@ -112,7 +112,7 @@ class Sync:
             self._source, self._target = (
                 _End(
                     state,
-                    None if state is None else Share(model, layout, rank, written=bool(i), ignore=ignore),
+                    None if state is None else Binding(model, layout, rank, written=bool(i), ignore=ignore),
                 )
                 for i, (state, layout, rank) in enumerate(sides)
             )
@@ -224,7 +224,7 @@ class Sync:
     def _plan(self) -> None:
         team, sources, targets = self._team, self._source.parts, self._target.parts
         offers = list(map(Offer.of, sources))
-        everyone = team.gather(_Announcement(offers, self._source.shapes, self._target.shapes, self._delta))
+        everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, self._delta))
         shapes = _agreed_shapes(everyone)
         senders = [rank for rank, other in enumerate(everyone) if other.offers]
         receivers = [rank for rank, other in enumerate(everyone) if other.wanted]
@@ -298,7 +298,7 @@ def _unpacked(side: Any) -> tuple[State, Any, Any]:
     return side, *own_position(side, None, None)
 
 
-def _agreed_shapes(everyone: Sequence[_Announcement]) -> dict[str, Shape]:
+def _agreed_shapes(everyone: Sequence[_Ends]) -> dict[str, Shape]:
     """Raises, alike on all ranks, unless the senders and the receivers have the same logical tensors."""
     if len({other.delta for other in everyone}) > 1:
         raise SyncError("delta is set on some ranks and not on others")

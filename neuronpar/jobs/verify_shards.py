@@ -17,7 +17,7 @@ from neuronpar.checkpoint.replicas import Policy
 from neuronpar.checkpoint.reports import Verification, warn
 from neuronpar.checkpoint.weights import Weights
 from neuronpar.layouts import Layout, Rank
-from neuronpar.live.bind import Share
+from neuronpar.live.bind import Binding
 from neuronpar.live.state_dict import State, model_of, own_config, own_position
 from neuronpar.live.survey import LIVE, Side, compare, survey
 from neuronpar.models.config import ConfigLike
@@ -49,7 +49,7 @@ def verify_shards(
     """
     started = time.perf_counter()
 
-    def prepare() -> tuple[Limits, Weights | None, Share]:
+    def prepare() -> tuple[Limits, Weights | None, Binding]:
         limits, own = make_limits(threads), own_config(module_or_dict)
         weights = None
         if src is not None:
@@ -59,7 +59,7 @@ def verify_shards(
             weights = weights.settled(limits)
         model = weights.model if weights else model_of(config, module_or_dict)
         offered = weights.extras if weights else None
-        share = Share(
+        share = Binding(
             model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore, offered=offered
         )
         return limits, weights, share.bind(module_or_dict)

@@ -90,7 +90,7 @@ class Output:
 
 # Turns a stored tensor into what is written for it: its own entry, then any that go with it, such as
 # its quantization scales. Tensors with equal pieces may be given one entry, to share their bytes.
-Typing = Callable[[Tensor], Sequence[Entry]]
+EntriesOf = Callable[[Tensor], Sequence[Entry]]
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Layout(ABC):
 
     @abstractmethod
     def output(
-        self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
+        self, model: Model, typing: EntriesOf, extras: Sequence[Entry], recorded: Mapping[str, Any]
     ) -> Output:
         """The files of a checkpoint. `extras` is empty unless the layout `holds_extras`."""
 

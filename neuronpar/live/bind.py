@@ -12,7 +12,7 @@ from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout
 from neuronpar.layouts.huggingface.spelling import Spelling
 from neuronpar.live import aliasing, dtensor
-from neuronpar.live.state_dict import Place, State, matcher, meaning, own_config, places, require_same_meaning
+from neuronpar.live.state_dict import Home, State, matcher, meaning, own_config, places, require_same_meaning
 from neuronpar.live.tensor import Part, await_devices, is_meta
 from neuronpar.models import Model, fp8
 from neuronpar.ops.tensors import framework_of
@@ -36,7 +36,7 @@ def position(layout: Layout | str | None, rank: Rank | None, model: Model | None
     return layout, rank
 
 
-class Share:
+class Binding:
     """What one rank holds of a model. `bind` finds its tensors, and may be called again when they move.
 
     Tensors outside the model's table are `extras`, logical tensors of their own. A checkpoint's are given
@@ -60,15 +60,15 @@ class Share:
         self.parts: list[Part] = []  # tied names have one between them
         self.shapes: dict[str, Shape] = {}
         self.extras: dict[str, Shape] = {}
-        self.places: list[Place] = []  # where the parts are kept, and tensors of which this rank has nothing
-        self.derived: dict[str, Place] = {}  # buffers that a model computes, which are passed over
+        self.places: list[Home] = []  # where the parts are kept, and tensors of which this rank has nothing
+        self.derived: dict[str, Home] = {}  # buffers that a model computes, which are passed over
         self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
         self._written, self._ignored, self._offered = written, matcher(ignore), offered
         self._block = model and fp8.block_of(model.config)
         self._checked_config: Any = None
         self._expected: dict[Spelling | None, list[Tensor]] = {}
 
-    def bind(self, state: State, objection: Callable[[Part], str | None] = lambda part: None) -> Share:
+    def bind(self, state: State, objection: Callable[[Part], str | None] = lambda part: None) -> Binding:
         """Raises one LayoutError that lists everything wrong, including what `objection` says of a part."""
         found = places(state, self._ignored)
         self._check_own_config(state)
@@ -127,7 +127,7 @@ class Share:
                 )
         self._checked_config = own
 
-    def _match(self, found: dict[str, Place], problems: dict[str, list[str]]) -> list[tuple[Tensor, Place]]:
+    def _match(self, found: dict[str, Home], problems: dict[str, list[str]]) -> list[tuple[Tensor, Home]]:
         """Pairs tensors by name, and takes note of the logical shapes."""
         self.shapes = {name: param.shape for name, param in self.model.params.items()} if self.model else {}
         self.extras, self.derived, self.skipped = {}, {}, set()
@@ -172,7 +172,7 @@ class Share:
             )
         return list(self._expected[spelled])
 
-    def _extra(self, name: str, place: Place) -> Tensor | None:
+    def _extra(self, name: str, place: Home) -> Tensor | None:
         if self._offered is not None:
             # transformers holds a multimodal model's towers one level deeper than it saves them.
             stored = next((n for n in (name, name.removeprefix("model.")) if n in self._offered), None)

@@ -8,13 +8,13 @@ from typing import Any
 
 from neuronpar.errors import listing
 from neuronpar.live import aliasing, dtensor
-from neuronpar.live.bind import Share
+from neuronpar.live.bind import Binding
 from neuronpar.live.state_dict import State, modules
 from neuronpar.live.tensor import Part, is_meta
 from neuronpar.ops.tensors import empty
 
 
-def materialize(state: State, share: Share, device: Any) -> list[str]:
+def materialize(state: State, share: Binding, device: Any) -> list[str]:
     """Replaces a bound share's meta tensors with uninitialized ones, keeping ties and attributes.
 
     Tensors that nothing is going to fill stay as they are. Returns warnings.

@@ -42,7 +42,7 @@ class Peer:
 
     def held(self, index: int, offer: Offer) -> Held:
         dtype, name = dtypes.parse(offer.dtype), f"{offer.name} of rank {self._rank}"
-        store = _Remote(self, index, name, prod(offer.shape) * dtype.size)
+        store = _PeerTensor(self, index, name, prod(offer.shape) * dtype.size)
         return Held(
             name, View(store, 0, dtype, offer.shape, row_major(offer.shape, dtype.size)), offer.pieces
         )
@@ -60,7 +60,7 @@ class Peer:
         self._team.send(numpy.array(request, numpy.int64), self._rank, _REQUEST)()
 
 
-class _Remote:
+class _PeerTensor:
     request_size = Elements.request_size
 
     def __init__(self, peer: Peer, index: int, name: str, size: int) -> None:

@@ -21,7 +21,7 @@ State = Any
 _WRAPPERS = re.compile(r"^(module\.)+|\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
-class Place(NamedTuple):
+class Home(NamedTuple):
     """Where a tensor is kept, so that it can be replaced."""
 
     holder: Any
@@ -89,10 +89,10 @@ def matcher(patterns: Collection[str]) -> Callable[[str], bool]:
     return lambda name: bool(either.fullmatch(name) and either.pattern)
 
 
-def places(state: State, ignored: Callable[[str], bool]) -> dict[str, Place]:
+def places(state: State, ignored: Callable[[str], bool]) -> dict[str, Home]:
     """Parameters and persistent buffers."""
     chunks = state if isinstance(state, (list, tuple)) else [state]
-    found: dict[str, Place] = {}
+    found: dict[str, Home] = {}
     for index, chunk in enumerate(chunks):
         for name, place in _walk(chunk):
             while (bare := _WRAPPERS.sub("", name)) != name:
@@ -104,7 +104,7 @@ def places(state: State, ignored: Callable[[str], bool]) -> dict[str, Place]:
     return found
 
 
-def _walk(state: State) -> Iterator[tuple[str, Place]]:
+def _walk(state: State) -> Iterator[tuple[str, Home]]:
     if isinstance(state, Mapping):
         for key, value in state.items():
             if value is None or "_extra_state" in key:  # Transformer Engine's FP8 bookkeeping
@@ -112,7 +112,7 @@ def _walk(state: State) -> Iterator[tuple[str, Place]]:
             if isinstance(value, Mapping):
                 yield from ((f"{key}.{name}", place) for name, place in _walk(value))
             else:
-                yield key, Place(state, key)
+                yield key, Home(state, key)
         return
     if not is_module(state):
         raise TypeError(f"expected a torch module or a dict of tensors, not {type(state).__name__}")
@@ -129,4 +129,4 @@ def _walk(state: State) -> Iterator[tuple[str, Place]]:
             for key, tensor in holder.items():
                 persistent = tensor is not None and key not in module._non_persistent_buffers_set
                 if persistent and (own is None or prefix + key in own):
-                    yield prefix + key, Place(holder, key, holder is module._buffers)
+                    yield prefix + key, Home(holder, key, holder is module._buffers)

@@ -13,7 +13,7 @@ from neuronpar.models.settings import Settings
 from neuronpar.models.table import Row, holds
 from neuronpar.plan.piece import Shape
 
-_Key = tuple[Role, int | None, int | None, bool]  # role, layer, expert, bias
+_Address = tuple[Role, int | None, int | None, bool]  # role, layer, expert, bias
 _MOST_REPEATS = 250_000  # ten times what the largest models have
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -73,7 +73,7 @@ class Model:
             raise CheckpointError(f"a setting in the config has the wrong type: {error}") from error
         self.experts = settings.size("num_experts") if self.sparse_layers else 0
         self._check_count(self.experts * len(self.sparse_layers), "num_experts")
-        self._by_key: dict[_Key, Param] = {}
+        self._by_key: dict[_Address, Param] = {}
         self._groups = list(self._make_params())
         self.params = {param.name: param for param in self._by_key.values()}
         self.roles = frozenset(key[0] for key in self._by_key)
@@ -145,7 +145,7 @@ class Model:
                 params.append(param)
             yield Group(name, row, params)
 
-    def _instances(self, rows: Sequence[Row]) -> Iterator[tuple[str, Row, list[_Key]]]:
+    def _instances(self, rows: Sequence[Row]) -> Iterator[tuple[str, Row, list[_Address]]]:
         """Repeats the rows that apply over the layers and experts."""
         present = [
             (name, row, row.roles, bias)

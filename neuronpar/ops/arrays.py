@@ -9,21 +9,21 @@ from neuronpar import _core
 from neuronpar.dtypes import parse
 from neuronpar.ops.tensors import describe, empty, framework_of
 
-Tensor = TypeVar("Tensor")
+ArrayT = TypeVar("ArrayT")
 
 
-def copy(dst: Tensor, src: Any) -> Tensor:
+def copy(dst: ArrayT, src: Any) -> ArrayT:
     """Copies `src` into `dst`, of the same shape, and returns `dst`. Floats are cast as torch casts them."""
     return _core.copy(dst, src)
 
 
 def shard(
-    x: Tensor,
+    x: ArrayT,
     parts: int | Sequence[int],
     axis: int = 0,
     stride: int = 1,
-    out: Sequence[Tensor] | None = None,
-) -> list[Tensor]:
+    out: Sequence[ArrayT] | None = None,
+) -> list[ArrayT]:
     """Cuts `x` along `axis` into contiguous copies: `parts` equal ones, or one for each size listed.
 
     `stride` is Megatron's partition_stride: the axis is that many equal runs, and each shard takes its part
@@ -33,18 +33,18 @@ def shard(
 
 
 def shard_of(
-    x: Tensor,
+    x: ArrayT,
     parts: int | Sequence[int],
     rank: int,
     axis: int = 0,
     stride: int = 1,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`shard(x, parts, axis, stride)[rank]`, without reading the other shards."""
     return _core.shard(x, parts, axis, stride, None if out is None else (out,), rank)[0]
 
 
-def unshard(shards: Iterable[Tensor], axis: int = 0, stride: int = 1, out: Tensor | None = None) -> Tensor:
+def unshard(shards: Iterable[ArrayT], axis: int = 0, stride: int = 1, out: ArrayT | None = None) -> ArrayT:
     """Joins shards along `axis`: the inverse of `shard`. `out`, if given, may be of another float type."""
     return _core.unshard(shards, axis, stride, out)
 
@@ -59,8 +59,8 @@ def fingerprint(x: Any, offset: Sequence[int] | None = None, shape: Sequence[int
 
 
 def dequantize(
-    weight: Tensor, scales: Any, block: Sequence[int] = (128, 128), dtype: object = "bf16"
-) -> Tensor:
+    weight: ArrayT, scales: Any, block: Sequence[int] = (128, 128), dtype: object = "bf16"
+) -> ArrayT:
     """A matrix times one scale per block, in float32, rounded to `dtype`: the converter's FP8 kernel."""
-    out: Tensor = empty(describe(weight).shape, parse(dtype), framework_of(weight))
+    out: ArrayT = empty(describe(weight).shape, parse(dtype), framework_of(weight))
     return _core.dequantize(out, weight, scales, block)

@@ -6,21 +6,21 @@ from operator import index
 from typing import Any, Literal
 
 from neuronpar.arithmetic import KVOrder, kv_slots, padded_vocab
-from neuronpar.ops.arrays import Tensor, shard, unshard
+from neuronpar.ops.arrays import ArrayT, shard, unshard
 from neuronpar.ops.tensors import describe, empty, framework_of
 
 QKVOrder = Literal["concatenated", "grouped"]
 
 
 def fuse_qkv(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
     heads: int,
     kv_heads: int,
     order: QKVOrder = "concatenated",
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """Joins Q, K and V: one after another, or "grouped" by KV head as in Megatron's linear_qkv."""
     groups = _groups(heads, kv_heads, order)
     head_dim = _rows_each(q, heads, "q")
@@ -33,8 +33,8 @@ def fuse_qkv(
 
 
 def split_qkv(
-    qkv: Tensor, heads: int, kv_heads: int, order: QKVOrder = "concatenated"
-) -> tuple[Tensor, Tensor, Tensor]:
+    qkv: ArrayT, heads: int, kv_heads: int, order: QKVOrder = "concatenated"
+) -> tuple[ArrayT, ArrayT, ArrayT]:
     """The inverse of `fuse_qkv`."""
     groups = _groups(heads, kv_heads, order)
     head_dim = _rows_each(qkv, heads + 2 * kv_heads, "qkv")
@@ -42,7 +42,7 @@ def split_qkv(
     return q, k, v
 
 
-def fuse_gate_up(gate: Tensor, up: Tensor, tp: int = 1, out: Tensor | None = None) -> Tensor:
+def fuse_gate_up(gate: ArrayT, up: ArrayT, tp: int = 1, out: ArrayT | None = None) -> ArrayT:
     """Joins gate and up so that each of `tp` equal blocks is one rank's gate rows and then its up rows."""
     _require_positive(tp=tp)
     if _rows(gate) != _rows(up):
@@ -50,7 +50,7 @@ def fuse_gate_up(gate: Tensor, up: Tensor, tp: int = 1, out: Tensor | None = Non
     return unshard((gate, up), stride=tp, out=out)
 
 
-def split_gate_up(gate_up: Tensor, tp: int = 1) -> tuple[Tensor, Tensor]:
+def split_gate_up(gate_up: ArrayT, tp: int = 1) -> tuple[ArrayT, ArrayT]:
     """The inverse of `fuse_gate_up`."""
     _require_positive(tp=tp)
     gate, up = shard(gate_up, 2, stride=tp)
@@ -58,8 +58,8 @@ def split_gate_up(gate_up: Tensor, tp: int = 1) -> tuple[Tensor, Tensor]:
 
 
 def replicate_kv(
-    x: Tensor, kv_heads: int, multiplier: int, order: KVOrder = "tiled", out: Tensor | None = None
-) -> Tensor:
+    x: ArrayT, kv_heads: int, multiplier: int, order: KVOrder = "tiled", out: ArrayT | None = None
+) -> ArrayT:
     """Repeats the heads of K or V: two heads twice lie as 0, 1, 0, 1 tiled and as 0, 0, 1, 1 blocked."""
     _require_positive(kv_heads=kv_heads, multiplier=multiplier)
     _require_choice(order, "tiled", "blocked")
@@ -70,8 +70,8 @@ def replicate_kv(
 
 
 def pad_vocab(
-    x: Tensor, tp: int = 1, multiple: int = 128, size: int | None = None, out: Tensor | None = None
-) -> Tensor:
+    x: ArrayT, tp: int = 1, multiple: int = 128, size: int | None = None, out: ArrayT | None = None
+) -> ArrayT:
     """Appends rows of zeros: up to `size`, or until each of `tp` ranks gets a multiple of `multiple`."""
     _require_positive(tp=tp, multiple=multiple)
     rows, found = _rows(x), describe(x)

@@ -2,7 +2,7 @@
 
 from neuronpar.plan.boxes import Move, crop, moves, narrow
 from neuronpar.plan.budget import Limits
-from neuronpar.plan.engine import Output
+from neuronpar.plan.engine import OutputFile
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.source import Difference, Outcome, Source, Transfer, check_members
 from neuronpar.plan.stores import (
@@ -32,7 +32,7 @@ __all__ = [
     "Memory",
     "Move",
     "Outcome",
-    "Output",
+    "OutputFile",
     "Piece",
     "Reader",
     "Scale",

@@ -97,7 +97,7 @@ def crop(pieces: Iterable[Piece], offset: Shape, extent: Shape) -> list[Piece]:
     return [p._replace(at=tuple(at - low for at, low in zip(p.at, offset, strict=True))) for p in parts]
 
 
-class _Index:
+class _Neighbours:
     """The pieces of one logical tensor, searchable along the axis on which they start in most places."""
 
     def __init__(self, pieces: list[tuple[int, Piece]]) -> None:
@@ -135,7 +135,7 @@ def moves(
         for piece in source.pieces:
             if piece.name in shapes:
                 by_name.setdefault(piece.name, []).append((index, piece))
-    indexes = {name: _Index(pieces) for name, pieces in by_name.items()}
+    indexes = {name: _Neighbours(pieces) for name, pieces in by_name.items()}
     found = []
     for target, tensor in enumerate(targets):
         for piece in tensor.pieces:

@@ -15,7 +15,7 @@ from neuronpar.plan.budget import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, o
 from neuronpar.plan.stores import Checksum, File, Frame, Memory, Reader, Store, Writer
 from neuronpar.plan.tables import Tables, pack
 
-Output = tuple[str | Callable[[], Writer], Frame]
+OutputFile = tuple[str | Callable[[], Writer], Frame]
 Member = tuple[str, Checksum]  # a range with a checksum, and the name of its store
 
 
@@ -62,7 +62,7 @@ class Result(NamedTuple):
     checked: list[Member]  # those that were read whole, and are sound
 
 
-def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[Output] = ()) -> None:
+def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[OutputFile] = ()) -> None:
     code, index, errno = result
     if code == _Code.DONE:
         return
@@ -158,7 +158,7 @@ class _Host:
 class Job:
     """A checked plan. It holds no address, so it can be run again after memory has moved."""
 
-    def __init__(self, kind: Kind, tables: Tables, limits: Limits, files: Sequence[Output] = ()) -> None:
+    def __init__(self, kind: Kind, tables: Tables, limits: Limits, files: Sequence[OutputFile] = ()) -> None:
         self.kind, self.tables, self.limits, self.files = kind, tables, limits, files
         self._budget = budget = divide(
             limits,

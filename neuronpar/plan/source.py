@@ -11,7 +11,7 @@ from neuronpar.dtypes import UINT8
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan import boxes
 from neuronpar.plan.budget import DEFAULT_LIMITS, Limits
-from neuronpar.plan.engine import Job, Kind, Member, Output, Result, coverage
+from neuronpar.plan.engine import Job, Kind, Member, OutputFile, Result, coverage
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.stores import Held, Memory, View, row_major
 from neuronpar.plan.tables import Tables
@@ -155,7 +155,7 @@ class Source:
         """Copies into views of Memory, of any strides and type, that overlap no source or other target."""
         return self.prepare_fill(targets, limits, check_replicas).run()
 
-    def prepare_write(self, files: Sequence[Output], limits: Limits = DEFAULT_LIMITS) -> Transfer:
+    def prepare_write(self, files: Sequence[OutputFile], limits: Limits = DEFAULT_LIMITS) -> Transfer:
         """Plans and checks `write`, touching no file."""
         tables = Tables(self.shapes)
         for _, frame in files:
@@ -164,7 +164,7 @@ class Source:
 
     def write(
         self,
-        files: Sequence[Output],
+        files: Sequence[OutputFile],
         limits: Limits = DEFAULT_LIMITS,
         *,
         flush: bool,

@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.01
 _STACK_DUMP_SECONDS = 0.5
 
 
-class Outcome(NamedTuple):
+class RankResult(NamedTuple):
     rank: int
     time: float
     value: bytes  # the pickled result or exception; empty for an exception that does not pickle
@@ -44,12 +44,12 @@ class Launch:
     def log(self, rank: int) -> Path:
         return self.folder / f"{rank}.log"
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: RankResult) -> None:
         partial = self.folder / f"{outcome.rank}.partial"
         partial.write_bytes(pickle.dumps(outcome))
         partial.rename(partial.with_suffix(".outcome"))
 
-    def outcome(self, rank: int) -> Outcome | None:
+    def outcome(self, rank: int) -> RankResult | None:
         path = self.folder / f"{rank}.outcome"
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
@@ -131,7 +131,7 @@ def _be_rank(launch: Launch, rank: int) -> NoReturn:
             with suppress(Exception):
                 value = pickle.dumps(error)
         sys.stdout.flush()
-        launch.record(Outcome(rank, time.time(), value, trace))
+        launch.record(RankResult(rank, time.time(), value, trace))
         # Leaving would close sockets that slower ranks are still reading. The server ends all together.
         while os.getppid() == server:
             time.sleep(1)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from neuronpar.testing.rank_server import Launch, Outcome
+from neuronpar.testing.rank_server import Launch, RankResult
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ def run_on_ranks(
 
 
 def _results(
-    outcomes: list[Outcome | None], exits: dict[int, int], logs: list[str], timeout: float
+    outcomes: list[RankResult | None], exits: dict[int, int], logs: list[str], timeout: float
 ) -> list[Any]:
     """A failure on one rank breaks its peers' collectives, so the earliest is the one to report."""
     for rank, status in exits.items():

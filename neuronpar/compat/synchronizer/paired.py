@@ -13,7 +13,7 @@ from torch.nn import Module
 from neuronpar.compat.synchronizer import parts
 from neuronpar.compat.synchronizer.base import BaseSynchronizer, ParamType
 from neuronpar.compat.synchronizer.hf_model import unfuse_experts
-from neuronpar.compat.synchronizer.parts import Part, Share
+from neuronpar.compat.synchronizer.parts import Patch, Seat
 from neuronpar.errors import LayoutError, listing
 
 EXPERT_TYPES = (ParamType.MOE_COLUMN, ParamType.MOE_ROW, ParamType.MOE_GATE_UP, ParamType.MOE_DOWN)
@@ -211,7 +211,7 @@ class PairedSynchronizer(BaseSynchronizer):
     def _is_vocabulary(self, tensor: Tensor) -> bool:
         return self._mg_names.get(tensor, "").endswith(_VOCABULARIES)
 
-    def _parts(self, tensor: Tensor, wholes: Sequence[Tensor], param_type: ParamType) -> list[Part]:
+    def _parts(self, tensor: Tensor, wholes: Sequence[Tensor], param_type: ParamType) -> list[Patch]:
         """Where this rank's `tensor` lies in `wholes`."""
         try:
             return list(self._cut(tensor, wholes, param_type))
@@ -220,10 +220,10 @@ class PairedSynchronizer(BaseSynchronizer):
                 f"{self._names(wholes)} and {self._names([tensor])} do not pair as {param_type}: {error}"
             ) from None
 
-    def _cut(self, tensor: Tensor, wholes: Sequence[Tensor], kind: ParamType) -> Iterator[Part]:
+    def _cut(self, tensor: Tensor, wholes: Sequence[Tensor], kind: ParamType) -> Iterator[Patch]:
         shard, whole = tensor.detach(), wholes[0]
         share = (
-            Share(self.etp_rank, self.etp_size) if kind in EXPERT_TYPES else Share(self.tp_rank, self.tp_size)
+            Seat(self.etp_rank, self.etp_size) if kind in EXPERT_TYPES else Seat(self.tp_rank, self.tp_size)
         )
         match kind, len(wholes):
             case ParamType.UNIQUE, 1:
@@ -231,7 +231,7 @@ class PairedSynchronizer(BaseSynchronizer):
             case ParamType.COLUMN, 1 if self._is_vocabulary(tensor):
                 return parts.vocabulary(shard, whole, share)
             case ParamType.MOE_GATE_UP | ParamType.MOE_DOWN, 1 if whole.ndim == 3:
-                return parts.stacked_experts(shard, whole, Share(self.ep_rank, self.ep_size), share)
+                return parts.stacked_experts(shard, whole, Seat(self.ep_rank, self.ep_size), share)
             case ParamType.COLUMN | ParamType.MOE_COLUMN, 1:
                 return parts.along(shard, whole, 0, share)
             case ParamType.ROW | ParamType.MOE_ROW | ParamType.MOE_DOWN, 1:

@@ -14,15 +14,15 @@ from torch import Tensor
 from neuronpar.arithmetic import block, grouped_qkv_runs
 
 
-class Share(NamedTuple):
+class Seat(NamedTuple):
     rank: int
     ranks: int
 
 
-ALL = Share(0, 1)
+ALL = Seat(0, 1)
 
 
-class Part(NamedTuple):
+class Patch(NamedTuple):
     """`data` is a view of the shard, and equals the box of `whole` that starts at `offset`."""
 
     whole: Tensor
@@ -34,11 +34,11 @@ class Part(NamedTuple):
         return tuple(slice(at, at + size) for at, size in zip(self.offset, self.data.shape, strict=True))
 
 
-def _rows(whole: Tensor, first: int, data: Tensor) -> Part:
-    return Part(whole, (first, *[0] * (whole.ndim - 1)), data)
+def _rows(whole: Tensor, first: int, data: Tensor) -> Patch:
+    return Patch(whole, (first, *[0] * (whole.ndim - 1)), data)
 
 
-def _expect(shard: Tensor, whole: Sequence[int], *cuts: tuple[int, Share]) -> None:
+def _expect(shard: Tensor, whole: Sequence[int], *cuts: tuple[int, Seat]) -> None:
     """Checks that `shard` is what remains of the shape `whole` after each (axis, share) of `cuts`."""
     shape = list(whole)
     for axis, (_, ranks) in cuts:
@@ -52,13 +52,13 @@ def _expect(shard: Tensor, whole: Sequence[int], *cuts: tuple[int, Share]) -> No
         )
 
 
-def along(shard: Tensor, whole: Tensor, axis: int, share: Share) -> Iterator[Part]:
+def along(shard: Tensor, whole: Tensor, axis: int, share: Seat) -> Iterator[Patch]:
     """A block of one axis."""
     _expect(shard, whole.shape, (axis, share))
-    yield Part(whole, tuple(share.rank * size * (at == axis) for at, size in enumerate(shard.shape)), shard)
+    yield Patch(whole, tuple(share.rank * size * (at == axis) for at, size in enumerate(shard.shape)), shard)
 
 
-def vocabulary(shard: Tensor, whole: Tensor, share: Share) -> Iterator[Part]:
+def vocabulary(shard: Tensor, whole: Tensor, share: Seat) -> Iterator[Patch]:
     """A block of rows, after padding at the end. The padding is in no part."""
     padded = len(shard) * share.ranks
     if padded < len(whole):
@@ -69,7 +69,7 @@ def vocabulary(shard: Tensor, whole: Tensor, share: Share) -> Iterator[Part]:
         yield _rows(whole, first, shard[: len(whole) - first])
 
 
-def merged(shard: Tensor, wholes: Sequence[Tensor], share: Share) -> Iterator[Part]:
+def merged(shard: Tensor, wholes: Sequence[Tensor], share: Seat) -> Iterator[Patch]:
     """A block of each whole's rows, one after the other."""
     _expect(shard, (sum(map(len, wholes)), *wholes[0].shape[1:]), (0, share))
     for whole, data in zip(wholes, shard.split([len(whole) // share.ranks for whole in wholes]), strict=True):
@@ -77,8 +77,8 @@ def merged(shard: Tensor, wholes: Sequence[Tensor], share: Share) -> Iterator[Pa
 
 
 def fused_qkv(
-    shard: Tensor, wholes: Sequence[Tensor], heads: int, groups: int, share: Share
-) -> Iterator[Part]:
+    shard: Tensor, wholes: Sequence[Tensor], heads: int, groups: int, share: Seat
+) -> Iterator[Patch]:
     """A block of Q, K and V interleaved by group. With more ranks than groups, it is part of one group."""
     query, key, value = wholes
     head_dim = len(query) // heads
@@ -97,7 +97,7 @@ def fused_qkv(
         at += len(run)
 
 
-def by_group(shard: Tensor, whole: Tensor, share: Share) -> Iterator[Part]:
+def by_group(shard: Tensor, whole: Tensor, share: Seat) -> Iterator[Patch]:
     """A shard of [groups, sections, rows, ...], whose whole has the sections outermost and is flat."""
     groups, sections, rows = shard.shape[:3]
     if whole.ndim == 1 and shard.shape[3:] == (1,):
@@ -113,14 +113,14 @@ def by_group(shard: Tensor, whole: Tensor, share: Share) -> Iterator[Part]:
             yield _rows(whole, first, shard[group, section])
 
 
-def stacked_experts(shard: Tensor, whole: Tensor, experts: Share, share: Share) -> Iterator[Part]:
+def stacked_experts(shard: Tensor, whole: Tensor, experts: Seat, share: Seat) -> Iterator[Patch]:
     """Local experts against transposed ones: [e, 2, f, H] in [E, H, 2F], or [e, H, f] in [E, F, H]."""
     count, inputs, outputs = whole.shape
     first = experts.rank * len(shard)
     if shard.ndim == 3:
         _expect(shard, (count, outputs, inputs), (0, experts), (2, share))
-        yield Part(whole, (first, share.rank * shard.shape[2], 0), shard.mT)
+        yield Patch(whole, (first, share.rank * shard.shape[2], 0), shard.mT)
         return
     _expect(shard, (count, 2, outputs // 2, inputs), (0, experts), (2, share))
     for half in range(2):
-        yield Part(whole, (first, 0, (half * share.ranks + share.rank) * shard.shape[2]), shard[:, half].mT)
+        yield Patch(whole, (first, 0, (half * share.ranks + share.rank) * shard.shape[2]), shard[:, half].mT)

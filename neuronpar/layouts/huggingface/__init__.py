@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, LayoutError, listing
-from neuronpar.layouts.base import Hints, Layout, Opened, Output, Place, Rank, Typing, require_choice
+from neuronpar.layouts.base import EntriesOf, Hints, Layout, Opened, Output, Place, Rank, require_choice
 from neuronpar.layouts.binder import Binder, require_config
 from neuronpar.layouts.huggingface import files
 from neuronpar.layouts.huggingface.spelling import Spelling
@@ -57,7 +57,7 @@ class HuggingFace(Layout):
         return spelling._replace(fused_experts=self.experts == "fused") if self.experts else spelling
 
     def output(
-        self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
+        self, model: Model, typing: EntriesOf, extras: Sequence[Entry], recorded: Mapping[str, Any]
     ) -> Output:
         tensors = self.spelling(model, recorded).tensors(model, tied_head=False)
         entries = [*(entry for tensor in tensors for entry in typing(tensor)), *extras]

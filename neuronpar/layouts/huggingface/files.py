@@ -16,7 +16,7 @@ SINGLE = {"safetensors": "model.safetensors", "pytorch": "pytorch_model.bin"}
 _PARTS = ("model", "pytorch_model-")
 
 
-class Weights(NamedTuple):
+class WeightFiles(NamedTuple):
     format: str
     views: dict[str, View]
     absent: dict[str, str]  # names that the index gives a file which lacks them
@@ -36,14 +36,14 @@ def choose(names: Sequence[str]) -> list[str]:
     return []
 
 
-def read(path: str) -> Weights:
+def read(path: str) -> WeightFiles:
     """The tensors of a folder, an index or one file."""
     if storage.is_dir(path):
         folder, present = path, storage.listdir(path)
         names = choose(present)
     else:
         folder, present, names = storage.parent(path), [], [storage.basename(path)]
-    weights = Weights("safetensors" if ".safetensors" in names[0] else "pytorch", {}, {}, {}, [])
+    weights = WeightFiles("safetensors" if ".safetensors" in names[0] else "pytorch", {}, {}, {}, [])
     if names[0] + INDEX in present:
         weights.warnings.append(
             f"{folder} has both {names[0]} and {names[0]}{INDEX}. As in transformers, the single file is read "

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Literal
 
 from neuronpar import arithmetic
 from neuronpar.layouts.base import (
+    EntriesOf,
     Hints,
     Layout,
     Opened,
     Output,
     Place,
     Rank,
-    Typing,
     require_choice,
     require_count,
 )
@@ -95,10 +95,10 @@ class Megatron(Layout):
 
     def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
         """With `vpp`, names start with their chunk's: `model0.`, `model1.` and so on."""
-        from neuronpar.layouts.megatron.cut import Cutter
+        from neuronpar.layouts.megatron.cut import MegatronCutter
 
         self.check_rank(rank)
-        cutter = Cutter(self, model)
+        cutter = MegatronCutter(self, model)
         return [
             tensor._replace(name=f"model{chunk}.{tensor.name}") if self.vpp > 1 else tensor
             for chunk, layers in enumerate(self.stages(model)[rank.pp])
@@ -106,7 +106,7 @@ class Megatron(Layout):
         ]
 
     def output(
-        self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
+        self, model: Model, typing: EntriesOf, extras: Sequence[Entry], recorded: Mapping[str, Any]
     ) -> Output:
         from neuronpar.layouts.megatron import write
 

@@ -95,7 +95,7 @@ class Weight:
         ]
 
 
-class Cutter:
+class MegatronCutter:
     """Cuts one model for one layout."""
 
     def __init__(self, layout: Megatron, model: Model) -> None:

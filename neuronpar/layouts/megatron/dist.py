@@ -16,7 +16,7 @@ from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.megatron import folder, keys, names, reading
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
-from neuronpar.layouts.megatron.cut import Box, Cutter
+from neuronpar.layouts.megatron.cut import Box, MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
 from neuronpar.models import Model
 from neuronpar.plan import Shape, Tensor, View
@@ -29,7 +29,7 @@ _OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
 _HALVES = ("_w", "_v")  # the endings of gate and up under `singleton_local_shards`
 
 
-class Stored(NamedTuple):
+class Expected(NamedTuple):
     """A global tensor that holds a key's weight from the row `start` on."""
 
     name: str
@@ -53,7 +53,7 @@ def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
     rows = (*index.tensors[prefix + names.EMBEDDING].shape, 0)[0]
     layout = _layout(megatron, args, model, max(rows, model.vocab), present)
     binder = Binder(model, layout)
-    expected = list(_expected(Cutter(layout, model), prefix, present))
+    expected = list(_expected(MegatronCutter(layout, model), prefix, present))
     found = [stored for stored in expected if stored.name in present]
     for stored in found:
         _require_whole(index, stored, model)
@@ -107,7 +107,7 @@ def _layout(
     )
 
 
-def _expected(cutter: Cutter, prefix: str, present: dict[str, None]) -> Iterator[Stored]:
+def _expected(cutter: MegatronCutter, prefix: str, present: dict[str, None]) -> Iterator[Expected]:
     """Every tensor that the model needs, in the form and under all the spellings that the checkpoint uses."""
     numbered = re.compile(re.escape(prefix + names.LAYERS) + r"\d")
     stacked = keys.can_stack(cutter.model) and not any(map(numbered.match, present))
@@ -117,14 +117,14 @@ def _expected(cutter: Cutter, prefix: str, present: dict[str, None]) -> Iterator
         start, (rows, *rest) = prefix + key.prefix, key.weight.shape
         if key.weight.gated and prefix + key.name + _HALVES[0] in present:
             for i, ending in enumerate(_HALVES):
-                yield Stored(prefix + key.name + ending, key, i * rows // 2, (*key.lead, rows // 2, *rest))
+                yield Expected(prefix + key.name + ending, key, i * rows // 2, (*key.lead, rows // 2, *rest))
             continue
         spellings = [name for name in key.weight.spellings if start + name in present]
         for name in spellings or [key.weight.key]:
-            yield Stored(start + name, key, 0, (*key.lead, rows, *rest))
+            yield Expected(start + name, key, 0, (*key.lead, rows, *rest))
 
 
-def _require_whole(index: distcp.Index, stored: Stored, model: Model) -> None:
+def _require_whole(index: distcp.Index, stored: Expected, model: Model) -> None:
     _, shape, boxes = index.tensors[stored.name]
     where = f"{plain(stored.name)} in {index.folder}"
     if shape != stored.shape:
@@ -160,7 +160,7 @@ def _tile(shape: Shape, boxes: Sequence[Box]) -> bool:
     return not corners and volume == prod(shape)
 
 
-def _bind(binder: Binder, stored: Stored, chunks: Sequence[tuple[Shape, View]]) -> None:
+def _bind(binder: Binder, stored: Expected, chunks: Sequence[tuple[Shape, View]]) -> None:
     name, key, start, _ = stored
     weight, axes = key.weight, len(key.lead)
     for offsets, view in chunks:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from neuronpar.layouts.megatron import names
-from neuronpar.layouts.megatron.cut import Cutter, Weight
+from neuronpar.layouts.megatron.cut import MegatronCutter, Weight
 from neuronpar.models import Model
 from neuronpar.plan import Shape
 
@@ -42,7 +42,7 @@ def can_stack(model: Model) -> bool:
     return len(model.sparse_layers) in (0, model.layers)
 
 
-def of_layer(cutter: Cutter, layer: int, stacked: bool, singletons: bool = False) -> Iterator[Key]:
+def of_layer(cutter: MegatronCutter, layer: int, stacked: bool, singletons: bool = False) -> Iterator[Key]:
     """The keys that hold a layer. With `singletons`, each expert has its own."""
     model = cutter.model
     prefix, lead, named = (
@@ -58,7 +58,7 @@ def of_layer(cutter: Cutter, layer: int, stacked: bool, singletons: bool = False
             yield Key(prefix + _EXPERTS, weight, (*lead, model.experts), named)
 
 
-def every(cutter: Cutter, stacked: bool, singletons: bool = False) -> Iterator[Key]:
+def every(cutter: MegatronCutter, stacked: bool, singletons: bool = False) -> Iterator[Key]:
     yield from (Key("", weight) for weight in cutter.first)
     for layer in range(1 if stacked else cutter.model.layers):
         yield from of_layer(cutter, layer, stacked, singletons)

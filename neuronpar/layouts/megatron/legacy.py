@@ -16,7 +16,7 @@ from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place, Rank
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.megatron import fit, folder, names, reading
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
-from neuronpar.layouts.megatron.cut import Cutter
+from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.models import Model, Role
 from neuronpar.plan import Shape, Tensor, View
 
@@ -28,7 +28,7 @@ _EXPERT_DOWN = re.compile(r"\.mlp\.experts\.(local_experts\.\d+\.linear_fc2\.wei
 _MOST_RANKS = 1 << 16
 
 
-class RankFile(NamedTuple):
+class RankState(NamedTuple):
     folder: str
     numbers: Shape  # those in the folder's name
     args: Args
@@ -50,7 +50,7 @@ def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
     by_rank = _ranks(path, files, layout, model)
     stages = _stages(path, [by_rank[Rank(pp=pp)] for pp in range(layout.pp)], model)
     layout = _with_end_stages(layout, model, stages)
-    binder, cutter = Binder(model, layout), Cutter(layout, model)
+    binder, cutter = Binder(model, layout), MegatronCutter(layout, model)
     _follow_down_projections(cutter, files)
     for rank, file in sorted(by_rank.items(), key=lambda item: item[0].pp):
         for chunk, (layers, views) in enumerate(zip(stages[rank.pp], file.chunks, strict=True)):
@@ -67,7 +67,7 @@ def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
     return opened
 
 
-def _read_file(root: str, name: str) -> RankFile:
+def _read_file(root: str, name: str) -> RankState:
     path = storage.join(root, name, folder.RANK_FILE)
     saved = state_dict(torchzip.read(path), path)
     keys = ["model"] if "model" in saved else [f"model{i}" for i in range(len(saved)) if f"model{i}" in saved]
@@ -95,12 +95,12 @@ def _read_file(root: str, name: str) -> RankFile:
         left_out["*._extra_state"] = reading.EXTRA_STATE
     numbers = tuple(map(int, name.split("_")[2:]))
     iteration = saved.get("iteration")
-    return RankFile(
+    return RankState(
         name, numbers, args_of(saved), iteration if type(iteration) is int else None, chunks, left_out
     )
 
 
-def _require_one_save(path: str, files: Sequence[RankFile]) -> None:
+def _require_one_save(path: str, files: Sequence[RankState]) -> None:
     first = files[0]
     for file in files:
         for what, ours, theirs in (
@@ -115,7 +115,7 @@ def _require_one_save(path: str, files: Sequence[RankFile]) -> None:
                 )
 
 
-def _shape(files: Iterable[RankFile], ending: str) -> Shape:
+def _shape(files: Iterable[RankState], ending: str) -> Shape:
     """Of the first matrix whose name has this ending, or zeros."""
     views = (
         view for file in files for chunk in file.chunks for n, view in chunk.items() if n.endswith(ending)
@@ -128,7 +128,7 @@ def _parts(whole: int, part: int) -> int:
     return whole // part if part and whole % part == 0 else 0
 
 
-def _infer(megatron: type[Megatron], path: str, files: Sequence[RankFile], model: Model) -> Megatron:
+def _infer(megatron: type[Megatron], path: str, files: Sequence[RankState], model: Model) -> Megatron:
     """The layout that `args` state or, failing those, that the names and shapes show."""
     args, settings = files[0].args, model.settings
     stored = [name for chunk in files[0].chunks for name in chunk]
@@ -164,7 +164,7 @@ def _infer(megatron: type[Megatron], path: str, files: Sequence[RankFile], model
     return layout
 
 
-def _second_number_is_ep(files: Sequence[RankFile]) -> bool:
+def _second_number_is_ep(files: Sequence[RankState]) -> bool:
     """A name of two numbers means PP or EP. Every EP rank holds both ends of the model, and no stage does."""
     if stated := count(files[0].args, "pipeline_model_parallel_size"):
         return stated == 1
@@ -174,13 +174,13 @@ def _second_number_is_ep(files: Sequence[RankFile]) -> bool:
     )
 
 
-def _is_te(files: Iterable[RankFile]) -> bool:
+def _is_te(files: Iterable[RankState]) -> bool:
     return any(
         name.endswith(".layer_norm_weight") for file in files for chunk in file.chunks for name in chunk
     )
 
 
-def _with_experts(layout: Megatron, files: Sequence[RankFile], model: Model) -> Megatron:
+def _with_experts(layout: Megatron, files: Sequence[RankState], model: Model) -> Megatron:
     """Adds what one layer's down projections show: how experts are named and cut, and how many a rank has."""
     for views in (views for file in files for views in file.chunks):
         if found := [(match, views[name]) for name in views if (match := _EXPERT_DOWN.search(name))]:
@@ -200,7 +200,7 @@ def _with_experts(layout: Megatron, files: Sequence[RankFile], model: Model) -> 
     return layout
 
 
-def _ranks(path: str, files: Sequence[RankFile], layout: Megatron, model: Model) -> dict[Rank, RankFile]:
+def _ranks(path: str, files: Sequence[RankState], layout: Megatron, model: Model) -> dict[Rank, RankState]:
     """Requires the folders that Megatron writes. Others within the layout are replicas, and are compared."""
     tp, pp, ep = layout.tp, layout.pp, layout.ep
     grid = (Rank(t, p, e) for p in range(pp) for e in range(ep) for t in range(tp))
@@ -219,7 +219,7 @@ def _ranks(path: str, files: Sequence[RankFile], layout: Megatron, model: Model)
     return by_rank
 
 
-def _stages(path: str, files: Sequence[RankFile], model: Model) -> list[list[range]]:
+def _stages(path: str, files: Sequence[RankState], model: Model) -> list[list[range]]:
     """The global numbers of each chunk's layers, however the pipeline was cut."""
     counts = [
         [len({match[1] for match in map(_LAYER.match, chunk) if match}) for chunk in file.chunks]
@@ -247,7 +247,7 @@ def _with_end_stages(layout: Megatron, model: Model, stages: list[list[range]]) 
     return layout
 
 
-def _follow_down_projections(cutter: Cutter, files: Sequence[RankFile]) -> None:
+def _follow_down_projections(cutter: MegatronCutter, files: Sequence[RankState]) -> None:
     """Megatron 0.12 and 0.13, and the local spec, cut latent attention's down projections by rows."""
     for weight in {weight for layer in range(cutter.model.layers) for weight in cutter.of_layer(layer)}:
         latent = weight.params[0].role in (Role.Q_DOWN, Role.KV_DOWN)

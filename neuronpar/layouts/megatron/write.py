@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from neuronpar.formats import distcp, jsonfile, torchzip
 from neuronpar.formats.pickles import Global, Record
-from neuronpar.layouts.base import Output, Rank, Typing
+from neuronpar.layouts.base import EntriesOf, Output, Rank
 from neuronpar.layouts.megatron import folder, keys, names
 from neuronpar.layouts.megatron.args import flags
 from neuronpar.layouts.megatron.args.from_config import Architecture
-from neuronpar.layouts.megatron.cut import Cutter
+from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, Slot, Tensor, whole
@@ -29,8 +29,8 @@ _BACKENDS = {
 _FILES_PER_RANK = 2
 
 
-def output(layout: Megatron, model: Model, typing: Typing) -> Output:
-    cutter, architecture = Cutter(layout, model), Architecture(model)
+def output(layout: Megatron, model: Model, typing: EntriesOf) -> Output:
+    cutter, architecture = MegatronCutter(layout, model), Architecture(model)
     dtype = typing(whole(model.embedding.name, model.embedding.shape))[0].dtype
     args = flags.saved_args(layout, model, architecture, dtype)
     common = {
@@ -61,7 +61,7 @@ def output(layout: Megatron, model: Model, typing: Typing) -> Output:
     )
 
 
-def _rank_files(cutter: Cutter, typing: Typing, common: Mapping[str, Any]) -> dict[str, Frame]:
+def _rank_files(cutter: MegatronCutter, typing: EntriesOf, common: Mapping[str, Any]) -> dict[str, Frame]:
     """The files of one stage differ in nothing but their tensors' bytes, so they share one frame."""
     layout, model = cutter.layout, cutter.model
     stages, files = layout.stages(model), {}
@@ -84,7 +84,7 @@ def _rank_files(cutter: Cutter, typing: Typing, common: Mapping[str, Any]) -> di
     return files
 
 
-def _state_dicts(cutter: Cutter, stage: int, chunks: Sequence[Sequence[Entry]]) -> dict[str, object]:
+def _state_dicts(cutter: MegatronCutter, stage: int, chunks: Sequence[Sequence[Entry]]) -> dict[str, object]:
     layout = cutter.layout
     states: list[dict[str, Entry | None]] = [OrderedDict() for _ in chunks]
     for state, entries in zip(states, chunks, strict=True):
@@ -96,7 +96,7 @@ def _state_dicts(cutter: Cutter, stage: int, chunks: Sequence[Sequence[Entry]]) 
     return {f"model{chunk}" if layout.vpp > 1 else "model": state for chunk, state in enumerate(states)}
 
 
-def _chunks(cutter: Cutter, typing: Typing) -> dict[str, list[distcp.Chunk]]:
+def _chunks(cutter: MegatronCutter, typing: EntriesOf) -> dict[str, list[distcp.Chunk]]:
     """Each element once, cut as the ranks hold it and in a file of the first rank that does.
 
     Files that take parts of the same rows list the same names in the same order, which lets the engine read
@@ -145,7 +145,7 @@ def _chunks(cutter: Cutter, typing: Typing) -> dict[str, list[distcp.Chunk]]:
     return {f"__{rank}_{number}.distcp": files[rank, number] for rank, number in sorted(files)}
 
 
-def _object_keys(cutter: Cutter) -> Iterator[str]:
+def _object_keys(cutter: MegatronCutter) -> Iterator[str]:
     """Every `_extra_state` that any spec or version asks for. Megatron ignores those that it does not."""
     every = keys.every(cutter, keys.can_stack(cutter.model))
     states = {name: key.lead for key in every for name in names.extra_states(key.name, te=True)}

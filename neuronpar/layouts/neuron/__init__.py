@@ -11,13 +11,13 @@ from neuronpar import arithmetic
 from neuronpar.arithmetic import KVOrder, choices, divisors
 from neuronpar.errors import LayoutError
 from neuronpar.layouts.base import (
+    EntriesOf,
     Hints,
     Layout,
     Opened,
     Output,
     Place,
     Rank,
-    Typing,
     require_choice,
     require_count,
 )
@@ -113,10 +113,10 @@ class Neuron(Layout):
         return list(chain(*arithmetic.neuron_stages(model.layers, self.pp, self.vpp)[stage]))
 
     def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
-        return cut.Cutter(self, model).stage(rank, self.layers(model, rank.pp))
+        return cut.NeuronCutter(self, model).stage(rank, self.layers(model, rank.pp))
 
     def output(
-        self, model: Model, typing: Typing, extras: Sequence[Entry], recorded: Mapping[str, Any]
+        self, model: Model, typing: EntriesOf, extras: Sequence[Entry], recorded: Mapping[str, Any]
     ) -> Output:
         return write.output(self, model, typing)
 

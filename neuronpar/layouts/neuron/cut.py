@@ -53,7 +53,7 @@ EXPERTS = ".expert_mlps."  # in the name of every tensor that expert parallelism
 MISPAIRED = "mispaired"
 
 
-class Cutter:
+class NeuronCutter:
     """Cuts one model for one layout that has passed `check`."""
 
     def __init__(self, layout: Neuron, model: Model, kv_order: str | None = None) -> None:

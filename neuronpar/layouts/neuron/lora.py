@@ -8,11 +8,11 @@ from typing import Any
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import jsonfile
-from neuronpar.layouts.base import Output, Place, Rank, Typing
+from neuronpar.layouts.base import EntriesOf, Output, Place, Rank
 from neuronpar.layouts.huggingface import peft
 from neuronpar.layouts.huggingface.peft import PREFIX, Adapter
 from neuronpar.layouts.neuron import Neuron, folder, metadata, specs, write
-from neuronpar.layouts.neuron.cut import Cutter
+from neuronpar.layouts.neuron.cut import NeuronCutter
 from neuronpar.layouts.neuron.read import Shards
 from neuronpar.models import Model
 from neuronpar.plan import Frame, Held, Shape, Tensor
@@ -77,7 +77,7 @@ def output(
     layout: Neuron,
     base: Model,
     shapes: Mapping[str, Shape],
-    typing: Typing,
+    typing: EntriesOf,
     require_equal: Callable[[Sequence[str]], None],
 ) -> Output:
     """The shards of an adapter for `base`. `require_equal` is given the lora_A that must become one."""
@@ -86,7 +86,7 @@ def output(
         raise LayoutError(
             "only optimum-neuron loads adapter shards: they need format optimum and the tiled KV order"
         )
-    cutter = Cutter(layout, base)
+    cutter = NeuronCutter(layout, base)
     tag = f"{DEFAULT}/{SHARDS}/"
     files: dict[str, Frame] = {}
     placed: dict[str, Shape] = {}

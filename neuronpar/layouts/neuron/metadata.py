@@ -10,7 +10,7 @@ from neuronpar import storage
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.neuron import folder
-from neuronpar.layouts.neuron.cut import Cutter
+from neuronpar.layouts.neuron.cut import NeuronCutter
 from neuronpar.models import Role
 from neuronpar.plan import Tensor
 
@@ -70,7 +70,7 @@ def _heads(fields: Mapping[str, Any]) -> tuple[int, int] | None:
     return (int(heads), int(kv_heads)) if heads and kv_heads else None
 
 
-def describe(cutter: Cutter, tensors: Sequence[Tensor], layers: Sequence[int]) -> dict[str, Any]:
+def describe(cutter: NeuronCutter, tensors: Sequence[Tensor], layers: Sequence[int]) -> dict[str, Any]:
     """The JSON of the stage that has `layers`, given the tensors of one of its ranks."""
     model = cutter.model
     parameters = {}
@@ -92,7 +92,7 @@ def describe(cutter: Cutter, tensors: Sequence[Tensor], layers: Sequence[int]) -
     return {"parameters": parameters, SPECS: modules}
 
 
-def _partition(cutter: Cutter, tensor: Tensor) -> dict[str, Any]:
+def _partition(cutter: NeuronCutter, tensor: Tensor) -> dict[str, Any]:
     first = tensor.pieces[0]
     param = cutter.model.params[first.name]
     whole = cutter.whole_vocabulary and param.role in (Role.EMBEDDING, Role.HEAD)
@@ -107,7 +107,7 @@ def _partition(cutter: Cutter, tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _attention_specs(cutter: Cutter, layer: int) -> list[Any]:
+def _attention_specs(cutter: NeuronCutter, layer: int) -> list[Any]:
     model, tp = cutter.model, cutter.layout.tp
     if not cutter.grouped:
         return _fused_specs(cutter, layer, "qkv_proj", (Role.Q, Role.K, Role.V)) if cutter.fused_qkv else []
@@ -130,7 +130,7 @@ def _attention_specs(cutter: Cutter, layer: int) -> list[Any]:
     return [[GROUPED_SPEC, fields]]
 
 
-def _mlp_specs(cutter: Cutter, layer: int) -> list[Any]:
+def _mlp_specs(cutter: NeuronCutter, layer: int) -> list[Any]:
     return (
         _fused_specs(cutter, layer, "gate_up_proj", (Role.GATE, Role.UP))
         if cutter.layout.fuse_gate_up
@@ -138,7 +138,7 @@ def _mlp_specs(cutter: Cutter, layer: int) -> list[Any]:
     )
 
 
-def _fused_specs(cutter: Cutter, layer: int, name: str, roles: Sequence[Role]) -> list[Any]:
+def _fused_specs(cutter: NeuronCutter, layer: int, name: str, roles: Sequence[Role]) -> list[Any]:
     params = [param for role in roles if (param := cutter.model.find(role, layer))]
     fields = {
         "fused_linear_name": name,

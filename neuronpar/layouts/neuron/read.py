@@ -131,7 +131,7 @@ def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
         ) from None
     order, warnings = _kv_order(layout, shards, model, hints)
     layout = replace(layout, kv_order="blocked" if order == "blocked" else "tiled")
-    cutter = cut.Cutter(layout, model, order)
+    cutter = cut.NeuronCutter(layout, model, order)
     layers = _place_layers(shards, model)
     binder = Binder(model, layout)
     for file, views in zip(shards.files, shards.views, strict=True):
@@ -267,7 +267,9 @@ def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tup
     if told:
         return told, []
     fitting = [
-        order for order in ("tiled", "blocked") if _copies_agree(cut.Cutter(layout, model, order), shards)
+        order
+        for order in ("tiled", "blocked")
+        if _copies_agree(cut.NeuronCutter(layout, model, order), shards)
     ]
     if len(fitting) != 1:
         raise CheckpointError(
@@ -283,7 +285,7 @@ def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tup
     return fitting[0], [warning] if fitting == ["tiled"] and from_converter else []
 
 
-def _copies_agree(cutter: cut.Cutter, shards: Shards) -> bool:
+def _copies_agree(cutter: cut.NeuronCutter, shards: Shards) -> bool:
     """Whether the first layer's copies of each KV head are equal if they lie as `cutter` has them."""
     layer = min(shards.layers(0), default=0)
     params = [cutter.model.find(role, layer) for role in (Role.K, Role.V)]

@@ -14,8 +14,8 @@ from neuronpar.plan import Piece, Shape, whole
 # What follows the name of a layer that a spec covers.
 _LEAF = re.compile(r"(?P<inner>(?:base_layer|lora_[AB])\.|)(?P<kind>weight|bias)(?:_(?P<parts>q|k|v|qkv))?")
 # A logical tensor, its whole size on the axis that is cut, and a run of that axis.
-_Run = tuple[str, int, range]
-_Cut = tuple[int, list[list[_Run]]]  # the axis, and the runs of each reading
+_Stretch = tuple[str, int, range]
+_Readings = tuple[int, list[list[_Stretch]]]  # the axis, and the runs of each reading
 
 
 def readings(
@@ -52,7 +52,7 @@ def _put(values: Shape, axis: int, value: int) -> Shape:
     return tuple(value if i == axis else old for i, old in enumerate(values))
 
 
-def _cut(name: str, shape: Shape, stage: Stage, tp: int, rank: int) -> _Cut:
+def _cut(name: str, shape: Shape, stage: Stage, tp: int, rank: int) -> _Readings:
     for owner, kind, spec in _specs_over(name, stage):
         if cut := _cut_by_spec(name, shape, owner, kind == GROUPED_SPEC, spec, tp, rank):
             return cut
@@ -70,14 +70,14 @@ def _cut(name: str, shape: Shape, stage: Stage, tp: int, rank: int) -> _Cut:
     return range(len(shape))[axis], [runs]
 
 
-def _entire(name: str, shape: Shape) -> _Run:
+def _entire(name: str, shape: Shape) -> _Stretch:
     rows = shape[0] if shape else 0
     return name, rows, range(rows)
 
 
 def _cut_by_spec(
     name: str, shape: Shape, owner: str, grouped: bool, spec: Mapping[str, Any], tp: int, rank: int
-) -> _Cut | None:
+) -> _Readings | None:
     """None for a tensor that the spec leaves to be cut by its own attributes."""
     fused = f"{owner}.{spec['gqa_qkv_projection_name' if grouped else 'fused_linear_name']}."
     if grouped:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from neuronpar.formats import jsonfile, torchzip, xser
-from neuronpar.layouts.base import Output, Rank, Typing
+from neuronpar.layouts.base import EntriesOf, Output, Rank
 from neuronpar.layouts.neuron import folder, metadata, padding
-from neuronpar.layouts.neuron.cut import EXPERTS, Cutter
+from neuronpar.layouts.neuron.cut import EXPERTS, NeuronCutter
 from neuronpar.models import Model
 from neuronpar.models.settings import older_rope_spelling
 from neuronpar.plan import Entry, Frame, Tensor
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _OPTIMUM_FAMILIES = ("llama", "qwen3", "granite")
 
 
-def output(layout: Neuron, model: Model, typing: Typing) -> Output:
-    cutter = Cutter(layout, model)
+def output(layout: Neuron, model: Model, typing: EntriesOf) -> Output:
+    cutter = NeuronCutter(layout, model)
     optimum = layout.format == "optimum"
     tag = f"{folder.SHARDS}/" if optimum else ""
     files: dict[str, Frame] = {}
@@ -68,7 +68,7 @@ def rank_frames(layout: Neuron, tag: str, rank: Rank, state: dict[str, Entry]) -
     return {f"{tag}{folder.MODEL}/{path}": frame for path, frame in frames.items()}
 
 
-def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str, Entry]:
+def _state_dict(tensors: list[Tensor], typing: EntriesOf, model: Model) -> dict[str, Entry]:
     state = {entry.name: entry for tensor in tensors for entry in typing(tensor)}
     # A tied head on the embedding's own rank is one more name for the same bytes.
     names = [tensor.name for tensor in tensors if tensor.pieces[0].name == model.embedding.name]
@@ -77,7 +77,7 @@ def _state_dict(tensors: list[Tensor], typing: Typing, model: Model) -> dict[str
     return state
 
 
-def _notes(layout: Neuron, cutter: Cutter) -> list[str]:
+def _notes(layout: Neuron, cutter: NeuronCutter) -> list[str]:
     idle = {
         "fuse_qkv": layout.fuse_qkv and not cutter.fused_qkv and layout.names == "hf",
         "kv_size_multiplier": layout.kv_size_multiplier not in (None, cutter.multiplier),

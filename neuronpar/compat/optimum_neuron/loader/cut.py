@@ -16,7 +16,7 @@ from neuronpar.plan import Shape
 FUSED_SPEC = "FusedLinearsSpec"
 
 
-class Cut(NamedTuple):
+class StageMap(NamedTuple):
     parts: list[Part]  # this stage's tensors, one for each set of tied names
     shapes: dict[str, Shape]  # the whole tensors of every stage
     tied: dict[str, list[str]]  # the other names of a whole tensor
@@ -51,7 +51,7 @@ def cut_of(
     model: Any,
     kinds: Sequence[str] = (FUSED_SPEC, metadata.GROUPED_SPEC),
     copies: Mapping[str, str] | None = None,
-) -> Cut:
+) -> StageMap:
     """Follows the specs of those `kinds`. `copies` names tensors that will be copied from others later."""
     state = nxd("parallel_layers.parallel_state")
     tp, rank = state.get_tensor_model_parallel_size(), state.get_tensor_model_parallel_rank()
@@ -61,7 +61,7 @@ def cut_of(
     groups = defaultdict(list)
     for name in tensors:
         groups[id(tensors[(copies or {}).get(name, name)])].append(name)
-    cut = Cut([], {}, {})
+    cut = StageMap([], {}, {})
     for name, *others in groups.values():
         (pieces,) = readings(name, tuple(tensors[name].shape), stage, tp, rank, cut.shapes)
         cut.tied[name] = others

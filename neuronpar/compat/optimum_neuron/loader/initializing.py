@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from neuronpar.compat.optimum_neuron.loader.cut import Cut
+from neuronpar.compat.optimum_neuron.loader.cut import StageMap
 from neuronpar.compat.optimum_neuron.loader.stack import nxd
 from neuronpar.live.fill import Filling, HostBuffer
 from neuronpar.live.tensor import Part, source_of
 from neuronpar.plan import Limits, Piece, Shape, whole
 
 
-def initialize(model: Any, cut: Cut, names: Collection[str]) -> None:
+def initialize(model: Any, cut: StageMap, names: Collection[str]) -> None:
     """Of those whole tensors. The rest of a module that is not parallel may be overwritten with them."""
     targets: dict[str, list[tuple[Part, list[Piece]]]] = defaultdict(list)
     for part in cut.parts:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from neuronpar.compat.optimum_neuron.loader.cut import Cut
-from neuronpar.compat.optimum_neuron.loader.stored import Stored
+from neuronpar.compat.optimum_neuron.loader.cut import StageMap
+from neuronpar.compat.optimum_neuron.loader.stored import Pretrained
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.live.fill import convertible
 
@@ -20,7 +20,7 @@ class Match(NamedTuple):
     mismatched: dict[str, tuple[str, torch.Size, torch.Size]]
 
 
-def match(model: Any, cut: Cut, stored: Stored) -> Match:
+def match(model: Any, cut: StageMap, stored: Pretrained) -> Match:
     shapes = stored.source.shapes
     offered = _as_in_model(model, cut, shapes)
     found, mismatched, absent = {}, {}, set()
@@ -40,7 +40,7 @@ def match(model: Any, cut: Cut, stored: Stored) -> Match:
     return Match(found, missing, _without(rest, model._keys_to_ignore_on_load_unexpected), mismatched)
 
 
-def _as_in_model(model: Any, cut: Cut, keys: Iterable[str]) -> dict[str, str]:
+def _as_in_model(model: Any, cut: StageMap, keys: Iterable[str]) -> dict[str, str]:
     """The stored names, by the model's. Only a model with a head has its body under a prefix."""
     offered = {model._fix_state_dict_key_on_load(key)[0]: key for key in keys}
     prefix = f"{model.base_model_prefix}."
@@ -52,7 +52,7 @@ def _as_in_model(model: Any, cut: Cut, keys: Iterable[str]) -> dict[str, str]:
     return offered
 
 
-def _require_castable(cut: Cut, stored: Stored, found: dict[str, str]) -> None:
+def _require_castable(cut: StageMap, stored: Pretrained, found: dict[str, str]) -> None:
     pairs = ((found[p.name], part.dtype) for part in cut.parts for p in part.pieces if p.name in found)
     for key, dtype in pairs:
         if not convertible(stored.dtypes[key], dtype):

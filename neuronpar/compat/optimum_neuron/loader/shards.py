@@ -25,12 +25,12 @@ from neuronpar.plan import Limits
 _FILE_CHOICES = ("subfolder", "variant", "use_safetensors")
 
 
-class Shards(NamedTuple):
+class OpenShards(NamedTuple):
     path: str  # as the caller gave it
     weights: Weights
 
 
-OPEN: dict[str, Shards] = {}  # by the folder that stands for them
+OPEN: dict[str, OpenShards] = {}  # by the folder that stands for them
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def presented(path: Any, options: dict[str, Any]) -> Iterator[tuple[Any, dict[st
         # `dtype="auto"` takes this tensor's type if the config states none.
         token = torch.zeros(1, dtype=getattr(torch, weights.dtypes[weights.model.embedding.name].name))
         save_file({"token": token}, os.path.join(stand_in, SINGLE["safetensors"]), {"format": "pt"})
-        OPEN[stand_in] = Shards(str(path), weights)
+        OPEN[stand_in] = OpenShards(str(path), weights)
         try:
             yield stand_in, options
         finally:

@@ -14,7 +14,7 @@ from neuronpar.live.tensor import Part
 from neuronpar.plan import Held, Limits, Source, View, whole
 
 
-class Stored(NamedTuple):
+class Pretrained(NamedTuple):
     source: Source
     dtypes: Mapping[str, DType]
     shards: Weights | None = None  # if the checkpoint is not in Hugging Face's form
@@ -32,11 +32,11 @@ class Stored(NamedTuple):
         return overflow_warning(outcome.overflowed)
 
 
-def of_shards(weights: Weights) -> Stored:
-    return Stored(weights.source, weights.dtypes, weights)
+def of_shards(weights: Weights) -> Pretrained:
+    return Pretrained(weights.source, weights.dtypes, weights)
 
 
-def of_files(paths: Sequence[str], index: Mapping[str, str]) -> Stored:
+def of_files(paths: Sequence[str], index: Mapping[str, str]) -> Pretrained:
     """`index` gives the file of each tensor, which decides if two files have it."""
     views: dict[str, View] = {}
     for path, found in zip(paths, storage.map_io(_read, paths), strict=True):
@@ -45,7 +45,7 @@ def of_files(paths: Sequence[str], index: Mapping[str, str]) -> Stored:
                 views[name] = view
     held = [Held(name, view, whole(name, view.shape).pieces) for name, view in views.items()]
     source = Source({name: view.shape for name, view in views.items()}, held)
-    return Stored(source, {name: view.dtype for name, view in views.items()})
+    return Pretrained(source, {name: view.dtype for name, view in views.items()})
 
 
 def _read(path: str) -> Mapping[str, View]:

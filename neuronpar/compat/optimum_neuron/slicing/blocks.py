@@ -21,7 +21,7 @@ def join(parts: Sequence[torch.Tensor], axis: int, out: torch.Tensor | None = No
         return torch.cat(tuple(parts), axis, out=out)
 
 
-class Cut(NamedTuple):
+class Blocks(NamedTuple):
     """An axis in `total` equal blocks, and the blocks that each rank holds, in its order."""
 
     axis: int
@@ -55,15 +55,15 @@ def _divide(tensor: torch.Tensor, count: int, axis: int, name: str) -> Sequence[
     return tensor.detach().tensor_split(count, axis)  # type: ignore[no-any-return]
 
 
-def whole(tp: int) -> Cut:
-    return Cut(0, 1, [[0]] * tp)
+def whole(tp: int) -> Blocks:
+    return Blocks(0, 1, [[0]] * tp)
 
 
-def split(axis: int, tp: int, stride: int = 1) -> Cut:
-    return Cut(axis, tp * stride, [range(rank, tp * stride, tp) for rank in range(tp)])
+def split(axis: int, tp: int, stride: int = 1) -> Blocks:
+    return Blocks(axis, tp * stride, [range(rank, tp * stride, tp) for rank in range(tp)])
 
 
-def by_heads(tp: int, heads: int, kv_heads: int, multiplier: int) -> tuple[Cut, Cut]:
+def by_heads(tp: int, heads: int, kv_heads: int, multiplier: int) -> tuple[Blocks, Blocks]:
     """The rows of Q, and those of K or V, with each KV head copied `multiplier` times in tiled order."""
     if multiplier not in (possible := kv_multipliers(heads, kv_heads, tp)):
         raise LayoutError(
@@ -74,23 +74,23 @@ def by_heads(tp: int, heads: int, kv_heads: int, multiplier: int) -> tuple[Cut, 
     each = len(slots) // tp
     ranks = [slots[first : first + each] for first in range(0, len(slots), each)]
     return (
-        Cut(0, heads, [[head for slot in own for head in slot.query_heads] for own in ranks]),
-        Cut(0, kv_heads, [[slot.kv_head for slot in own] for own in ranks]),
+        Blocks(0, heads, [[head for slot in own for head in slot.query_heads] for own in ranks]),
+        Blocks(0, kv_heads, [[slot.kv_head for slot in own] for own in ranks]),
     )
 
 
-class Part(NamedTuple):
+class Section(NamedTuple):
     names: Sequence[str]  # several, where the parts of a fused layer must share one LoRA factor
-    cut: Cut
+    cut: Blocks
     length: int | None = None  # of a rank's share along the axis of joining; needed only among several parts
 
 
-class Stored(NamedTuple):
+class Fusion(NamedTuple):
     """A tensor that every rank has: its share of each part, joined on `axis`."""
 
     name: str
     axis: int
-    parts: Sequence[Part]
+    parts: Sequence[Section]
 
     @property
     def sources(self) -> list[str]:

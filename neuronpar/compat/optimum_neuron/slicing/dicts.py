@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 import torch
 
-from neuronpar.compat.optimum_neuron.slicing.blocks import Stored
+from neuronpar.compat.optimum_neuron.slicing.blocks import Fusion
 from neuronpar.errors import CheckpointError, LayoutError, listing
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
-Shards: TypeAlias = Mapping[str, Sequence[torch.Tensor]]  # by name, then by TP rank
+ByRank: TypeAlias = Mapping[str, Sequence[torch.Tensor]]  # by name, then by TP rank
 
 _ADAPTER = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(\w+)")
 
@@ -27,7 +27,7 @@ def adapter_of(live: str) -> str | None:
     return match and match[2]
 
 
-def cut(table: Iterable[Stored], state: Tensors, waiting: Tensors, rank: int, live: Collection[str]) -> None:
+def cut(table: Iterable[Fusion], state: Tensors, waiting: Tensors, rank: int, live: Collection[str]) -> None:
     """Replaces full tensors in `state` with the rank's. `live` names the parameters of the model.
 
     A base weight whose fellows are in a later file moves to `waiting`. An adapter is one file, so any of its
@@ -53,7 +53,7 @@ def cut(table: Iterable[Stored], state: Tensors, waiting: Tensors, rank: int, li
     state.update(local)
 
 
-def _check_adapter(stored: Stored, state: Tensors, live: Collection[str]) -> None:
+def _check_adapter(stored: Fusion, state: Tensors, live: Collection[str]) -> None:
     present = [name for name in stored.sources if name in state]
     if absent := [name for name in stored.sources if name not in state]:
         raise LayoutError(
@@ -68,7 +68,7 @@ def _check_adapter(stored: Stored, state: Tensors, live: Collection[str]) -> Non
         )
 
 
-def merge(table: Iterable[Stored], shards: Shards, listed: Iterable[str]) -> tuple[Tensors, list[str]]:
+def merge(table: Iterable[Fusion], shards: ByRank, listed: Iterable[str]) -> tuple[Tensors, list[str]]:
     """The full tensors, and which of the `listed` parameters they use up."""
     live: dict[str, list[str]] = {}
     for name in listed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from neuronpar.compat.optimum_neuron.slicing.blocks import Part, Stored, by_heads, split, whole
+from neuronpar.compat.optimum_neuron.slicing.blocks import Fusion, Section, by_heads, split, whole
 from neuronpar.errors import LayoutError
 
 # The leaves of a linear layer, and which axes of its weight each has: the outputs (0) or the inputs (1).
@@ -17,7 +17,7 @@ def _leaves(spec: Any) -> list[str]:
     return [leaf for leaf in _AXES if spec.bias or leaf != "bias"]
 
 
-def fused(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) -> Iterator[Stored]:
+def fused(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) -> Iterator[Fusion]:
     """A leaf that has the fused axis joins its parts. One that lacks it is the same for all of them."""
     layer, axis = f"{module}.{spec.fused_linear_name}", spec.fuse_axis
     if spec.bias and axis == 1:
@@ -31,13 +31,13 @@ def fused(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) ->
         names = [f"{module}.{name}.{leaf}" for name in spec.linear_names]
         cut = split(dim, tp) if dim in _AXES[leaf] else whole(tp)
         if axis in _AXES[leaf]:
-            parts = [Part([name], cut, length) for name, length in zip(names, lengths, strict=True)]
-            yield Stored(f"{layer}.{leaf}", axis, parts)
+            parts = [Section([name], cut, length) for name, length in zip(names, lengths, strict=True)]
+            yield Fusion(f"{layer}.{leaf}", axis, parts)
         elif leaf.endswith("weight"):
-            yield Stored(f"{layer}.{leaf}", cut.axis, [Part(names, cut)])
+            yield Fusion(f"{layer}.{leaf}", cut.axis, [Section(names, cut)])
 
 
-def grouped_query(spec: Any, module: str, tp: int) -> Iterator[Stored]:
+def grouped_query(spec: Any, module: str, tp: int) -> Iterator[Fusion]:
     """The columns of the output projection follow the query heads, whether or not Q has an adapter."""
     layer = f"{module}.{spec.gqa_qkv_projection_name}"
     query, kv = by_heads(tp, spec.num_attention_heads, spec.num_key_value_heads, spec.kv_size_multiplier)
@@ -47,13 +47,17 @@ def grouped_query(spec: Any, module: str, tp: int) -> Iterator[Stored]:
         "v": (f"{module}.{spec.value_projection_name}", kv, spec.kv_output_size_per_partition),
     }
     for leaf in _leaves(spec):
-        parts = {key: Part([f"{name}.{leaf}"], cut, rows) for key, (name, cut, rows) in projections.items()}
+        parts = {
+            key: Section([f"{name}.{leaf}"], cut, rows) for key, (name, cut, rows) in projections.items()
+        }
         if 0 not in _AXES[leaf]:
-            yield Stored(f"{layer}.{leaf}", 0, [Part([part.names[0] for part in parts.values()], whole(tp))])
+            yield Fusion(
+                f"{layer}.{leaf}", 0, [Section([part.names[0] for part in parts.values()], whole(tp))]
+            )
         elif spec.fuse_qkv:
-            yield Stored(f"{layer}.{leaf}_qkv", 0, list(parts.values()))
+            yield Fusion(f"{layer}.{leaf}_qkv", 0, list(parts.values()))
         else:
-            yield from (Stored(f"{layer}.{leaf}_{key}", 0, [part]) for key, part in parts.items())
+            yield from (Fusion(f"{layer}.{leaf}_{key}", 0, [part]) for key, part in parts.items())
         if 1 in _AXES[leaf]:
             name = f"{module}.{spec.output_projection_name}.{leaf}"
-            yield Stored(name, 1, [Part([name], query._replace(axis=1))])
+            yield Fusion(name, 1, [Section([name], query._replace(axis=1))])

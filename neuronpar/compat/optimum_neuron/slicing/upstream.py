@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import torch
 
 from neuronpar.compat.optimum_neuron.slicing import dicts, tables
-from neuronpar.compat.optimum_neuron.slicing.blocks import Cut, by_heads, join, split
-from neuronpar.compat.optimum_neuron.slicing.dicts import Shards, Tensors
+from neuronpar.compat.optimum_neuron.slicing.blocks import Blocks, by_heads, join, split
+from neuronpar.compat.optimum_neuron.slicing.dicts import ByRank, Tensors
 from neuronpar.errors import LayoutError
 
 Metadata: TypeAlias = Mapping[str, Mapping[str, Any]]  # by the parameter's live name
@@ -59,7 +59,7 @@ def create_local_fused_weight(
 
 def to_original_weights(
     transformations_specs: Iterable[Any],
-    sharded_state_dicts: Shards,
+    sharded_state_dicts: ByRank,
     parameters_metadata: Metadata,
     **peft_kwargs: Any,
 ) -> Tensors:
@@ -110,7 +110,7 @@ class FusedLinearsSpec:
     def _to_original_weights(
         self: Any,
         module_fully_qualified_name: str,
-        sharded_state_dicts: Shards,
+        sharded_state_dicts: ByRank,
         parameters_metadata: Metadata,
     ) -> tuple[Tensors, list[str]]:
         own = _within(module_fully_qualified_name, parameters_metadata)
@@ -141,7 +141,7 @@ class GQAQKVColumnParallelLinearSpec:
     def _to_original_weights(
         self: Any,
         module_fully_qualified_name: str,
-        sharded_state_dicts: Shards,
+        sharded_state_dicts: ByRank,
         parameters_metadata: Metadata,
     ) -> tuple[Tensors, list[str]]:
         table = tables.grouped_query(self, module_fully_qualified_name, self.tp_size)
@@ -178,7 +178,7 @@ class GQAQKVColumnParallelLinearSpec:
         size = gcd(rows, output_size_per_partition)
         total, each = rows // size, output_size_per_partition // size
         held = [[(one * each + block) % total for block in range(each)] for one in range(tp)]
-        return Cut(0, total, held).local(weight_data, rank)
+        return Blocks(0, total, held).local(weight_data, rank)
 
     @staticmethod
     def create_query_or_output_projection_local_weight_from_regular_weight(
@@ -207,7 +207,7 @@ class GQAQKVColumnParallelLinearSpec:
         return cut.full(full_weight.tensor_split(tp_size, cut.axis))
 
 
-def _heads(projection: str, tp: int, heads: int, kv_heads: int, multiplier: int) -> Cut:
+def _heads(projection: str, tp: int, heads: int, kv_heads: int, multiplier: int) -> Blocks:
     if projection not in ("query", "output"):
         raise ValueError(f"the projection must be 'query' or 'output', not {projection!r}")
     query, _ = by_heads(tp, heads, kv_heads, multiplier)

@@ -15,7 +15,7 @@ from transformers.training_args import OptimizerNames, trainer_log_levels
 from neuronpar.compat.optimum_neuron.options import HELP, option
 
 LOG_LEVELS: dict[str, int] = {**trainer_log_levels, "silent": 100}
-_Settings = dict[str, Any] | str | None  # the text is JSON
+_DictOrJson = dict[str, Any] | str | None  # the text is JSON
 
 
 @dataclass
@@ -40,7 +40,7 @@ class GeneralFields:
     num_train_epochs: float = option(3.0, "Passes over the data.")
     max_steps: int = option(-1, "Updates to make. If positive, it replaces num_train_epochs.")
     lr_scheduler_type: SchedulerType | str = option("linear", "The shape of the learning rate's schedule.")
-    lr_scheduler_kwargs: _Settings = field(default_factory=dict, metadata={"help": "Settings for that."})
+    lr_scheduler_kwargs: _DictOrJson = field(default_factory=dict, metadata={"help": "Settings for that."})
     warmup_ratio: float = option(0.0, "The share of all updates over which the rate rises.")
     warmup_steps: int = option(0, "Updates over which the rate rises. If positive, it replaces warmup_ratio.")
 
@@ -66,7 +66,9 @@ class GeneralFields:
     disable_tqdm: bool | None = option(None, "Hide progress bars. Default: where warnings are hidden.")
     remove_unused_columns: bool | None = option(True, "Drop the data's columns that the model does not take.")
     label_names: list[str] | None = option(None, "The keys of a batch that hold labels.")
-    accelerator_config: _Settings = option(None, "The accelerator's settings, or the path of a file of them.")
+    accelerator_config: _DictOrJson = option(
+        None, "The accelerator's settings, or the path of a file of them."
+    )
     label_smoothing_factor: float = option(0.0, "The share of a label's weight that is spread over all.")
 
     optim: OptimizerNames | str = option(default_optim, "The optimizer. The trainer has adamw_torch and sgd.")
@@ -74,7 +76,7 @@ class GeneralFields:
     report_to: list[str] | str | None = option(None, "A tracker, none, or all that are installed (default).")
     resume_from_checkpoint: str | None = option(None, "The checkpoint's folder that the script resumes from.")
     gradient_checkpointing: bool = option(False, "Compute activations again in the backward pass.")
-    gradient_checkpointing_kwargs: _Settings = option(None, "Settings for gradient_checkpointing.")
+    gradient_checkpointing_kwargs: _DictOrJson = option(None, "Settings for gradient_checkpointing.")
     use_liger_kernel: bool | None = option(False, "Ask for Liger's kernels, which Neuron cores do not run.")
     average_tokens_across_devices: bool | None = option(False, "Count the loss's tokens over all copies.")
 
