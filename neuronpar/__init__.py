@@ -19,7 +19,7 @@ _EXPORTS = {
     "jobs.save_shard": ("save_shard",),
     "jobs.sync": ("Sync",),
     "jobs.verify_shards": ("verify_shards",),
-    "models": ("Family", "Row", "Role", "register_family"),
+    "models": ("Family", "Row", "Role", "Custom", "Split", "register_family"),
     "compat.optimum_neuron.consolidate": (
         "consolidate_model_parallel_checkpoints", "consolidate_model_parallel_checkpoints_to_unified_checkpoint",
     ),

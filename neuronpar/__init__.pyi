@@ -33,7 +33,7 @@ from neuronpar.jobs.sync import Sync
 from neuronpar.jobs.verify import verify
 from neuronpar.jobs.verify_shards import verify_shards
 from neuronpar.layouts import HuggingFace, Megatron, Neuron, Rank
-from neuronpar.models import Family, Role, Row, register_family
+from neuronpar.models import Custom, Family, Role, Row, Split, register_family
 from neuronpar.ops import (
     copy,
     dedup,
@@ -58,6 +58,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointWarning",
     "Config",
+    "Custom",
     "Family",
     "HF2MGSynchronizer",
     "HashableSlice",
@@ -82,6 +83,7 @@ __all__ = [
     "Row",
     "Seq2SeqNeuronTrainingArguments",
     "SharedDict",
+    "Split",
     "Sync",
     "SyncError",
     "TrainingNeuronConfig",

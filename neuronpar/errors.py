@@ -1,6 +1,7 @@
 """The exceptions of our own. Wrong arguments raise TypeError or ValueError instead."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -39,6 +40,14 @@ class LayoutError(NeuronparError, ValueError):
     """A model cannot be held in the layout that was asked for."""
 
 
+class NoTable(CheckpointError, LayoutError):
+    """A layout places tensors by their roles, and nothing says what those are."""
+
+
+class NoConfig(NoTable):
+    """The checkpoint does not say which model it holds."""
+
+
 class OutputError(NeuronparError):
     """The destination cannot be written."""
 
@@ -49,3 +58,27 @@ class SyncError(NeuronparError):
 
 class CheckpointWarning(UserWarning):
     """A job went ahead, but its result may not be what the caller expects."""
+
+
+def warn(messages: Iterable[str]) -> None:
+    """Raises a report's warnings as Python warnings, on behalf of the job's caller."""
+    for message in messages:
+        warnings.warn(printable(message), CheckpointWarning, stacklevel=3)
+
+
+def overflow_warning(names: Iterable[str], dtype: object = None) -> list[str]:
+    listed = listing(dict.fromkeys(names))
+    what = f"finite values became infinite as {dtype}" if dtype else "the cast made finite values infinite"
+    return [f"overflow: {what} in {listed}"] if listed else []
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if type(value) is not int:
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise LayoutError(f"{name} must be at least {least}, not {value}")
+
+
+def require_choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        raise LayoutError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

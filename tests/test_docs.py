@@ -76,7 +76,7 @@ def architectures():
             if not layout.sizes(model):
                 cells.append("no")
                 continue
-            output = layout.output(model, lambda tensor: [entry(tensor)], (), {})
+            output = layout.output(model, lambda tensor: [entry(tensor)])
             limited = output.warnings or not layout.sizes(Model(tiny_config(name)))
             cells.append("with limits" if limited else "yes")
         groups.setdefault(tuple(cells), []).append(name)

@@ -1,4 +1,4 @@
-"""Everything that a conversion will write, worked out from headers alone."""
+"""Everything that a job will write, worked out from headers alone."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 
 from neuronpar import storage
 from neuronpar.arithmetic import choices
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.contents import Contents
-from neuronpar.errors import LayoutError
+from neuronpar.checkpoint import manifest
+from neuronpar.errors import LayoutError, OutputError, listing
 from neuronpar.formats import jsonfile
 from neuronpar.formats.bulk import no_collection
-from neuronpar.layouts import Layout
-from neuronpar.models import Model, fp8
-from neuronpar.plan import Frame
-from neuronpar.storage import side_files
+from neuronpar.layouts import OnDisk
+from neuronpar.layouts.contents import Contents, renamed
+from neuronpar.layouts.disk import Output
+from neuronpar.models import Model
+from neuronpar.models.companions import SplitBlock
+from neuronpar.plan import Frame, Limits, Source, uncovered, whole
 
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
@@ -34,41 +35,86 @@ class Blueprint:
         copied = sum(storage.open_store(path).size for path in self.copies.values())
         return copied + sum(frame.size for frame in self.files.values())
 
-    def sources(self, weights: Contents) -> list[str]:
-        """Every file that the output is made from."""
-        return [*weights.files, *self.copies.values(), storage.join(weights.root, weights.config_name)]
-
 
 @no_collection()
-def draw(casting: Casting, layout: Layout) -> Blueprint:
-    """Raises LayoutError if the layout cannot hold the model."""
-    weights = casting.weights
-    keeps_fp8 = bool(weights.scaled) and not casting.dequantizes
-    if keeps_fp8 and not layout.holds_scales:
+def draw(contents: Contents, layout: OnDisk) -> Blueprint:
+    """Raises LayoutError unless every logical tensor has its place in the files."""
+    model = contents.model
+    if model.companions and not layout.holds_companions:
         raise LayoutError(f"a {layout.name} checkpoint cannot hold block-scaled FP8 weights; {_DEQUANTIZE}")
     try:
-        output = weights.output(layout, casting.entries)
-    except fp8.SplitBlock as error:
-        working = _tp_keeping_blocks(casting, layout)
+        output = layout.output(model, contents.entries)
+    except SplitBlock as error:
+        working = _tp_keeping_blocks(contents, layout)
         raise LayoutError(
             f"{error}; {f'tp can be {choices(working)}, or ' if working else ''}{_DEQUANTIZE}"
         ) from None
-    config = output.config_folder + weights.config_name
-    files = {**output.files, config: Frame(jsonfile.dumps({**casting.config(), **output.config}))}
-    markers = [*output.markers, config]
-    return Blueprint(files, side_files.find(weights.side_folders), markers, output.notes, output.warnings)
+    if model.has_table and not layout.by_name:
+        manifest.add(
+            output,
+            model,
+            [entry for extra in model.extras.items() for entry in contents.entries(whole(*extra))],
+        )
+    _require_whole(contents, layout, output)
+    files, markers = dict(output.files), list(output.markers)
+    if config := {**contents.config, **output.config}:
+        markers.append(output.config_folder + model.config_name)
+        files[markers[-1]] = Frame(jsonfile.dumps(config))
+    files |= {name: Frame(data) for name, data in contents.side_files.items() if isinstance(data, bytes)}
+    copies = {name: path for name, path in contents.side_files.items() if isinstance(path, str)}
+    return Blueprint(files, copies, markers, output.notes, output.warnings)
 
 
-def _tp_keeping_blocks(casting: Casting, layout: Layout) -> list[int]:
-    model = Model(casting.weights.config)
-    working = []
+def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
+    """Without the config and the side files that the folder `root` has."""
+    model, present = contents.model, set(storage.listdir(root))
+    copies = {name: path for name, path in blueprint.copies.items() if name.partition("/")[0] not in present}
+    config = model.config_name
+    if config not in present:
+        return replace(blueprint, copies=copies)
+    staying = jsonfile.read(storage.join(root, config))
+    if model.has_table:
+        fits = not contents.cast_to and Model(staying).params == model.params
+    else:
+        fits = staying == contents.config
+    if not fits:
+        raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
+    files = {name: frame for name, frame in blueprint.files.items() if name != config}
+    return replace(
+        blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != config]
+    )
+
+
+def _require_whole(contents: Contents, layout: OnDisk, output: Output) -> None:
+    shapes = dict(contents.model.shapes)
+    for names in output.as_one:
+        _require_equal(contents, names)
+        for name in names[1:]:
+            del shapes[name]
+    slots = (slot for frame in output.files.values() for slot in frame.slots)
+    layout.require_all(uncovered(shapes, (piece for slot in slots for piece in slot.entry.pieces)))
+
+
+def _require_equal(contents: Contents, names: Sequence[str]) -> None:
+    forms = {(contents.model.shapes.get(name), contents.dtypes.get(name)) for name in names}
+    held = renamed((one for one in contents.held if one.pieces[0].name in names), names[0])
+    shape = forms.pop()[0]
+    if forms or shape is None or Source({names[0]: shape}, held).check_replicas(Limits()):
+        raise LayoutError(
+            f"the layout fuses these into one tensor, but they are not all there and equal: {listing(names)}. "
+            "Averaging them would change the adapter; fold it into its base with --merge-adapter instead"
+        )
+
+
+def _tp_keeping_blocks(contents: Contents, layout: OnDisk) -> list[int]:
+    model, working = contents.model, []
     for tp in layout.sizes(model).get("tp", ()):
         other = replace(layout, tp=tp)  # type: ignore[call-arg]
         try:
             other.check(model)
-            for rank in other.ranks(model):
-                for tensor in other.tensors(model, rank) if rank.tp < 2 else ():
-                    casting.entries(tensor)
+            for rank in (rank for rank in other.ranks(model) if rank.tp < 2):
+                for tensor in other.tensors(model, rank):
+                    contents.entries(tensor)
         except LayoutError:
             continue
         working.append(tp)

@@ -195,7 +195,7 @@ class Destination:
             # Two tokenizers' files must not mix, but one that nothing replaces is the user's to keep.
             return any("tokenizer" in entry for entry in self._entries)
         path = storage.join(self.root, name)
-        owners = (layout for layout in LAYOUTS if side_files.matches(name, layout.owned))
+        owners = (layout for layout in LAYOUTS.values() if side_files.matches(name, layout.owned))
         owned = any(not storage.is_dir(path) or layout.locate(path) for layout in owners)
         return owned or name in (manifest.MANIFEST, manifest.EXTRAS)
 

@@ -3,59 +3,57 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.checkpoint import destination
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts import LAYOUTS, HuggingFace, Layout
-from neuronpar.layouts.base import Place
-from neuronpar.layouts.huggingface.peft import PeftFolder
-from neuronpar.layouts.neuron.lora import AdapterShards
+from neuronpar.layouts import LAYOUTS, OnDisk
+from neuronpar.layouts.disk import Place
 from neuronpar.storage import hub, side_files
 
 PathLike = str | os.PathLike[str]
-Kind = type[Layout] | type[AdapterShards] | type[PeftFolder]
-KINDS: tuple[Kind, ...] = (*LAYOUTS, PeftFolder, AdapterShards)
-SHARDED = tuple(kind for kind in KINDS if kind not in (HuggingFace, PeftFolder))
 
 
-def find(source: PathLike, kinds: Sequence[Kind] = KINDS) -> tuple[Kind, Place, list[str]]:
-    """The checkpoint's kind and place, and notes on any choice that had to be made."""
+class Found(NamedTuple):
+    layout: type[OnDisk]
+    place: Place
+    notes: list[str]  # on any choice that had to be made
+
+
+def find(source: PathLike, sharded: bool = False) -> Found:
+    """With `sharded`, Hugging Face's files are passed over."""
     path = hub.resolve(source)
     destination.require_finished(path)
-    found: dict[str, tuple[Kind, Place]] = {}
-    for kind in kinds:
-        if place := kind.locate(path):
-            found.setdefault(place.weights, (kind, place))
+    every = [Found(layout, place, []) for layout in LAYOUTS.values() for place in layout.locate(path)]
+    wanted = [one for one in every if not (sharded and one.layout.name == "hf")]
+    known = sorted((one for one in wanted if not one.place.bare), key=lambda one: bool(one.place.adapter))
     names = storage.listdir(path) if storage.is_dir(path) else []
     numbered = sorted((int(match[1]), name) for name in names if (match := side_files.STEP.fullmatch(name)))
     steps = [name for _, name in numbered]
-    if found:
-        (kind, place), *others = found.values()
-        destination.require_finished(place.root)
-        unread = [f"there are also {other.name} weights in {at.weights}, not read" for other, at in others]
-        return (
-            kind,
-            place,
-            unread + [f"reading the weights in {path} itself, not {listing(steps)}"] * bool(steps),
-        )
+    if known or (wanted and not steps):
+        first, *others = known or wanted
+        destination.require_finished(first.place.root)
+        for layout, place, _ in others:
+            kind = "adapter weights" if place.adapter else "weights"
+            first.notes.append(f"there are also {layout.name} {kind} in {place.weights}, not read")
+        if steps:
+            first.notes.append(f"reading the weights in {path} itself, not {listing(steps)}")
+        return first
     if steps:
         *earlier, latest = steps
         try:
-            kind, place, notes = find(storage.join(path, latest), kinds)
+            found = find(storage.join(path, latest), sharded)
         except CheckpointError as error:
             raise CheckpointError(
                 f"{error}. Earlier checkpoints there: {listing(earlier[::-1]) or 'none'}"
             ) from None
-        return kind, place, [f"reading {latest}, the latest checkpoint in {path}", *notes]
-    if HuggingFace not in kinds and (HuggingFace.locate(path) or PeftFolder.locate(path)):
+        return found._replace(notes=[f"reading {latest}, the latest checkpoint in {path}", *found.notes])
+    if every:
         raise CheckpointError(
             f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it"
         )
     if destination.WORK in names:
         raise destination.unfinished(path)
-    raise CheckpointError(
-        f"{path} has no weights of a kind that is read here ({', '.join(kind.name for kind in kinds)})"
-        + (f"; it has {listing(names)}" if names else "")
-    )
+    advice = f"; it has {listing(names)}. If one of those holds the weights, give its path" if names else ""
+    raise CheckpointError(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")

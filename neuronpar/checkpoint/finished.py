@@ -7,10 +7,10 @@ from functools import partial
 
 from neuronpar import storage
 from neuronpar.checkpoint.blueprint import Blueprint
-from neuronpar.checkpoint.cast import Casting
 from neuronpar.checkpoint.destination import Destination
-from neuronpar.checkpoint.write import Written
+from neuronpar.checkpoint.journal import Progress
 from neuronpar.errors import OutputError
+from neuronpar.layouts.contents import Contents
 from neuronpar.plan import Limits
 from neuronpar.ranks.team import Team
 
@@ -39,8 +39,8 @@ class _Comparer:
 
 
 def already_written(
-    casting: Casting, blueprint: Blueprint, destination: Destination, limits: Limits, team: Team
-) -> Written | None:
+    contents: Contents, blueprint: Blueprint, destination: Destination, limits: Limits, team: Team
+) -> Progress | None:
     """None unless the destination holds, byte for byte, every file of the blueprint.
 
     A finished run leaves no journal, and names and sizes would also match another model of the same shape.
@@ -59,7 +59,7 @@ def already_written(
         own = team.share({name: frame.size for name, frame in files.items()})
         outputs = [(partial(_Comparer, paths[name]), files[name]) for name in own]
         try:
-            return casting.source().write(outputs, team.watching(limits), flush=False).overflowed
+            return contents.source.write(outputs, team.watching(limits), flush=False).overflowed
         except _Differs:
             return None
 
@@ -70,4 +70,4 @@ def already_written(
     if not team.lead(looks_finished) or None in (found := team.collect(compare)):
         return None
     team.lead(tidy)
-    return Written(len(paths), sorted({name for names in found for name in names or ()}))
+    return Progress(set(paths), {name for names in found for name in names or ()})

@@ -8,6 +8,8 @@ from typing import Any
 from neuronpar import storage
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import jsonfile, safetensors
+from neuronpar.layouts.disk import Output
+from neuronpar.models import Model, Spelling
 from neuronpar.plan import Entry, Frame, View
 
 MANIFEST = "neuronpar.json"
@@ -15,14 +17,27 @@ EXTRAS = "neuronpar_extras.safetensors"
 _VERSION = 1
 
 
-def frames(recorded: Mapping[str, Any], extras: Sequence[Entry]) -> dict[str, Frame]:
-    """No files at all for a model that the layout holds completely."""
-    if not recorded and not extras:
-        return {}
-    files = {
-        MANIFEST: Frame(jsonfile.dumps({"format_version": _VERSION, "extras": bool(extras), **recorded}))
-    }
-    return {**files, EXTRAS: safetensors.frame(extras)} if extras else files
+def add(output: Output, model: Model, extras: Sequence[Entry]) -> None:
+    """Adds no files at all for a model that the layout holds completely."""
+    spelling = {} if model.spelling == model.usual_spelling else model.spelling._asdict()
+    recorded = {**spelling, **output.recorded}
+    if recorded or extras:
+        output.files[MANIFEST] = Frame(
+            jsonfile.dumps({"format_version": _VERSION, "extras": bool(extras), **recorded})
+        )
+    if extras:
+        output.files[EXTRAS] = safetensors.frame(extras)
+        note = (
+            f"{len(extras)} tensors outside the language model, such as {extras[0].name}, are kept whole in "
+            f"{EXTRAS} and return when this is converted back"
+        )
+        output.notes = [*output.notes, note]
+
+
+def spelled(model: Model, recorded: Mapping[str, Any]) -> Model:
+    """In the spelling that it had before it went through another layout."""
+    body, head, fused = (recorded.get(name, own) for name, own in model.spelling._asdict().items())
+    return model.having(spelling=Spelling(str(body), str(head), bool(fused)))
 
 
 def read(root: str) -> tuple[dict[str, Any], dict[str, View]]:

@@ -1,34 +1,33 @@
-"""From a path to opened weights."""
+"""From a path to its contents."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
 from neuronpar.checkpoint import extras, manifest
-from neuronpar.checkpoint.adapter import AdapterWeights
-from neuronpar.checkpoint.contents import Contents, files_of
 from neuronpar.checkpoint.find import PathLike, find
-from neuronpar.checkpoint.replicas import Policy, check_policy
-from neuronpar.checkpoint.weights import Weights
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, NoConfig, require_choice
 from neuronpar.formats import jsonfile
 from neuronpar.formats.bulk import no_collection
-from neuronpar.layouts import Layout
-from neuronpar.layouts.base import Hints, require_choice
-from neuronpar.layouts.huggingface.spelling import Spelling
-from neuronpar.models import Model, fp8
-from neuronpar.models.config import CONFIG, ConfigLike, amended, load_config, text_part
-from neuronpar.plan import Held
+from neuronpar.formats.tokenizers import token_count
+from neuronpar.layouts import LAYOUTS
+from neuronpar.layouts.contents import Contents, Policy
+from neuronpar.layouts.disk import Hints, Place
+from neuronpar.models import Model, quantization
+from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, ConfigLike, family_of, load_config, text_part
+from neuronpar.models.table import NO_TABLE
+from neuronpar.plan import held_whole
 from neuronpar.storage import side_files
 
 
-def open_weights(source: PathLike, config: ConfigLike | None = None, **options: Any) -> Weights:
+def open_model(source: PathLike, config: ConfigLike | None = None, **options: Any) -> Contents:
     """`open_contents`, for jobs that need a whole model."""
     contents = open_contents(source, config, **options)
-    if not isinstance(contents, Weights):
+    if contents.model.is_adapter:
         raise CheckpointError(
             f"{contents.root} is a LoRA adapter, not a model; merge it first with convert's --merge-adapter"
         )
@@ -42,89 +41,80 @@ def open_contents(
     fallback_config: ConfigLike | None = None,
     drop: Collection[str] = (),
     extras_from: PathLike | None = None,
-    kv_order: str | None = None,
     replicas: Policy = None,
+    **source_options: Any,
 ) -> Contents:
-    """`config` replaces the checkpoint's own; `fallback_config` is used only if it has none."""
-    require_choice("the source's kv_order", kv_order, (None, "tiled", "blocked", "mispaired"))
-    check_policy(replicas)
+    """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none."""
+    require_choice("replicas", replicas, (None, "first", "strict"))
+    told = _told(source_options)
     layout, place, notes = find(source)
-    if not issubclass(layout, Layout):
-        settings, found, shapes, held, left_out, drift = layout.read(place, fallback_config)
-        return AdapterWeights(
-            root=place.root,
-            layout=found,
-            held=held,
-            extras=shapes,
-            files=files_of(held),
-            side_folders=[place.root],
-            left_out=left_out,
-            notes=notes,
-            settings=settings,
-            base_config=config,
-            drift=drift,
-            replicas=replicas,
-        )
-    own = storage.join(place.root, CONFIG)
-    values, side_folders = None, [place.root]
-    if config is None and storage.exists(own):
-        values = jsonfile.read(own)
-    elif (given := fallback_config if config is None else config) is not None:
-        values, folder = load_config(given)
-        side_folders += [folder] if folder else []
-    elif (run := side_files.run_of(place.root)) and storage.exists(storage.join(run, CONFIG)):
-        values = load_config(run).values
-        notes.append(f"the {CONFIG} is taken from {run}")
-    if values is not None:
-        fp8.block_of(values)  # refuses packed formats by name, before their shapes can confuse a reader
-    recorded, kept_aside = ({}, {}) if layout.holds_extras else manifest.read(place.root)
+    if place.adapter:
+        values, folders = _adapter_config(place.root, fallback_config), [place.root]
+    else:
+        values, folders = _config(place, config, fallback_config, notes)
+    if family_of(values)[0] is not NO_TABLE:
+        quantization.scales_of(
+            values
+        )  # refuses packed formats by name, before their shapes can confuse a reader
+    recorded, kept_aside = ({}, {}) if layout.by_name else manifest.read(place.root)
     vocab_size = _vocab_size(None if config is None else values, fallback_config)
+    beside = side_files.find(folders)
     with no_collection():
-        opened = layout.read(place, Hints(values, recorded, kv_order, vocab_size))
-    model, spelling = opened.model, Spelling.recalled(opened.model, recorded | opened.recorded)
-    if values and values.get("model_type") != model.config.get("model_type"):
-        opened.warnings.append(
-            f"the config has model_type {values['model_type']}, but the architecture and settings of "
-            f"{model.config['model_type']}. It is read as that, and a config.json that is written says so; from the "
-            "old one, transformers would load another model"
-        )
-
-    unclaimed = {name: [view] for name, view in kept_aside.items()} | opened.unclaimed
-    if extras_from is not None:
-        original = open_weights(extras_from)
-        unclaimed = {
-            held.name: [held.view] for held in original.held if held.name in original.extras
-        } | unclaimed
-        spelling = original.spelling
-        if count := original.model.settings[extras.PREDICTION_LAYERS]:
-            model = Model(amended(model.config, **{extras.PREDICTION_LAYERS: count}), model.causal)
-        notes.append(
-            f"{len(original.extras)} tensors outside the language model are taken from {original.root}"
-        )
-    carried, dropped = extras.sort(unclaimed, model, spelling, [drop] if isinstance(drop, str) else drop)
-    if _lost_prediction_layers(model, layout, carried, dropped):
-        model = Model(amended(model.config, **{extras.PREDICTION_LAYERS: 0}), model.causal)
-        notes.append(
-            f"there are no multi-token prediction layers, so {extras.PREDICTION_LAYERS} is set to 0; "
-            "--extras-from ORIGINAL restores them"
-        )
-    return Weights(
-        root=place.root,
-        model=model,
-        layout=opened.layout,
-        held=[*opened.held, *carried],
-        head_copies=opened.head_copies,
-        extras={held.name: held.view.shape for held in carried},
-        spelling=spelling,
-        files=files_of([*opened.held, *opened.head_copies, *carried]),
-        side_folders=side_folders,
-        kv_order=kv_order,
-        drift=opened.drift,
-        replicas=replicas,
-        left_out=opened.left_out | dropped,
-        notes=[*notes, *opened.notes],
-        warnings=opened.warnings,
+        contents = layout.read(place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside)))
+    model = (
+        contents.model.having(base=config) if place.adapter else manifest.spelled(contents.model, recorded)
     )
+    contents = replace(contents, model=model, root=place.root, told=told, replicas=replicas)
+    contents = extras.added(contents, [held_whole(*one) for one in kept_aside.items()])
+    if extras_from is not None:
+        contents = extras.taken_from(contents, open_model(extras_from))
+    contents = extras.settled(contents, [drop] if isinstance(drop, str) else drop)
+    files = dict.fromkeys(held.view.store.name for held in (*contents.held, *contents.head_copies))
+    return replace(
+        contents,
+        files=list(files),
+        side_files=beside,
+        notes=[*notes, *contents.notes],
+        warnings=[*contents.warnings, *_retyped(values, model)],
+    )
+
+
+def _told(source_options: Mapping[str, Any]) -> dict[str, Any]:
+    told = {
+        name.removeprefix("source_"): value for name, value in source_options.items() if value is not None
+    }
+    known = {name: option for layout in LAYOUTS.values() for name, option in layout.source_options.items()}
+    for name, value in told.items():
+        known[name].check(f"the source's {name}", value)
+    return told
+
+
+def _config(
+    place: Place, config: ConfigLike | None, fallback: ConfigLike | None, notes: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The model's config, which may be empty, and the folders that have its side files."""
+    own = storage.join(place.root, CONFIG)
+    has_own = storage.exists(own)
+    folders = [place.root] if has_own or not place.bare else []  # a lone file may lie among anything
+    if config is None and has_own:
+        return jsonfile.read(own), folders
+    if (given := fallback if config is None else config) is not None:
+        values, folder = load_config(given)
+        return values, [*folders, folder] if folder else folders
+    if (run := side_files.run_of(place.root)) and storage.exists(storage.join(run, CONFIG)):
+        notes.append(f"the {CONFIG} is taken from {run}")
+        return load_config(run).values, [place.root]
+    return {}, folders
+
+
+def _adapter_config(root: str, fallback: object) -> dict[str, Any]:
+    """`fallback` serves if the folder has none, as after upstream's consolidation, and it is an adapter's."""
+    path = storage.join(root, ADAPTER_CONFIG)
+    if storage.exists(path):
+        return jsonfile.read(path)
+    if isinstance(fallback, dict) and "peft_type" in fallback:
+        return fallback
+    raise NoConfig(f"{path} is missing; copy it from the folder in which the trainer saved the adapter")
 
 
 def _vocab_size(values: Mapping[str, Any] | None, fallback: ConfigLike | None) -> object:
@@ -134,12 +124,11 @@ def _vocab_size(values: Mapping[str, Any] | None, fallback: ConfigLike | None) -
     return None if values is None else text_part(values).get("vocab_size")
 
 
-def _lost_prediction_layers(
-    model: Model, layout: type[Layout], carried: Sequence[Held], dropped: Collection[str]
-) -> bool:
-    """Whether the config promises layers that were dropped, or that a trainer never had."""
-    if not model.settings[extras.PREDICTION_LAYERS] or any(
-        extras.is_prediction_layer(held.name, model) for held in carried
-    ):
-        return False
-    return not layout.holds_extras or any(extras.is_prediction_layer(name, model) for name in dropped)
+def _retyped(stated: Mapping[str, Any], model: Model) -> list[str]:
+    if not stated or stated.get("model_type") == model.config.get("model_type"):
+        return []
+    return [
+        f"the config has model_type {stated['model_type']}, but the architecture and settings of "
+        f"{model.config['model_type']}. It is read as that, and a config.json that is written says so; from the "
+        "old one, transformers would load another model"
+    ]

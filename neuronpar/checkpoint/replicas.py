@@ -4,27 +4,75 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from math import inf, isfinite
 from operator import add
-from typing import Any, Literal
+from typing import Any
 
 from neuronpar import dtypes
-from neuronpar.errors import listing, plain
-from neuronpar.layouts.base import require_choice
-from neuronpar.plan import Held, Limits, Memory, Piece, Shape, Source, View, moves, row_major, whole
+from neuronpar.checkpoint.tie import settle_tie
+from neuronpar.errors import Inconsistent, listing, plain
+from neuronpar.layouts.contents import Contents
+from neuronpar.plan import (
+    Difference,
+    Held,
+    Limits,
+    Memory,
+    Piece,
+    Shape,
+    Source,
+    View,
+    moves,
+    whole,
+)
 from neuronpar.plan.boxes import chunks
-
-# "first" accepts any difference and "strict" none. None accepts what the trainer is known to cause.
-Policy = Literal["first", "strict"] | None
+from neuronpar.plan.compose import box
 
 _AT_A_TIME = 1 << 19  # elements
 
 
-def check_policy(replicas: object) -> None:
-    require_choice("replicas", replicas, (None, "first", "strict"))
+def settled(contents: Contents, limits: Limits) -> Contents:
+    """Reads the copies that may differ, a tied head among them, and keeps the first of those that do."""
+    shapes = contents.model.shapes
+    tolerated = [name for name in shapes if contents.replicas == "first" or name in contents.drift.names]
+    if contents.replicas == "strict" or not tolerated:
+        return settle_tie(contents, limits)
+    differing = [found.name for found in contents.source.select(tolerated).check_replicas(limits)]
+    largest = _largest_differences(contents.source, differing, limits)
+    cause = contents.drift.cause
+    if contents.replicas is None:  # drift is gradual, and does not explain a NaN in one copy
+        differing = [name for name in differing if isfinite(largest[name])]
+    elif not set(differing) <= set(contents.drift.names):
+        cause = "--replicas first asks for that, though the files may be from different steps"
+    if differing:
+        held = _first_copies(contents.held, {name: shapes[name] for name in differing})
+        contents = replace(contents, held=held).said(warnings=[warning(differing, cause, largest)])
+    if contents.head_copies and (embedding := contents.model.embedding).name in tolerated:
+        copies = _first_copies(contents.head_copies, {embedding.name: embedding.shape})
+        contents = replace(contents, head_copies=copies)
+    return settle_tie(contents, limits)
 
 
-def first_copies(held: Sequence[Held], shapes: Mapping[str, Shape]) -> list[Held]:
+def require_agreement(contents: Contents, differences: Sequence[Difference]) -> None:
+    """Raises for any copies of one tensor that were found to differ."""
+    if not differences:
+        return
+    name, index, _, ours, theirs = differences[0]
+    if contents.replicas == "strict" and name in contents.drift.names:
+        why = f"{contents.drift.cause}. Without --replicas strict, rank 0's copy is taken"
+    else:
+        doubts = "".join(f", or the source's {key} is not {value}" for key, value in contents.told.items())
+        why = (
+            f"The files may be from different steps or runs, or the replicas drifted apart in training{doubts}. If "
+            "they are of one step, --replicas first (replicas='first' in Python) takes rank 0's copy"
+        )
+    raise Inconsistent(
+        f"the copies of {plain(name)} in {contents.root} differ, first at {list(index)}: {ours} against "
+        f"{theirs}. {why}"
+    )
+
+
+def _first_copies(held: Sequence[Held], shapes: Mapping[str, Shape]) -> list[Held]:
     """`held` with only the first copy of each element of the tensors in `shapes`."""
     kept = [[piece for piece in one.pieces if piece.name not in shapes] for one in held]
     for move in moves(shapes, held, [whole(name, shape) for name, shape in shapes.items()]):
@@ -32,7 +80,7 @@ def first_copies(held: Sequence[Held], shapes: Mapping[str, Shape]) -> list[Held
     return [one._replace(pieces=pieces) for one, pieces in zip(held, kept, strict=True) if pieces]
 
 
-def largest_differences(source: Source, names: Collection[str], limits: Limits) -> dict[str, float]:
+def _largest_differences(source: Source, names: Collection[str], limits: Limits) -> dict[str, float]:
     """How far any copy of each tensor is from the first. Infinite where that is not a number."""
     largest = dict.fromkeys(names, 0.0)
     for one in source.held:
@@ -51,22 +99,22 @@ def _distance(first: Source, copy: Held, limits: Limits) -> float:
         return inf
     largest, other = 0.0, Source(first.shapes, [copy])
     for start, extent in chunks(piece.extent, _AT_A_TIME):
-        box = whole(piece.name, extent).pieces[0]._replace(offset=tuple(map(add, piece.offset, start)))
-        ours, theirs = _values(first, box, limits), _values(other, box, limits)
+        (chunk,) = box(piece.name, tuple(map(add, piece.offset, start)), extent).pieces
+        ours, theirs = _values(first, chunk, limits), _values(other, chunk, limits)
         differing = ours.view("u8") != theirs.view("u8")
         distance = float(numpy.abs(ours[differing] - theirs[differing]).max(initial=0.0))
         largest = max(largest, distance if isfinite(distance) else inf)
     return largest
 
 
-def _values(source: Source, box: Piece, limits: Limits) -> Any:
+def _values(source: Source, piece: Piece, limits: Limits) -> Any:
     import numpy
 
-    values = numpy.empty(box.extent)
-    memory = Memory(box.name, values.ctypes.data, values)
-    source.fill(
-        [Held(box.name, View(memory, 0, dtypes.FLOAT64, box.extent, row_major(box.extent, 8)), [box])], limits
+    values = numpy.empty(piece.extent)
+    view = View(
+        Memory(piece.name, values.ctypes.data, values), 0, dtypes.FLOAT64, values.shape, values.strides
     )
+    source.fill([Held(piece.name, view, [piece])], limits)
     return values
 
 

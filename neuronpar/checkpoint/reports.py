@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from neuronpar.errors import CheckpointWarning, plain, printable
+from neuronpar.errors import plain
 from neuronpar.layouts import Layout
 from neuronpar.plan import Shape
 
@@ -32,12 +30,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, (list, tuple)) else value
-
-
-def warn(messages: Iterable[str]) -> None:
-    """Raises a report's warnings as Python warnings, on behalf of the job's caller."""
-    for message in messages:
-        warnings.warn(printable(message), CheckpointWarning, stacklevel=3)
 
 
 class Mismatch(NamedTuple):
@@ -70,6 +62,7 @@ class Verification(Report):
         if self.equal:
             return f"equal: all {self.tensor_count} tensors"
         lines = [str(difference) for difference in self.differences[:10]]
-        lines += [f"and {len(self.differences) - 10} more"] * (len(self.differences) > 10)
+        if len(self.differences) > 10:
+            lines.append(f"and {len(self.differences) - 10} more")
         differing = len({difference.name for difference in self.differences})
         return "\n  ".join([f"different: {differing} of {self.tensor_count} tensors", *lines])

@@ -1,87 +1,182 @@
-"""Writing a blueprint's files into a destination, alone or shared out over a team."""
+"""The one way to write a checkpoint: plan its files, deal them out over a team, run, and publish."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from neuronpar import storage
-from neuronpar.checkpoint.blueprint import Blueprint
-from neuronpar.checkpoint.cast import Casting
+from neuronpar.checkpoint.blueprint import Blueprint, beside, draw
 from neuronpar.checkpoint.destination import Destination
+from neuronpar.checkpoint.finished import already_written
+from neuronpar.checkpoint.identity import identity, stamp
 from neuronpar.checkpoint.journal import Journal, Progress
-from neuronpar.errors import Inconsistent, NeuronparError, OutputError, listing
-from neuronpar.formats import limits
+from neuronpar.checkpoint.publish import intact, publish, require_space
+from neuronpar.checkpoint.replicas import require_agreement
+from neuronpar.errors import Inconsistent, NeuronparError, OutputError, overflow_warning
+from neuronpar.layouts import OnDisk
+from neuronpar.layouts.contents import Contents
 from neuronpar.plan import Limits, Source, check_members
 from neuronpar.ranks.team import Team
-from neuronpar.units import format_size
 
 T = TypeVar("T")
 _WORTH_A_BATCH = 64 << 20  # bytes
 
+# For contents whose bytes are in the ranks' memory: gives this rank's files, and within it they can be read.
+Dealer = Callable[[Blueprint], AbstractContextManager[list[str]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Where and how to write."""
+
+    path: str
+    layout: OnDisk
+    overwrite: bool = False
+    keep_others: bool = (
+        False  # the folder may have other content, and only weights of this layout are replaced
+    )
+    keep_config: bool = False  # the folder's own config and side files stay
+    resume: bool = False
+    dry_run: bool = False
+    fsync: bool = True
+    limits: Limits = field(default_factory=Limits)
+
+    def destination(self, contents: Contents, blueprint: Blueprint) -> Destination:
+        return Destination(
+            self.path,
+            [*blueprint.copies, *blueprint.files],
+            blueprint.markers,
+            overwrite=self.overwrite,
+            flush=self.fsync,
+            beside=self.layout.replaces(contents.model) if self.keep_others else None,
+        )
+
 
 class Written(NamedTuple):
+    path: str
+    file_count: int
+    bytes: int
+    own_bytes: int  # that this rank wrote
     resumed_files: int
-    overflowed: list[str]
+    notes: list[str]
+    warnings: list[str]  # of the output, and alike on all ranks
+
+
+def write(contents: Contents, target: Target, team: Team, dealer: Dealer | None = None) -> Written:
+    """Every rank of `team` calls this. After a failure, files that were made from files stay hidden for a resume."""
+
+    def plan() -> _Run:
+        blueprint = draw(contents, target.layout)
+        if target.keep_config:
+            blueprint = beside(blueprint, contents, target.path)
+        return _Run(contents, target, team, dealer, blueprint, target.destination(contents, blueprint))
+
+    run = team.run(plan)
+    blueprint, nbytes = run.blueprint, run.blueprint.nbytes()
+    warnings, kept = list(blueprint.warnings), Progress(set(), set())
+    if target.dry_run:
+        warnings += team.run(lambda: run.rehearse(nbytes))
+    else:
+        kept = run.run()
+    warnings += overflow_warning(sorted(kept.overflowed), contents.cast_to)
+    count = len(blueprint.files) + len(blueprint.copies)
+    return Written(
+        run.destination.root, count, nbytes, run.written, len(kept.files), [*blueprint.notes], warnings
+    )
 
 
 @dataclass
-class Writing:
-    """One run of a conversion. Rank 0 looks after the folder, and every rank writes whole files into it."""
+class _Run:
+    """Rank 0 looks after the folder, and every rank writes whole files into it."""
 
-    casting: Casting
+    contents: Contents
+    target: Target
+    team: Team
+    dealer: Dealer | None
     blueprint: Blueprint
     destination: Destination
-    identity: Mapping[str, Any]  # what an earlier run must have had, to be resumed
-    limits: Limits
-    team: Team
+    written: int = 0
 
-    def run(self, resume: bool) -> Written:
-        """Writes and publishes the output. After a failure, finished files stay hidden for a later resume."""
-        team = self.team
+    def rehearse(self, nbytes: int) -> list[str]:
+        _ = self.contents.source  # which checks that every tensor is there
+        self.destination.check(self._sources())
+        try:
+            require_space(self.destination.root, nbytes)
+        except OutputError as error:
+            return [str(error)]
+        return []
+
+    def run(self) -> Progress:
+        """Returns the files that an earlier run had finished, and all the tensors that overflowed."""
+        team, resume = self.team, False
+        if self.contents.files:
+            team.require_same({**team.run(lambda: self._identity), "destination": self.target.path})
+            resume = any(
+                team.gather(self.target.resume)
+            )  # a launcher's restart may have told only some ranks
+        if resume and (
+            done := already_written(self.contents, self.blueprint, self.destination, self._limits, team)
+        ):
+            return done
         with ExitStack() as cleanup:
             earlier = team.lead(lambda: self._begin(cleanup, resume))
-            self.destination.attach()
+            team.run(self.destination.attach)
             names = [n for n, frame in self.blueprint.files.items() if frame.slots and n not in earlier.files]
             source = self._source_for(names, earlier.files)
-            self._together(lambda: self._compare_replicas(source))
+            if self.contents.files:
+                self._together(lambda: self._compare_replicas(source))
             overflowed = self._together(lambda: self._write(source, names))
-            self._check_the_rest(source)
+            if self.contents.files:
+                self._check_the_rest(source)
             team.lead(lambda: self._guarded(self._finish))
-        return Written(len(earlier.files), sorted(earlier.overflowed.union(*overflowed)))
+        return Progress(earlier.files, earlier.overflowed.union(*overflowed))
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        return identity(self.contents, self.blueprint, self.target.layout)
 
     @cached_property
     def _journal(self) -> Journal:
         return Journal(self.destination.work, self.destination.flush)
 
+    @property
+    def _limits(self) -> Limits:
+        return self.target.limits
+
     @cached_property
     def _quiet(self) -> Limits:
-        return self.team.watching(self.limits._replace(progress=None))
+        return self.team.watching(self._limits._replace(progress=None))
+
+    def _sources(self) -> list[str]:
+        """The files that must survive. A trainer may save over the folder that it took its side files from."""
+        contents = self.contents
+        config = storage.join(contents.root, contents.model.config_name)
+        return [*contents.files, *self.blueprint.copies.values(), config] if contents.files else []
 
     def _begin(self, cleanup: ExitStack, resume: bool) -> Progress:
         destination, files = self.destination, self.blueprint.files
-        cleanup.enter_context(destination.locked())
-        destination.check(self.blueprint.sources(self.casting.weights))
-        resuming = resume and self._journal.matches(self.identity)
+        cleanup.enter_context(destination.locked(wait=not self.contents.files))
+        destination.check(self._sources())
+        resuming = resume and self._journal.matches(self._identity)
         cleanup.push(lambda failed, *_: self._clean_up() if failed else None)
         destination.prepare(keep=resuming)
         earlier = Progress(set(), set())
         if resuming:
             listed, overflowed = self._journal.read()
             earlier = Progress(intact(listed, self.blueprint, destination), overflowed)
-            storage.map_io(storage.remove, (destination.path(n) for n in files if n not in earlier.files))
-        else:
-            self._journal.start(self.identity)
+            storage.map_io(storage.remove, [destination.path(n) for n in files if n not in earlier.files])
+        elif self.contents.files:
+            self._journal.start(self._identity)
         require_space(destination.root, sum(f.size for name, f in files.items() if name not in earlier.files))
         return earlier
 
     def _clean_up(self) -> None:
         with suppress(NeuronparError):  # the failure that led here is the one to report
-            if not self.team.lost and not self._journal.is_worth_keeping():
+            if not self.contents.files or not (self.team.lost or self._journal.is_worth_keeping()):
                 self.destination.discard()
 
     def _guarded(self, step: Callable[[], T]) -> T:
@@ -102,7 +197,7 @@ class Writing:
             slots = (slot for name in files for slot in self.blueprint.files[name].slots)
             return {piece.name for slot in slots for piece in slot.entry.pieces}
 
-        source = self.casting.source()
+        source = self.contents.source
         if not finished:
             return source
         over = tensors(finished) - tensors(names)
@@ -111,26 +206,35 @@ class Writing:
     def _compare_replicas(self, source: Source) -> None:
         # The source holds every element, so pieces that weigh no more than their tensor do not overlap.
         own = source.select(self.team.share({name: size for name, size in source.excess().items() if size}))
-        self.casting.weights.require_agreement(own.check_replicas(self._quiet))
+        require_agreement(self.contents, own.check_replicas(self._quiet))
 
-    def _write(self, source: Source, names: Iterable[str]) -> list[str]:
-        files, journal = self.blueprint.files, self._journal
-        # Files that begin with the same tensor go to one rank where they can, which then reads it once.
-        order = {name: index for index, name in enumerate(source.shapes)}
+    def _by_size(self, source: Source, names: Sequence[str]) -> list[str]:
+        """Files that begin with the same tensor go to one rank where they can, which then reads it once."""
+        files, order = self.blueprint.files, {name: index for index, name in enumerate(source.shapes)}
         ordered = sorted(names, key=lambda name: order[files[name].slots[0].entry.pieces[0].name])
-        sizes = {name: files[name].size for name in ordered}
-        own = self.team.share(sizes)
-        outputs = [(storage.sink(self.destination.path(name), sizes[name]), files[name]) for name in own]
-        transfer = source.prepare_write(outputs, self.team.watching(self.limits))
-        journal.overflowed = transfer.overflowed
-        try:
-            return transfer.run(
-                flush=self.destination.flush,
-                finished=lambda i: journal.add(own[i], urgent=sizes[own[i]] >= _WORTH_A_BATCH),
-            ).overflowed
-        finally:
-            with suppress(OutputError):  # which only costs work, and only if there is a resume
-                journal.write()
+        return self.team.share({name: files[name].size for name in ordered})
+
+    def _write(self, source: Source, names: Sequence[str]) -> list[str]:
+        files, journal = self.blueprint.files, self._journal
+        with self.dealer(self.blueprint) if self.dealer else nullcontext(self._by_size(source, names)) as own:
+            sizes = [files[name].size for name in own]
+            sinks = map(storage.sink, map(self.destination.path, own), sizes)
+            outputs = [(sink, files[name]) for sink, name in zip(sinks, own, strict=True)]
+            transfer = source.prepare_write(outputs, self.team.watching(self._limits))
+            journal.overflowed = transfer.overflowed
+
+            def record(i: int) -> None:
+                journal.add(own[i], urgent=sizes[i] >= _WORTH_A_BATCH)
+
+            try:
+                outcome = transfer.run(
+                    flush=self.destination.flush, finished=record if self.contents.files else None
+                )
+            finally:
+                with suppress(OutputError):  # which only costs work, and only if there is a resume
+                    journal.write()
+        self.written = outcome.bytes_written
+        return outcome.overflowed
 
     def _check_the_rest(self, source: Source) -> None:
         """Reads the zip members of which each job wanted only a part, for the sake of their CRCs."""
@@ -140,62 +244,6 @@ class Writing:
         self._together(lambda: check_members({one: own[one] for one in self.team.share(sizes)}, self._quiet))
 
     def _finish(self) -> None:
-        weights = self.casting.weights
-        if self.identity["source"] != weights.stamp():
-            raise Inconsistent(f"the files in {weights.root} changed while they were read; run again")
+        if self.contents.files and self._identity["source"] != stamp(self.contents):
+            raise Inconsistent(f"the files in {self.contents.root} changed while they were read; run again")
         publish(self.blueprint, self.destination, others_wrote=self.team.size > 1)
-
-
-def require_space(root: str, needed: int) -> None:
-    free = storage.free_space(root)
-    if free is not None and free < needed:
-        raise OutputError(
-            f"not enough disk space: the output needs {format_size(needed)}, and {root} has {format_size(free)} free"
-        )
-
-
-def intact(names: Iterable[str], blueprint: Blueprint, destination: Destination) -> set[str]:
-    """Those of the named files that are staged at their full size."""
-
-    def whole(name: str) -> bool:
-        path = destination.path(name)
-        return storage.is_file(path) and storage.open_store(path).size == blueprint.files[name].size
-
-    known = [name for name in names if name in blueprint.files]
-    return {name for name, ok in zip(known, storage.map_io(whole, known), strict=True) if ok}
-
-
-def publish(blueprint: Blueprint, destination: Destination, others_wrote: bool = True) -> None:
-    """Adds the files that hold no tensors, and makes the whole the destination's content."""
-    large = [name for name, frame in blueprint.files.items() if frame.slots and others_wrote]
-    if absent := sorted(set(large) - intact(large, blueprint, destination)):
-        raise OutputError(
-            f"other ranks wrote {listing(absent, 4)}, but this one cannot see them; {destination.root} must be "
-            "on storage that all ranks share"
-        )
-    _write_the_rest(blueprint, destination)
-    destination.publish()
-
-
-def _write_the_rest(blueprint: Blueprint, destination: Destination) -> None:
-    """Side files, metadata, and last of all the markers."""
-
-    def put(name: str) -> None:
-        copied = blueprint.copies.get(name)
-        data = _side_file(copied) if copied else blueprint.files[name].data
-        storage.write_bytes(destination.path(name), data, destination.flush)
-
-    small = [name for name, frame in blueprint.files.items() if not frame.slots]
-    storage.map_io(put, [name for name in (*blueprint.copies, *small) if name not in blueprint.markers])
-    for name in blueprint.markers:
-        if not blueprint.files[name].slots:
-            put(name)
-
-
-def _side_file(path: str) -> bytes:
-    """A side file's bytes. JSON becomes plain UTF-8, which is all that transformers reads."""
-    data = storage.read_bytes(path, limits.JSON_BYTES)
-    if path.endswith(".json") and (encoding := json.detect_encoding(data)) != "utf-8":
-        with suppress(UnicodeError):
-            return data.decode(encoding).encode()
-    return data

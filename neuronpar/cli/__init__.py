@@ -17,14 +17,16 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
-    options = vars(parser.build().parse_args(arguments))
+    arguments = sys.argv[1:] if arguments is None else arguments
+    has_command = any(not word.startswith("-") for word in map(str, arguments))
+    options = vars(parser.build(with_layouts=has_command).parse_args(arguments))
     try:
         from neuronpar.cli import commands
 
         status = commands.run(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        hint = "; --resume keeps the files that were finished" * ("dst" in options)
+        hint = "; --resume keeps the files that were finished" if "dst" in options else ""
         print(f"neuronpar: interrupted{hint}", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as after `| head`; the exit's own flush must not fail again

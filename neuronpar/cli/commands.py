@@ -5,14 +5,12 @@ from __future__ import annotations
 import json
 import sys
 import warnings
-from dataclasses import fields
 from typing import Any
 
 from neuronpar.checkpoint.reports import Report
-from neuronpar.cli import launch, printing
+from neuronpar.cli import launch, layout_options, printing
 from neuronpar.cli.progress import progress_bar
-from neuronpar.errors import CheckpointWarning, LayoutError, printable
-from neuronpar.layouts import LAYOUTS, Layout
+from neuronpar.errors import CheckpointWarning, printable
 
 
 def run(given: dict[str, Any]) -> int:
@@ -38,7 +36,7 @@ def run(given: dict[str, Any]) -> int:
             from neuronpar.jobs.consolidate import consolidate
             from neuronpar.jobs.convert import convert
 
-            options["to"] = _take_layout(options)
+            options["to"] = layout_options.take(options)
             job: Any = convert if command == "convert" else consolidate
             report = job(**options, progress=progress)
             text = printing.conversion(report)
@@ -52,22 +50,3 @@ def run(given: dict[str, Any]) -> int:
         encoding = sys.stdout.encoding or "utf-8"  # a path may be in a script that the terminal lacks
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
     return status
-
-
-def _take_layout(options: dict[str, Any]) -> Layout:
-    """Removes the layouts' options, and builds the one named by `to` from them."""
-    takers: dict[str, list[str]] = {}
-    for layout in LAYOUTS:
-        for option in fields(layout):
-            takers.setdefault(option.name, []).append(layout.name)
-    to = options["to"]
-    if "kv_order" in options and to not in takers["kv_order"]:  # it can only be the source's
-        options.setdefault("source_kv_order", options.pop("kv_order"))
-    given = {name: options.pop(name) for name in takers if name in options}
-    for name, value in given.items():
-        if to not in takers[name]:
-            flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
-            raise LayoutError(
-                f"{flag} does not apply to --to {to}; it goes with --to {' or '.join(takers[name])}"
-            )
-    return next(layout for layout in LAYOUTS if layout.name == to)(**given)

@@ -1,4 +1,4 @@
-"""The command line's grammar and help. It imports none of the jobs, so that --help is instant."""
+"""The command line's grammar and help. It imports none of the jobs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from neuronpar import __version__
 _SOURCE = "a folder, a weight file, a run folder with checkpoint-N in it, an s3:// URL or a Hub id"
 
 
-def build() -> argparse.ArgumentParser:
+def build(with_layouts: bool = True) -> argparse.ArgumentParser:
+    """The layouts add their own options. Without those, nothing more is imported."""
     parser = argparse.ArgumentParser(
         prog="neuronpar",
         description="Move model weights between Hugging Face, AWS Neuron and Megatron-Core layouts.",
@@ -39,14 +40,10 @@ def build() -> argparse.ArgumentParser:
         "my-model mcore --to megatron --tp 2 --ep 8",
         "shards my-model --dtype bf16",
     )
-    convert.usage = "%(prog)s SRC DST [--to {hf,neuron,megatron}] [options]"
+    convert.usage = "%(prog)s SRC DST [--to LAYOUT] [options]"
     convert.add_argument("src", metavar="SRC", help=f"{_SOURCE}; its layout is detected")
     convert.add_argument("dst", metavar="DST", help="the folder or URL to write")
-    convert.add_argument(
-        "--to", choices=("hf", "neuron", "megatron"), default="hf", help="the layout (default: hf)"
-    )
     _writing(convert)
-    _layouts(convert)
 
     consolidate = command(
         "consolidate",
@@ -58,11 +55,7 @@ def build() -> argparse.ArgumentParser:
     consolidate.add_argument(
         "dst", metavar="OUT", nargs="?", default=None, help="default: next to the shards"
     )
-    consolidate.add_argument(
-        "-f", "--format", choices=("safetensors", "pytorch"), help="default: safetensors"
-    )
     consolidate.set_defaults(to="hf")
-    _hugging_face(consolidate)
     _writing(consolidate)
 
     inspect = command(
@@ -81,6 +74,10 @@ def build() -> argparse.ArgumentParser:
     verify.add_argument("b", metavar="B", help="likewise")
     _reading(verify)
     _running(verify)
+    if with_layouts:
+        from neuronpar.cli import layout_options
+
+        layout_options.add(convert, consolidate, readers=(convert, consolidate, inspect, verify))
     return parser
 
 
@@ -103,11 +100,6 @@ def _reading(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         action="append",
         help="leave out matching tensors that are not part of the language model; may be repeated",
-    )
-    parser.add_argument(
-        "--source-kv-order",
-        choices=("tiled", "blocked", "mispaired"),
-        help="how a Neuron source's copied KV heads lie, if it neither records nor shows it",
     )
     parser.add_argument(
         "--replicas",
@@ -153,74 +145,3 @@ def _writing(parser: argparse.ArgumentParser) -> None:
     )
     _reading(parser)
     _running(parser)
-
-
-def _hugging_face(parser: Any) -> None:
-    parser.add_argument("--max-file-size", metavar="SIZE", help="default: 5GB")
-    parser.add_argument(
-        "--experts",
-        choices=("separate", "fused"),
-        help="a tensor per expert, or per layer (default: as the source)",
-    )
-
-
-def _layouts(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--format",
-        metavar="FORMAT",
-        help="hf: safetensors or pytorch; neuron: optimum or nxd; megatron: torch_dist or torch (default: the first)",
-    )
-    _hugging_face(parser.add_argument_group("with --to hf"))
-
-    both = parser.add_argument_group("with --to neuron or --to megatron (each size is 1 by default)")
-    _count(both, "--tp", "tensor-parallel size")
-    _count(both, "--pp", "pipeline-parallel size")
-    _count(both, "--vpp", "virtual pipeline chunks in each stage")
-    _count(both, "--ep", "expert-parallel size")
-    _count(
-        both,
-        "--padded-vocab-size",
-        "add rows of zeros to the vocabulary (default: none for neuron; for megatron, up to the next multiple "
-        "of 128 times --tp)",
-    )
-
-    neuron = parser.add_argument_group("with --to neuron")
-    _flag(neuron, "--fuse-qkv", "store Q, K and V as one tensor where optimum-neuron would")
-    _count(neuron, "--kv-size-multiplier", "copies of each KV head (default: as few as --tp needs)")
-    neuron.add_argument(
-        "--kv-order",
-        choices=("tiled", "blocked"),
-        help="of those copies (default: tiled; NxD on trn2 wants blocked)",
-    )
-    neuron.add_argument(
-        "--no-xser", dest="xser", action="store_false", help="one file per rank, not one per tensor"
-    )
-    _flag(neuron, "--qkv-linear", "use NxD's grouped-query layer even if no KV head is copied")
-    neuron.add_argument(
-        "--names", choices=("hf", "megatron"), help="megatron: NxD's Megatron-style names, with --format nxd"
-    )
-    neuron.add_argument(
-        "--qkv-order",
-        choices=("heads", "parts"),
-        help="of the rows under those names: head by head as NxD Training computes, or all of Q, K, then V as "
-        "NxD's converter writes (default: heads)",
-    )
-    neuron.add_argument(
-        "--parallelize-embeddings",
-        action=argparse.BooleanOptionalAction,
-        help="cut the embedding and the head over --tp, or keep them whole on every rank (default: cut, except "
-        "for granite)",
-    )
-
-    megatron = parser.add_argument_group("with --to megatron")
-    _count(megatron, "--etp", "tensor-parallel size of the experts (default: --tp)")
-    _count(megatron, "--first-stage-layers", "layers in the first pipeline stage")
-    _count(megatron, "--last-stage-layers", "layers in the last pipeline stage")
-    megatron.add_argument(
-        "--spec", choices=("te", "local"), help="the layer spec that will load it (default: te)"
-    )
-    megatron.add_argument(
-        "--grouped-gemm",
-        action=argparse.BooleanOptionalAction,
-        help="grouped or sequential experts (default: grouped with te)",
-    )

@@ -25,12 +25,17 @@ def remarks(report: Report, only_warnings: bool) -> Iterator[str]:
 
 
 def inspection(report: Inspection, tensors: bool = False) -> str:
-    dimensions = ", ".join(f"{name} {size}" for name, size in report.dimensions.items() if size)
+    traits = [f"{name} {size}" for name, size in report.dimensions.items() if size]
+    if report.tied:
+        traits.append("tied embeddings")
     types = ", ".join(f"{format_size(size)} {dtype}" for dtype, size in report.bytes_by_dtype.items())
     rows = [
         ("checkpoint", report.path),
         ("layout", f"{report.layout}, {_files(report.file_count)}"),
-        ("model", f"{report.model_type}: {dimensions}{', tied embeddings' * report.tied}"),
+        (
+            "model",
+            f"{report.model_type}: {', '.join(traits) or 'no table, so its tensors are known by name'}",
+        ),
         ("weights", f"{report.parameters:,} parameters in {report.tensor_count:,} tensors: {types}"),
         ("disk needed", f"{format_size(report.bytes)}, plus any copies that a layout makes"),
     ]
@@ -73,7 +78,7 @@ def _speed(size: int, seconds: float) -> str:
 
 
 def _files(count: int) -> str:
-    return f"{count:,} file{'s' * (count != 1)}"
+    return f"{count:,} file{'' if count == 1 else 's'}"
 
 
 def _runs(values: Sequence[int]) -> str:

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from neuronpar import ops
-from neuronpar.compat import transfer
 from neuronpar.compat.fx import Config, ParallelExecutionCtx, ParameterMeta, ParameterSlice
 from neuronpar.errors import CheckpointError, LayoutError
 from neuronpar.formats import safetensors
-from neuronpar.plan.stores import View
+from neuronpar.live.fill import fill_whole
+from neuronpar.plan.stores import View, sliced
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class _Loader:
         return local
 
     def run(self) -> None:
-        transfer.fill(self.reads)
+        fill_whole(self.reads)
         for initialize in self.fresh:
             initialize()
 
@@ -147,7 +147,7 @@ class _Loader:
             raise CheckpointError(
                 f"{source} is {list(view.shape)} in {path}, but {list(origin.shape)} in the model"
             )
-        view = transfer.crop(view, _along(dim, origin.index, len(view.shape)))
+        view = sliced(view, _along(dim, origin.index, len(view.shape)))
         if view.shape != data.shape:
             raise LayoutError(
                 f"{origin.index} of {source} is {list(view.shape)}, but its place in {name} is {list(data.shape)}"
@@ -163,12 +163,12 @@ class _Loader:
             whole = torch.empty(shape, dtype=data.dtype, device="cpu")
             (meta.init_fn or self.config.weight_init_fn)(whole)
             if ranks == 1:
-                transfer.assign(data, whole)
+                data.copy_(whole)
                 return
             shares = [share.to(data.device) for share in ops.shard(whole, ranks, axis=meta.dim)]
         received = torch.empty(data.shape, dtype=data.dtype, device=data.device)
         dist.scatter(received, shares, dist.get_global_rank(group, 0), group)
-        transfer.assign(data, received)
+        data.copy_(received)
 
 
 def _along(dim: int, index: slice, ndim: int) -> tuple[slice, ...]:

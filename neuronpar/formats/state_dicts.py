@@ -2,11 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import torchzip
 from neuronpar.plan import View
+
+# Where training scripts keep the weights, among the rest of a run's state.
+_WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
+
+
+def weights_in(saved: object, path: str) -> tuple[dict[str, View], dict[str, str]]:
+    """The weights of any torch file by name, and the reason for leaving out each of its other entries."""
+    state = state_dict(saved, path)
+    left_out: dict[str, str] = {}
+    while key := next((key for key in _WRAPPERS if isinstance(state.get(key), dict)), None):
+        if views_of({name: value for name, value in state.items() if "." in name}):
+            break  # a dotted name is a weight's, so this level is the state dict
+        left_out.update((name, f"the weights are those under '{key}'") for name in state if name != key)
+        state = state_dict(state[key], path)
+    views: dict[str, View] = {}
+    for name, value in _leaves(state, ""):
+        view = torchzip.as_view(value)
+        if view is None:
+            left_out[name] = "it is neither a tensor nor a dict of tensors"
+        elif views.setdefault(name, view) is not view:
+            raise CheckpointError(
+                f"{path} has two tensors that are both {plain(name)}, once its dicts are flattened"
+            )
+    return views, left_out
+
+
+def _leaves(state: Mapping[Any, object], prefix: str) -> Iterator[tuple[str, object]]:
+    for key, value in state.items():
+        if isinstance(value, dict) and any(map(torchzip.as_view, value.values())):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def unwrapped(saved: object) -> object:

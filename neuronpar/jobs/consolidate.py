@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.checkpoint.find import SHARDED, PathLike, find
+from neuronpar.checkpoint.find import PathLike, find
 from neuronpar.jobs.convert import Conversion, convert
-from neuronpar.layouts.neuron.lora import AdapterShards
 
 
 def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> Conversion:
@@ -17,19 +16,20 @@ def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> C
 
     As in optimum-neuron, an adapter that is not the default one goes to a subfolder with its name.
     """
-    kind, place, notes = find(src, SHARDED)
+    layout, place, notes = find(src, sharded=True)
     home, places = place.root, {"default": place}
     below = os.path.realpath(home).startswith(os.path.realpath(src) + os.sep)
-    if kind is AdapterShards and below and storage.basename(home).startswith("adapter_"):
+    if place.adapter and below and storage.basename(home).startswith("adapter_"):
         home = storage.parent(home)
-        places = AdapterShards.every(home)
+        places = {one.adapter: one for one in layout.locate(home) if one.adapter}
     if dst is None or _same(dst, home):
         dst, options["beside"] = home, True
     for name, place in places.items():
         report = convert(
             place.weights, dst if name == "default" else storage.join(os.fspath(dst), name), **options
         )
-        notes += [f"the adapter {name} is in {report.path}"] * (len(places) > 1)
+        if len(places) > 1:
+            notes.append(f"the adapter {name} is in {report.path}")
     return replace(report, notes=[*notes, *report.notes])
 
 

@@ -5,32 +5,24 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any
+from dataclasses import dataclass
 
 from neuronpar import storage
-from neuronpar.checkpoint import write
-from neuronpar.checkpoint.adapter import AdapterWeights
-from neuronpar.checkpoint.blueprint import Blueprint, draw
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.contents import Contents, digest, make_limits
-from neuronpar.checkpoint.destination import Destination
+from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.finished import already_written
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import Policy
-from neuronpar.checkpoint.reports import Report, warn
-from neuronpar.checkpoint.weights import Weights
-from neuronpar.errors import CheckpointError, OutputError, listing
+from neuronpar.checkpoint.replicas import settled
+from neuronpar.checkpoint.reports import Report
+from neuronpar.checkpoint.write import Target, write
+from neuronpar.errors import warn
 from neuronpar.formats import jsonfile
 from neuronpar.jobs.inspect import Inspection, summary
-from neuronpar.layouts import Layout, as_layout
-from neuronpar.models import Model
+from neuronpar.layouts import Layout, on_disk
+from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models.config import CONFIG, ConfigLike
-from neuronpar.plan import Limits
+from neuronpar.plan.budget import make_limits
 from neuronpar.ranks.joining import for_files
-from neuronpar.ranks.team import SILENCE, Team
+from neuronpar.ranks.team import SILENCE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,150 +67,59 @@ def convert(
     `progress` is called with the bytes done and the bytes in all. The other options are the command's.
     """
     started = time.perf_counter()
-    layout = as_layout(to)
-    limits = make_limits(threads, max_memory, progress)
+    layout, limits = on_disk(to), make_limits(threads, max_memory, progress)
 
-    def opened() -> Contents:
+    def opened() -> tuple[Contents, Contents]:
+        """The source, and what is to be written."""
         # The config that stays beside the weights decides whether they keep a padded vocabulary.
         staying = storage.join(os.fspath(dst), CONFIG)
         fallback = jsonfile.read(staying) if beside and storage.exists(staying) else None
-        weights = open_contents(
+        source = open_contents(
             src,
             config,
             fallback_config=fallback,
             drop=drop,
             extras_from=extras_from,
-            kv_order=source_kv_order,
+            source_kv_order=source_kv_order,
             replicas=replicas,
         )
-        return weights if merge_adapter is None else _merged(weights, merge_adapter, dtype)
+        quiet = team.watching(limits._replace(progress=None))
+        if merge_adapter is not None:
+            from neuronpar.checkpoint.lora import merged  # only this needs NumPy
 
-    with for_files(distributed, timeout) as team:
-        report = convert_weights(
-            team.run(opened),
-            os.fspath(dst),
-            layout,
-            dtype,
-            limits=limits,
-            team=team,
-            overwrite=overwrite,
-            beside=beside,
-            resume=resume,
-            dry_run=dry_run,
-            fsync=fsync,
-        )
-    warn(report.warnings)
-    return replace(report, seconds=time.perf_counter() - started)
+            source = settled(source, quiet)
+            return source, merged(
+                source, settled(open_contents(merge_adapter, replicas=replicas), quiet), dtype
+            )
+        source = source if dry_run else settled(source, quiet)
+        return source, cast(source, dtype)
 
-
-def _merged(base: Contents, path: PathLike, dtype: object) -> Weights:
-    from neuronpar.checkpoint.lora import merged  # only this needs NumPy
-
-    adapter = open_contents(path, replicas=base.replicas)
-    order = "the base goes first, as the source, and the adapter after --merge-adapter"
-    if not isinstance(base, Weights):
-        raise CheckpointError(f"{base.root} is a LoRA adapter, not a model; {order}")
-    if not isinstance(adapter, AdapterWeights):
-        raise CheckpointError(f"{adapter.root} is a model, not a LoRA adapter; {order}")
-    return merged(base, adapter, dtype)
-
-
-def convert_weights(
-    weights: Contents,
-    dst: str,
-    layout: Layout,
-    dtype: object,
-    *,
-    limits: Limits | None = None,
-    team: Team | None = None,
-    overwrite: bool = False,
-    beside: bool = False,
-    resume: bool = False,
-    dry_run: bool = False,
-    fsync: bool = True,
-) -> Conversion:
-    """`convert`, for weights that are open already."""
-    limits, team = limits or Limits(), team or Team()
-
-    def planned() -> tuple[Casting, Blueprint]:
-        settled = weights if dry_run else weights.settled(team.watching(limits._replace(progress=None)))
-        casting = Casting(settled, dtype)
-        blueprint = draw(casting, layout)
-        return casting, _without_what_is_there(blueprint, casting, dst) if beside else blueprint
-
-    casting, blueprint = team.run(planned)
-    weights = casting.weights
-    destination = Destination(
-        dst,
-        [*blueprint.copies, *blueprint.files],
-        blueprint.markers,
-        overwrite=overwrite,
-        flush=fsync,
-        beside=weights.replaces(layout) if beside else None,
-    )
-    nbytes = blueprint.nbytes()
-    warnings = [*weights.warnings, *blueprint.warnings]
-    written = write.Written(0, [])
-    if dry_run:
-        casting.source()  # which checks that every tensor is there
-        destination.check(blueprint.sources(weights))
-        try:
-            write.require_space(destination.root, nbytes)
-        except OutputError as error:
-            warnings.append(str(error))
-    else:
-        identity = team.run(lambda: _identity(casting, blueprint, layout))
-        team.require_same({**identity, "destination": dst})
-        resume = any(team.gather(resume))  # a launcher's restart may have told only some ranks
-        kept = already_written(casting, blueprint, destination, limits, team) if resume else None
-        written = kept or write.Writing(casting, blueprint, destination, identity, limits, team).run(resume)
-    if written.overflowed:
-        warnings.append(
-            f"overflow: finite values became infinite as {casting.dtype} in {listing(written.overflowed)}"
-        )
-    return Conversion(
-        source=summary(weights),
-        path=destination.root,
+    target = Target(
+        path=os.fspath(dst),
         layout=layout,
-        file_count=len(blueprint.files) + len(blueprint.copies),
-        bytes=nbytes,
+        overwrite=overwrite,
+        keep_others=beside,
+        keep_config=beside,
+        resume=resume,
         dry_run=dry_run,
+        fsync=fsync,
+        limits=limits,
+    )
+    with for_files(distributed, timeout) as team:
+        source, contents = team.run(opened)
+        written = write(contents, target, team)
+    report = Conversion(
+        source=summary(source),
+        path=written.path,
+        layout=layout,
+        file_count=written.file_count,
+        bytes=written.bytes,
+        dry_run=dry_run,
+        seconds=time.perf_counter() - started,
         resumed_files=written.resumed_files,
-        left_out=weights.left_out,
-        notes=[*weights.notes, *blueprint.notes],
-        warnings=warnings,
+        left_out=dict(contents.left_out),
+        notes=[*contents.notes, *written.notes],
+        warnings=[*contents.warnings, *written.warnings],
     )
-
-
-def _identity(casting: Casting, blueprint: Blueprint, layout: Layout) -> dict[str, Any]:
-    """What decides the bytes of the output."""
-    weights = casting.weights
-    framed = ((name.encode(), frame.data) for name, frame in blueprint.files.items() if frame.slots)
-    return {
-        "source": weights.stamp(),
-        "config": digest([jsonfile.dumps(weights.config)]),
-        "layout": str(layout),
-        "dtype": str(casting.dtype),
-        "number of tensors": len(casting.dtypes),
-        "source's layout": f"{weights.layout} {weights.kv_order or ''}".strip(),
-        "choice of replicas": weights.replicas,
-        "plan": digest(chain.from_iterable(framed)),
-    }
-
-
-def _without_what_is_there(blueprint: Blueprint, casting: Casting, root: str) -> Blueprint:
-    weights, present = casting.weights, set(storage.listdir(root))
-    copies = {name: path for name, path in blueprint.copies.items() if name.partition("/")[0] not in present}
-    config = weights.config_name
-    if config not in present:
-        return replace(blueprint, copies=copies)
-    if isinstance(weights, Weights):
-        fits = not casting.dtype and Model.from_config(root).params == weights.model.params
-    else:
-        fits = jsonfile.read(storage.join(root, config)) == weights.config
-    if not fits:
-        raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
-    files = {name: frame for name, frame in blueprint.files.items() if name != config}
-    return replace(
-        blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != config]
-    )
+    warn(report.warnings)
+    return report

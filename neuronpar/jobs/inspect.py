@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.contents import Contents, digest, make_limits
 from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import Policy
-from neuronpar.checkpoint.reports import Report, warn
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.replicas import require_agreement, settled
+from neuronpar.checkpoint.reports import Report
+from neuronpar.errors import warn
 from neuronpar.layouts import LAYOUTS, Layout
-from neuronpar.models import Model, fp8
+from neuronpar.layouts.contents import Contents, Policy
+from neuronpar.models import Model, quantization
 from neuronpar.models.config import ConfigLike
+from neuronpar.models.roles import BY_HEADS
 from neuronpar.plan import Shape
+from neuronpar.plan.budget import make_limits
 
 
 class TensorInfo(NamedTuple):
@@ -54,21 +57,21 @@ def inspect(
     threads: int | None = None,
 ) -> Inspection:
     """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
-    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order, replicas=replicas)
+    contents = open_contents(path, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
     prints: dict[str, int] = {}
     if fingerprint:
         limits = make_limits(threads)
-        weights = weights.settled(limits)
-        weights.require_agreement(weights.source.check_replicas(limits))
-        prints = weights.source.fingerprints(limits)
+        contents = settled(contents, limits)
+        require_agreement(contents, contents.source.check_replicas(limits))
+        prints = contents.source.fingerprints(limits)
     tensors = {
         name: TensorInfo(
-            weights.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
+            contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
         )
-        for name, shape in weights.shapes.items()
+        for name, shape in contents.model.shapes.items()
     }
-    warn(weights.warnings)
-    return summary(weights, tensors, _combined(tensors) if fingerprint else None)
+    warn(contents.warnings)
+    return summary(contents, tensors, _combined(tensors) if fingerprint else None)
 
 
 def _combined(tensors: Mapping[str, TensorInfo]) -> str:
@@ -81,38 +84,42 @@ def _combined(tensors: Mapping[str, TensorInfo]) -> str:
 
 
 def summary(
-    weights: Contents, tensors: dict[str, TensorInfo] | None = None, fingerprint: str | None = None
+    contents: Contents, tensors: dict[str, TensorInfo] | None = None, fingerprint: str | None = None
 ) -> Inspection:
-    model = weights.model if isinstance(weights, Weights) else None
-    by_dtype = Casting(weights).bytes_by_dtype()
+    model, by_dtype = contents.model, Counter[str]()
+    for name, dtype in contents.dtypes.items():
+        by_dtype[dtype.name] += prod(model.shapes[name]) * dtype.size
     return Inspection(
-        path=weights.root,
-        layout=weights.layout,
-        model_type=model.family.model_type if model else "lora",
-        dimensions=_dimensions(model) if model else {"rank": weights.config.get("r", 0)},
-        tied=model is not None and model.head is model.embedding,
+        path=contents.root,
+        layout=contents.layout,
+        model_type=model.model_type,
+        dimensions=_dimensions(model),
+        tied=model.tied_head,
         parameters=sum(
-            prod(shape) for name, shape in weights.shapes.items() if not name.endswith(fp8.SUFFIX)
+            prod(shape) for name, shape in model.shapes.items() if not quantization.is_scale(name)
         ),
-        tensor_count=len(weights.shapes),
-        file_count=len(weights.files),
-        bytes=sum(by_dtype.values()),
-        bytes_by_dtype=by_dtype,
-        works={layout.name: sizes for layout in LAYOUTS if model and (sizes := layout.sizes(model))},
+        tensor_count=len(model.shapes),
+        file_count=len(contents.files),
+        bytes=by_dtype.total(),
+        bytes_by_dtype=dict(by_dtype.most_common()),
+        works={name: sizes for name, layout in LAYOUTS.items() if (sizes := layout.sizes(model))},
         tensors=tensors,
         fingerprint=fingerprint,
-        left_out=weights.left_out,
-        notes=list(weights.notes),
-        warnings=list(weights.warnings),
+        left_out=dict(contents.left_out),
+        notes=list(contents.notes),
+        warnings=list(contents.warnings),
     )
 
 
 def _dimensions(model: Model) -> dict[str, int]:
+    if not model.has_table:
+        return {"rank": model.config.get("r", 0)} if model.is_adapter else {}
+    attention = {"heads": model.heads, "kv_heads": model.kv_heads} if model.roles & BY_HEADS else {}
+    hidden = model.embedding.shape[1]
     return {
         "layers": model.layers,
-        "hidden": model.settings.size("hidden_size"),
-        "heads": model.heads,
-        "kv_heads": model.kv_heads,
+        "hidden": hidden,
+        **attention,
         "vocab": model.vocab,
         "experts": model.experts,
     }

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from neuronpar import dtypes
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.contents import make_limits
+from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.open import open_weights
-from neuronpar.checkpoint.replicas import Policy
-from neuronpar.checkpoint.reports import warn
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.open import open_model
+from neuronpar.checkpoint.replicas import settled
+from neuronpar.errors import LayoutError, listing, plain, warn
 from neuronpar.layouts import Layout, Rank
+from neuronpar.layouts.contents import Contents, Policy, renamed
 from neuronpar.live.bind import Binding
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
-from neuronpar.live.state_dict import State, own_config, own_position
+from neuronpar.live.state_dict import State, matcher, own_config, own_position
 from neuronpar.live.tensor import Part
+from neuronpar.models import quantization
 from neuronpar.models.config import ConfigLike
+from neuronpar.plan import Limits, Source
+from neuronpar.plan.budget import make_limits
 
 
 def load_into(
@@ -43,40 +45,62 @@ def load_into(
     other tensor is missing, unexpected or misshapen, one LayoutError lists them and nothing is written.
     """
     limits = make_limits(threads)
-    weights = open_weights(
+    contents = open_model(
         src,
         config,
         fallback_config=own_config(module_or_dict),
         drop=drop,
-        kv_order=source_kv_order,
+        source_kv_order=source_kv_order,
         replicas=replicas,
-    ).settled(limits)
+    )
+    contents = settled(contents, limits)
 
     def objection(part: Part) -> str | None:
         for name in {piece.name for piece in part.pieces}:
-            stored = weights.dtypes.get(name)
+            stored = contents.dtypes.get(name)
             if stored is None:
                 return "the checkpoint has no such scales"
-            if not convertible(dtypes.FLOAT32 if _dequantized(weights, name, part) else stored, part.dtype):
+            if not convertible(dtypes.FLOAT32 if _dequantized(contents, name, part) else stored, part.dtype):
                 return f"it is {part.dtype}, and the checkpoint's {stored} cannot be cast to that"
         return None
 
     layout, rank = own_position(module_or_dict, layout, rank)
-    share = Binding(weights.model, layout, rank, written=True, ignore=ignore, offered=weights.extras)
-    share.bind(module_or_dict, objection)
-    warnings = [*weights.warnings, *stale_buffers(module_or_dict)]
-    stored_bits = weights.source  # which refuses a checkpoint with gaps
-    if share.has_meta:
-        warnings += materialize(module_or_dict, share, device)
-        share.bind(module_or_dict)
-    wide = [part for part in share.parts if any(_dequantized(weights, p.name, part) for p in part.pieces)]
+    binding = Binding(contents.model, layout, rank, written=True, ignore=ignore, stored=True)
+    binding.bind(module_or_dict, objection)
+    _require_tied(contents, binding.twins, limits)
+    warnings = [*contents.warnings, *stale_buffers(module_or_dict), *_unused(contents, binding, ignore)]
+    if binding.has_meta:
+        warnings += materialize(module_or_dict, binding, device)
+        binding.bind(module_or_dict)
+    wide = [part for part in binding.parts if any(_dequantized(contents, p.name, part) for p in part.pieces)]
     if wide:
-        warnings += fill_from(weights, Casting(weights, dtypes.FLOAT32).source(), wide, limits)
+        warnings += fill_from(cast(contents, dtypes.FLOAT32), wide, limits)
     done = set(wide)
-    warn(
-        warnings + fill_from(weights, stored_bits, [part for part in share.parts if part not in done], limits)
-    )
+    warn(warnings + fill_from(contents, [part for part in binding.parts if part not in done], limits))
 
 
-def _dequantized(weights: Weights, name: str, part: Part) -> bool:
-    return name in weights.scaled and part.dtype.size > 1
+def _require_tied(contents: Contents, twins: Mapping[str, str], limits: Limits) -> None:
+    """Where the live model has one tensor under two names, the checkpoint's two must be equal."""
+    source = contents.source  # which also refuses a checkpoint with gaps
+    for twin, name in twins.items():
+        held = renamed((one for one in source.held if one.pieces[0].name == twin), name)
+        shapes = {name: source.shapes[twin]}
+        if shapes[name] != source.shapes[name] or Source(shapes, held).compare(source.select([name]), limits):
+            raise LayoutError(
+                f"the model ties {plain(twin)} to {plain(name)}, but the two differ in {contents.root}. Untie "
+                "them in the model, or leave one out with drop="
+            )
+
+
+def _unused(contents: Contents, binding: Binding, ignore: Collection[str]) -> list[str]:
+    """With a table, a rank is known to need only some tensors. With none, the rest may be a mistake."""
+    used = {*binding.model.shapes, *binding.twins, *map(quantization.scale_name, contents.scaled)}
+    ignored = matcher(ignore)
+    unused = [name for name in contents.model.extras if name not in used and not ignored(name)]
+    if contents.model.has_table or not unused:
+        return []
+    return [f"the model has no place for these tensors of {contents.root}: {listing(unused)}"]
+
+
+def _dequantized(contents: Contents, name: str, part: Part) -> bool:
+    return name in contents.scaled and part.dtype.size > 1

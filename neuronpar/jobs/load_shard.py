@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.contents import make_limits
+from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.open import open_weights
-from neuronpar.checkpoint.replicas import Policy
-from neuronpar.checkpoint.reports import warn
-from neuronpar.layouts import HuggingFace, Layout, Rank
+from neuronpar.checkpoint.open import open_model
+from neuronpar.checkpoint.replicas import settled
+from neuronpar.errors import warn
+from neuronpar.layouts import Layout, Rank
+from neuronpar.layouts.contents import Policy
 from neuronpar.live.bind import position
 from neuronpar.live.fill import fill_from
 from neuronpar.live.tensor import Part
 from neuronpar.models.config import ConfigLike
 from neuronpar.ops.tensors import empty
-from neuronpar.plan import whole
+from neuronpar.plan.budget import make_limits
 
 
 def load_shard(
@@ -38,20 +38,15 @@ def load_shard(
     They are NumPy arrays, or torch tensors with `framework="torch"`. Tied names give the same object.
     """
     limits = make_limits(threads)
-    weights = open_weights(src, config, drop=drop, kv_order=source_kv_order, replicas=replicas)
-    layout, rank = position(layout, rank, weights.model)
-    weights = weights.settled(limits)
-    model, casting = weights.model, Casting(weights, dtype)
-    if isinstance(layout, HuggingFace):
-        spelling = layout.spelling(model, weights.spelling.record(model))
-        tensors = [*spelling.tensors(model, tied_head=True), *(whole(*one) for one in weights.extras.items())]
-    else:
-        tensors = layout.tensors(model, rank)
+    contents = open_model(src, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
+    layout, rank = position(layout, rank, contents.model)
+    contents = cast(settled(contents, limits), dtype)
+    tensors = layout.tensors(contents.model, rank)
     parts: dict[object, Part] = {}
     shard = {}
-    for name, stored_as, shape, pieces in [entry for tensor in tensors for entry in casting.entries(tensor)]:
+    for name, stored_as, shape, pieces in [entry for tensor in tensors for entry in contents.entries(tensor)]:
         if (key := tuple(pieces)) not in parts:
             parts[key] = Part(name, empty(shape, stored_as, framework), pieces)
         shard[name] = parts[key].tensor
-    warn([*weights.warnings, *fill_from(weights, casting.source(), list(parts.values()), limits)])
+    warn([*contents.warnings, *fill_from(contents, list(parts.values()), limits)])
     return shard

@@ -7,25 +7,26 @@ from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any
 
+from neuronpar import dtypes
 from neuronpar.checkpoint.boxes import read_box
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.contents import Contents
+from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import Policy
-from neuronpar.checkpoint.reports import warn
+from neuronpar.checkpoint.replicas import settled
+from neuronpar.errors import warn
+from neuronpar.layouts import HuggingFace
+from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models.config import ConfigLike
 from neuronpar.ops.tensors import empty
-from neuronpar.plan import Entry, Limits, Shape, Source
+from neuronpar.plan import Entry, Limits, Shape
 
 
 class LazyTensor:
     """A Hugging Face tensor that is read when it is indexed, and only as far as the index reaches."""
 
-    def __init__(self, entry: Entry, weights: Contents, source: Source, framework: str) -> None:
+    def __init__(self, entry: Entry, contents: Contents, framework: str) -> None:
         self._entry = entry
-        self._weights = weights
-        self._source = source
+        self._contents = contents
         self._framework = framework
 
     @property
@@ -71,7 +72,7 @@ class LazyTensor:
         return f"<lazy tensor {self._entry.name!r}, {self._entry.dtype} {list(self.shape)}>"
 
     def _read(self, offset: Shape, extent: Shape, framework: str) -> Any:
-        return read_box(self._weights, self._source, self._entry, offset, extent, framework, Limits())
+        return read_box(self._contents, self._entry, offset, extent, framework, Limits())
 
 
 def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
@@ -100,19 +101,17 @@ def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
 class Checkpoint(Mapping[str, LazyTensor]):
     """The tensors that a conversion to Hugging Face would write, by name. No file is held open."""
 
-    def __init__(self, casting: Casting, framework: str) -> None:
-        empty((0,), next(iter(casting.dtypes.values())), framework)  # an unknown framework is refused here
-        self._weights = weights = casting.weights
-        self._source = casting.source()
-        self._framework = framework
-        self._entries = {
-            entry.name: entry for tensor in weights.tensors() for entry in casting.entries(tensor)
-        }
-        self.config = dict(casting.config())
-        self.layout = weights.layout
+    def __init__(self, contents: Contents, framework: str) -> None:
+        empty((0,), dtypes.UINT8, framework)  # an unknown framework is refused here
+        _ = contents.source  # and a checkpoint with gaps here
+        self._contents, self._framework = contents, framework
+        tensors = HuggingFace().stored(contents.model)
+        self._entries = {entry.name: entry for tensor in tensors for entry in contents.entries(tensor)}
+        self.config = dict(contents.config)
+        self.layout = contents.layout
 
     def __getitem__(self, name: str) -> LazyTensor:
-        return LazyTensor(self._entries[name], self._weights, self._source, self._framework)
+        return LazyTensor(self._entries[name], self._contents, self._framework)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -127,7 +126,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """There is nothing to close."""
 
     def __repr__(self) -> str:
-        return f"<checkpoint {self._weights.root!r}: {len(self)} tensors, {self.layout}>"
+        return f"<checkpoint {self._contents.root!r}: {len(self)} tensors, {self.layout}>"
 
 
 def open_checkpoint(
@@ -141,8 +140,7 @@ def open_checkpoint(
     replicas: Policy = None,
 ) -> Checkpoint:
     """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors."""
-    weights = open_contents(path, config, drop=drop, kv_order=source_kv_order, replicas=replicas).settled(
-        Limits()
-    )
-    warn(weights.warnings)
-    return Checkpoint(Casting(weights, dtype), framework)
+    contents = open_contents(path, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
+    contents = settled(contents, Limits())
+    warn(contents.warnings)
+    return Checkpoint(cast(contents, dtype), framework)

@@ -9,13 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from neuronpar import dtypes
-from neuronpar.checkpoint.contents import make_limits
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.replicas import Policy, check_policy
-from neuronpar.checkpoint.reports import warn
-from neuronpar.errors import LayoutError, listing
-from neuronpar.layouts import Layout, Rank, as_layout
-from neuronpar.layouts.base import NO_DRIFT, Drift
+from neuronpar.checkpoint.write import Target
+from neuronpar.errors import LayoutError, listing, require_choice, warn
+from neuronpar.layouts import Layout, Rank, on_disk
+from neuronpar.layouts.contents import NO_DRIFT, Drift, Policy
 from neuronpar.live.bind import Binding
 from neuronpar.live.save_alone import save_alone
 from neuronpar.live.save_together import save_together
@@ -25,9 +23,11 @@ from neuronpar.live.tensor import snapshot
 from neuronpar.live.trainers import known_drift
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike, load_config
+from neuronpar.plan.budget import make_limits
 from neuronpar.ranks import gloo
 from neuronpar.ranks.joining import join
 from neuronpar.ranks.team import Team
+from neuronpar.storage import side_files
 
 
 def save_shard(
@@ -65,53 +65,49 @@ def save_shard(
 
     def prepare() -> Save:
         given = own_config(module_or_dict) if config is None else config
-        if given is None:
-            raise TypeError("a checkpoint needs the model's config; pass config=")
-        values, folder = load_config(given)
-        model = Model(values)
-        share = Binding(model, *own_position(module_or_dict, layout, rank), written=False, ignore=ignore)
-        share.bind(module_or_dict)
-        if share.skipped:
+        values, folder = load_config({} if given is None else given)
+        position = own_position(module_or_dict, layout, rank)
+        binding = Binding(Model(values), *position, written=False, ignore=ignore, saving=True).bind(
+            module_or_dict
+        )
+        model, target = binding.model, on_disk(binding.layout if to is None else to)
+        if binding.skipped:
             raise LayoutError(
-                f"ignore= leaves out {listing(sorted(share.skipped))}, which a checkpoint must have"
+                f"ignore= leaves out {listing(sorted(binding.skipped))}, which a checkpoint must have"
             )
-        if not collective and save_id is None and len(share.layout.ranks(model)) > 1:
+        if not collective and save_id is None and len(binding.layout.ranks(model)) > 1:
             raise TypeError(
                 "with collective=False, pass a save_id, such as the step; without one, a restarted job could "
                 "complete an abandoned save with weights from two steps"
             )
-        target = share.layout if to is None else as_layout(to)
         target.check(model)
-        assert share.spelling
-        spelling = share.spelling
         if any(True for _ in modules(module_or_dict)):  # transformers fuses experts in memory, not in files
-            spelling = spelling._replace(fused_experts=False)
-        check_policy(replicas)
+            model = model.having(spelling=model.spelling._replace(fused_experts=False))
+        require_choice("replicas", replicas, (None, "first", "strict"))
         tolerated = NO_DRIFT
         if replicas == "first":
-            tolerated = Drift(set(model.params), "replicas='first' asks for that")
+            tolerated = Drift(set(model.params or model.extras), "replicas='first' asks for that")
         elif replicas is None and check_replicas:
-            tolerated = known_drift(trn_config(module_or_dict), model, share.layout)
+            tolerated = known_drift(trn_config(module_or_dict), model, binding.layout)
         return Save(
             model=model,
-            layout=share.layout,
-            rank=share.rank,
-            shapes=share.shapes,
-            extras=share.extras,
-            spelling=spelling,
-            side_folders=[folder] if folder else [],
-            generation_config=_generation_config(module_or_dict),
-            dst=os.fspath(dst),
-            to=target,
+            layout=binding.layout,
+            rank=binding.rank,
+            parts=snapshot(binding.parts) if async_save else binding.parts,
+            empty=binding.empty,
+            target=Target(
+                path=os.fspath(dst),
+                layout=target,
+                overwrite=overwrite,
+                fsync=fsync,
+                limits=make_limits(threads),
+            ),
+            side_files={**_generation_config(module_or_dict), **side_files.find([folder] if folder else [])},
             dtype=None if dtype is None else dtypes.parse(dtype),
-            overwrite=overwrite,
-            fsync=fsync,
             check_replicas=check_replicas or replicas is not None,
             replicas=replicas,
             tolerated=tolerated,
             save_id=save_id,
-            limits=make_limits(threads),
-            parts=snapshot(share.parts) if async_save else share.parts,
         )
 
     if group is not None and not collective:
@@ -125,23 +121,21 @@ def save_shard(
 
     def finish() -> Saved:
         with team:
-            if isinstance(team, gloo.Connected) and team.size > 1:
-                return save_together(save, team)
-            return save_alone(save)
+            apart = team.size == 1 and len(save.layout.ranks(save.model)) > 1
+            return save_alone(save) if apart else save_together(save, team)
 
     if async_save:
-        return _in_background(finish, save.dst)
+        return _in_background(finish, save.target.path)
     saved = finish()
     warn(saved.warnings)
     return saved
 
 
-def _generation_config(state: State) -> bytes | None:
+def _generation_config(state: State) -> dict[str, bytes]:
     """A transformers model's. It holds, among others, the tokens at which a chat model stops."""
     configs = (getattr(module, "generation_config", None) for module in modules(state))
-    return next(
-        (one.to_json_string().encode() for one in configs if one and hasattr(one, "to_json_string")), None
-    )
+    config = next((one for one in configs if hasattr(one, "to_json_string")), None)
+    return {"generation_config.json": config.to_json_string().encode()} if config else {}
 
 
 def _in_background(finish: Callable[[], Saved], dst: str) -> Future[Saved]:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from neuronpar import dtypes
-from neuronpar.checkpoint.contents import make_limits
-from neuronpar.checkpoint.reports import Report, Verification, warn
-from neuronpar.errors import SyncError, listing
+from neuronpar.checkpoint.reports import Report, Verification
+from neuronpar.errors import SyncError, listing, overflow_warning, warn
 from neuronpar.layouts import Layout
 from neuronpar.live import aliasing, routes, survey
 from neuronpar.live.bind import Binding
-from neuronpar.live.fill import Filling, HostBuffer, overflow_warning
+from neuronpar.live.fill import Filling, HostBuffer
 from neuronpar.live.meta_device import materialize
 from neuronpar.live.pull import Offer
 from neuronpar.live.push import Courier, Leg, Traffic
@@ -23,6 +22,7 @@ from neuronpar.live.tensor import Part, source_of
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Move, Piece, Shape
 from neuronpar.plan.boxes import split
+from neuronpar.plan.budget import make_limits
 from neuronpar.ranks import gloo
 from neuronpar.ranks.joining import join
 from neuronpar.units import parse_size
@@ -42,19 +42,19 @@ class Synced(Report):
 class _End:
     """This rank's source or target. Plans refer to `parts`, which are pointed at the tensors for each call."""
 
-    def __init__(self, state: State, share: Binding | None) -> None:
-        self.state, self.share = state, share
+    def __init__(self, state: State, binding: Binding | None) -> None:
+        self.state, self.binding = state, binding
         self.parts: list[Part] = []
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        return self.share.shapes if self.share else {}
+        return self.binding.model.shapes if self.binding else {}
 
     def find(self) -> bool:
         """Looks the tensors up again. Returns whether they need a new plan."""
-        if self.share is None:
+        if self.binding is None:
             return False
-        found, self.share.parts = self.share.bind(self.state).parts, []
+        found, self.binding.parts = self.binding.bind(self.state).parts, []
         if [part.geometry for part in found] != [part.geometry for part in self.parts]:
             self.parts = found
             return True
@@ -71,6 +71,7 @@ class _Ends(NamedTuple):
     offers: Sequence[Offer]
     sent: dict[str, Shape]
     wanted: dict[str, Shape]
+    twins: set[str]  # second names of tensors, which need not be on both sides
     delta: bool
 
 
@@ -102,6 +103,7 @@ class Sync:
         self._buffer = HostBuffer()
         self._planned = False
         self._in_place: set[Part] = set()
+        self._spare: set[str] = set()  # a source's second names that no target wants
         self._courier: Courier | None = None
 
         def prepare() -> dict[str, object] | None:
@@ -116,7 +118,7 @@ class Sync:
                 )
                 for i, (state, layout, rank) in enumerate(sides)
             )
-            return meaning(model) if model else None
+            return meaning(model) if model.has_table else None
 
         self._team = join(group, timeout)
         try:
@@ -161,13 +163,14 @@ class Sync:
 
         def side(label: str, end: _End, cast: dict[str, str]) -> survey.Side:
             held = [part.held() for part in end.parts]
-            skipped = end.share.skipped if end.share else ()
+            skipped = end.binding.skipped if end.binding else ()
             return survey.survey(self._team, label, end.shapes, held, self._limits, cast, skipped)
 
         try:
             self._get_ready()
             target = side("the target", self._target, {})
-            return survey.compare(target, side("the source", self._source, target.dtypes), started)
+            source = side("the source", self._source, target.dtypes)
+            return survey.compare(target._replace(skipped=target.skipped | self._spare), source, started)
         finally:
             self._release()
 
@@ -190,12 +193,12 @@ class Sync:
         def find() -> bool:
             for end, state, name in ((self._source, source, "source"), (self._target, target, "target")):
                 if state is not None:
-                    if end.share is None:
+                    if end.binding is None:
                         raise ValueError(f"this rank had no {name} when the Sync was built")
                     end.state = state
                 self._planned &= not end.find()
-            if (share := self._target.share) and share.has_meta:
-                warn(materialize(self._target.state, share, self._device))
+            if (binding := self._target.binding) and binding.has_meta:
+                warn(materialize(self._target.state, binding, self._device))
                 self._planned &= not self._target.find()
             before, self._in_place = self._in_place, self._on_both_sides()
             self._planned &= before == self._in_place
@@ -224,8 +227,12 @@ class Sync:
     def _plan(self) -> None:
         team, sources, targets = self._team, self._source.parts, self._target.parts
         offers = list(map(Offer.of, sources))
-        everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, self._delta))
-        shapes = _agreed_shapes(everyone)
+        twins = {name for end in (self._source, self._target) if end.binding for name in end.binding.twins}
+        everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, twins, self._delta))
+        self._spare = {name for other in everyone for name in other.twins}.difference(
+            *(one.wanted for one in everyone)
+        )
+        shapes = _agreed_shapes(everyone, self._spare)
         senders = [rank for rank, other in enumerate(everyone) if other.offers]
         receivers = [rank for rank, other in enumerate(everyone) if other.wanted]
         # A rank's own copy comes first. Past that, receivers start at different replicas.
@@ -298,7 +305,7 @@ def _unpacked(side: Any) -> tuple[State, Any, Any]:
     return side, *own_position(side, None, None)
 
 
-def _agreed_shapes(everyone: Sequence[_Ends]) -> dict[str, Shape]:
+def _agreed_shapes(everyone: Sequence[_Ends], spare: Collection[str]) -> dict[str, Shape]:
     """Raises, alike on all ranks, unless the senders and the receivers have the same logical tensors."""
     if len({other.delta for other in everyone}) > 1:
         raise SyncError("delta is set on some ranks and not on others")
@@ -314,7 +321,7 @@ def _agreed_shapes(everyone: Sequence[_Ends]) -> dict[str, Shape]:
     if not wanted or not any(other.offers for other in everyone):
         raise SyncError(f"no rank has a {'source' if wanted else 'target'}")
     for name in known:
-        if name not in sent or name not in wanted:
+        if name not in spare and (name not in sent or name not in wanted):
             problems[name] = f"{name} is only in the {'source' if name in sent else 'target'}"
     if problems:
         raise SyncError(f"the source and the target are not the same model: {listing(problems.values(), 50)}")

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from math import prod
 
-from neuronpar.checkpoint.contents import Contents, make_limits
 from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.identity import stamp
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import Policy
-from neuronpar.checkpoint.reports import Mismatch, Verification, warn
-from neuronpar.checkpoint.weights import Weights
-from neuronpar.errors import Inconsistent
-from neuronpar.layouts.binder import NoConfig
+from neuronpar.checkpoint.replicas import settled
+from neuronpar.checkpoint.reports import Mismatch, Verification
+from neuronpar.checkpoint.tie import untied
+from neuronpar.errors import Inconsistent, NoConfig, warn
+from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models import Role
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Difference, Held, Limits
+from neuronpar.plan.budget import make_limits
 from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
 
@@ -46,16 +48,17 @@ def verify(
 
     def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
         return open_contents(
-            path, fallback_config=fallback, drop=drop, kv_order=source_kv_order, replicas=replicas
+            path, fallback_config=fallback, drop=drop, source_kv_order=source_kv_order, replicas=replicas
         )
 
     def both() -> tuple[Contents, Contents]:
-        try:
+        first = None
+        with suppress(NoConfig):
             first = opened(a, config)
-        except NoConfig:
-            second = opened(b, None)
-            return opened(a, second.config), second
-        return first, opened(b, first.config if config is None else config)
+        if first and first.config:
+            return first, opened(b, first.config if config is None else config)
+        second = opened(b, None)
+        return opened(a, second.config), second
 
     def compared() -> tuple[Contents, Contents, list[Mismatch], list[str]]:
         try:
@@ -67,10 +70,10 @@ def verify(
     with for_files(distributed, timeout) as team:
         pair = team.run(both)
         if team.size > 1:
-            team.require_same(team.run(lambda: {"sources": [one.stamp() for one in pair]}))
+            team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
         found, damaged = zip(*team.gather(own), strict=True)
-    order = {name: index for index, name in enumerate(first.shapes | second.shapes)}
+    order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
     differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
     damage = list(chain(*damaged))
     if damage and not differences:
@@ -81,11 +84,11 @@ def verify(
         a=first.root,
         b=second.root,
         equal=not differences,
-        tensor_count=len(first.shapes | second.shapes),
-        bytes=sum(prod(shape) * first.dtypes[name].size for name, shape in first.shapes.items()),
+        tensor_count=len(first.model.shapes | second.model.shapes),
+        bytes=sum(prod(shape) * first.dtypes[name].size for name, shape in first.model.shapes.items()),
         seconds=time.perf_counter() - started,
         differences=differences,
-        left_out=first.left_out | second.left_out,
+        left_out={**first.left_out, **second.left_out},
         notes=[*first.notes, *second.notes],
         warnings=warnings,
     )
@@ -96,17 +99,21 @@ def _compare(
 ) -> tuple[Contents, Contents, list[Mismatch]]:
     """Both as they were compared, and the differences in this rank's share of the tensors."""
     quiet = team.watching(limits._replace(progress=None))
-    a, b = a.settled(quiet), b.settled(quiet)
+    a, b = settled(a, quiet), settled(b, quiet)
     a, b = _untied_like(a, b), _untied_like(b, a)
     types = b.dtypes | a.dtypes
-    own = team.share({name: prod(shape) * types[name].size for name, shape in (a.shapes | b.shapes).items()})
+    own = team.share(
+        {name: prod(shape) * types[name].size for name, shape in (a.model.shapes | b.model.shapes).items()}
+    )
     found, comparable = [], []
     for name in own:
-        if name not in a.shapes or name not in b.shapes:
-            found.append(Mismatch(name, "missing", f"only in {a.root if name in a.shapes else b.root}"))
-        elif a.shapes[name] != b.shapes[name]:
+        if name not in a.model.shapes or name not in b.model.shapes:
+            found.append(Mismatch(name, "missing", f"only in {a.root if name in a.model.shapes else b.root}"))
+        elif a.model.shapes[name] != b.model.shapes[name]:
             found.append(
-                Mismatch(name, "shape", f"shape {list(a.shapes[name])} against {list(b.shapes[name])}")
+                Mismatch(
+                    name, "shape", f"shape {list(a.model.shapes[name])} against {list(b.model.shapes[name])}"
+                )
             )
         elif a.dtypes[name] is not b.dtypes[name]:
             found.append(Mismatch(name, "dtype", f"{a.dtypes[name]} against {b.dtypes[name]}"))
@@ -114,11 +121,11 @@ def _compare(
             comparable.append(name)
     differences = a.source.select(comparable).compare(b.source.select(comparable), team.watching(limits))
     found += _described(differences, "values", "")
-    for weights in (a, b):
-        differences = weights.source.select(name for name in own if name in weights.shapes).check_replicas(
-            quiet
-        )
-        found += _described(differences, "replicas", f"its copies within {weights.root} disagree: ")
+    for contents in (a, b):
+        differences = contents.source.select(
+            name for name in own if name in contents.model.shapes
+        ).check_replicas(quiet)
+        found += _described(differences, "replicas", f"its copies within {contents.root} disagree: ")
     return a, b, found
 
 
@@ -136,18 +143,13 @@ def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[
     ]
 
 
-def _untied_like(weights: Contents, other: Contents) -> Contents:
+def _untied_like(contents: Contents, other: Contents) -> Contents:
     """Gives a tied model a head of its own if the other has one, so that the two are compared."""
-    if isinstance(weights, Weights) and isinstance(other, Weights):
-        tied = weights.model.head is weights.model.embedding
-        return weights.untied() if tied and Role.HEAD in other.model.roles else weights
-    return weights
+    return untied(contents) if contents.model.tied_head and other.model.find(Role.HEAD) else contents
 
 
-def _unchecked(weights: Contents) -> Contents:
+def _unchecked(contents: Contents) -> Contents:
     def stripped(group: Sequence[Held]) -> list[Held]:
         return [held._replace(view=held.view._replace(checksum=None)) for held in group]
 
-    if isinstance(weights, Weights):
-        weights = replace(weights, head_copies=stripped(weights.head_copies))
-    return replace(weights, held=stripped(weights.held))
+    return replace(contents, held=stripped(contents.held), head_copies=stripped(contents.head_copies))

@@ -1,15 +1,16 @@
-"""What every layout provides."""
+"""What every layout provides: the tensors that each rank holds in memory."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
-from neuronpar.errors import LayoutError
+from neuronpar.errors import LayoutError, listing, require_choice, require_count
 from neuronpar.models import Model
-from neuronpar.plan import Entry, Frame, Held, Tensor, View
+from neuronpar.plan import Piece, Tensor, uncovered
 
 
 @dataclass(frozen=True)
@@ -27,86 +28,39 @@ class Rank:
                 require_count(name, value, least=0)
 
 
-class Place(NamedTuple):
-    """Where a checkpoint is: `root` has its config and side files, `weights` is the layout's own to use."""
+class Option(NamedTuple):
+    """A count if it has a `least`, one of its `choices`, text if it has a `metavar`, and otherwise a switch."""
 
-    root: str
-    weights: str
+    help: str
+    least: int | None = None
+    choices: Sequence[str] = ()
+    metavar: str | None = None
 
-
-class Hints(NamedTuple):
-    """What a reader is told beyond the files."""
-
-    config: Mapping[str, Any] | None
-    recorded: Mapping[str, Any]  # what `Output.recorded` held, if neuronpar wrote the checkpoint
-    kv_order: str | None = None
-    vocab_size: object = None  # of the model that the caller has, if any
-
-
-class Drift(NamedTuple):
-    """The logical tensors whose copies a trainer is known to let drift apart, and why."""
-
-    names: Collection[str] = ()
-    cause: str = ""
+    def check(self, name: str, value: object) -> None:
+        if self.least is not None:
+            require_count(name, value, self.least)
+        elif not self.metavar:
+            require_choice(name, value, self.choices or (True, False))
 
 
-NO_DRIFT = Drift()
-
-
-@dataclass
-class Opened:
-    """A checkpoint's headers, turned into pieces."""
-
-    model: Model
-    layout: Layout
-    held: list[Held] = field(default_factory=list)
-    # A tied model's second copies of the embedding, which may turn out to differ from it.
-    head_copies: list[Held] = field(default_factory=list)
-    # Stored tensors that the model's table does not know, each with every copy that was found.
-    unclaimed: dict[str, list[View]] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)  # name: reason
-    warnings: list[str] = field(default_factory=list)
-    recorded: dict[str, Any] = field(default_factory=dict)  # to be kept through other layouts
-    notes: list[str] = field(default_factory=list)
-    drift: Drift = NO_DRIFT
-
-
-OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
-
-
-@dataclass
-class Output:
-    """A checkpoint to be written."""
-
-    files: dict[str, Frame]
-    # Files whose presence makes a loader accept the checkpoint. They are written after all others.
-    markers: Sequence[str]
-    notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    config: Mapping[str, Any] = field(default_factory=dict)  # keys to add to config.json
-    config_folder: str = ""  # where the config goes, with a final slash
-    recorded: Mapping[str, Any] = field(default_factory=dict)  # facts that the files cannot hold
-
-
-# Turns a stored tensor into what is written for it: its own entry, then any that go with it, such as
-# its quantization scales. Tensors with equal pieces may be given one entry, to share their bytes.
-EntriesOf = Callable[[Tensor], Sequence[Entry]]
+def option(default: Any, help: str, **kind: Any) -> Any:
+    """A layout's field, which is also a flag of the command. `kind` is as in `Option`."""
+    return field(default=default, metadata={"option": Option(help, **kind)})
 
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """A rule that turns a model into each rank's stored tensors."""
+    """A rule that turns a model into each rank's stored tensors. Its fields are made by `option`."""
 
     name: ClassVar[str]
-    # The top-level names, as glob patterns, that a checkpoint of this layout consists of.
-    owned: ClassVar[tuple[str, ...]]
-    # Whether its files can hold tensors from outside the language model, and quantization scales.
-    holds_extras: ClassVar[bool] = False
-    holds_scales: ClassVar[bool] = True
+    # Whether it takes any tensor under its own name, and so needs no table. Otherwise it has no place for extras.
+    by_name: ClassVar[bool] = False
 
-    @abstractmethod
-    def check(self, model: Model) -> None:
-        """Raises LayoutError, naming the sizes that would work, unless this layout can hold the model."""
+    def __post_init__(self) -> None:
+        for one in fields(self):
+            value = getattr(self, one.name)
+            if value is not None or one.default is not None:
+                one.metadata["option"].check(one.name, value)
 
     @abstractmethod
     def ranks(self, model: Model) -> list[Rank]:
@@ -114,28 +68,31 @@ class Layout(ABC):
 
     @abstractmethod
     def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
-        """What a rank holds in memory, under the names that its trainer uses."""
+        """What a rank holds in memory, in its trainer's order and under its names. Companions follow unasked."""
 
-    @abstractmethod
-    def output(
-        self, model: Model, typing: EntriesOf, extras: Sequence[Entry], recorded: Mapping[str, Any]
-    ) -> Output:
-        """The files of a checkpoint. `extras` is empty unless the layout `holds_extras`."""
+    def check(self, model: Model) -> None:
+        """Raises LayoutError unless this layout can hold the model.
+
+        This goes through every rank. A layout whose tensors come from `rules.place` needs only to call that.
+        """
+        if not self.by_name:
+            model.require_table(self.name)
+        pieces: list[Piece] = []
+        for rank in self.ranks(model):
+            tensors = self.tensors(model, rank)
+            self.require_distinct(tensor.name for tensor in tensors)
+            pieces += (piece for tensor in tensors for piece in tensor.pieces)
+        names = [*model.params, *model.extras] if self.by_name else model.params
+        self.require_all(uncovered({name: model.shapes[name] for name in names}, pieces))
 
     @classmethod
-    @abstractmethod
     def sizes(cls, model: Model) -> dict[str, list[int]]:
         """The values that would work for each kind of parallelism; empty if the model does not fit at all."""
+        return {}
 
-    @classmethod
-    @abstractmethod
-    def locate(cls, path: str) -> Place | None:
-        """Recognizes a checkpoint of this layout at `path`, or in the part of one that `path` names."""
-
-    @classmethod
-    @abstractmethod
-    def read(cls, place: Place, hints: Hints) -> Opened:
-        """Reads the headers, or raises CheckpointError."""
+    def spelled(self, model: Model, names: Collection[str]) -> Model:
+        """The model, in the spelling that a rank with tensors of these names uses."""
+        return model
 
     def check_rank(self, rank: Rank) -> None:
         if not isinstance(rank, Rank):
@@ -145,8 +102,16 @@ class Layout(ABC):
             if index is not None and index >= size:
                 raise LayoutError(f"rank {axis}={index} does not exist in {self}; it can be 0 to {size - 1}")
 
+    def require_all(self, lacking: Sequence[str]) -> None:
+        if lacking:
+            raise LayoutError(f"the layout {self} has no place for all of {listing(lacking)}")
+
+    def require_distinct(self, names: Iterable[str]) -> None:
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise LayoutError(f"the layout {self} would give several tensors the name {listing(twice)}")
+
     def options(self) -> dict[str, Any]:
-        return {option.name: getattr(self, option.name) for option in fields(self)}
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
     def __str__(self) -> str:
         stated = (f"{name}={value}" for name, value in self.options().items() if self._is_stated(name))
@@ -154,15 +119,3 @@ class Layout(ABC):
 
     def _is_stated(self, name: str) -> bool:
         return bool(name == "format" or getattr(self, name) != self.__dataclass_fields__[name].default)
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int:
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
-        raise LayoutError(f"{name} must be at least {least}, not {value}")
-
-
-def require_choice(name: str, value: object, allowed: Sequence[object]) -> None:
-    if value not in allowed:
-        raise LayoutError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

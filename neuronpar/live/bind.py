@@ -8,28 +8,37 @@ from typing import Any
 
 import numpy
 
+from neuronpar import dtypes
+from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout
-from neuronpar.layouts.huggingface.spelling import Spelling
-from neuronpar.live import aliasing, dtensor
-from neuronpar.live.state_dict import Home, State, matcher, meaning, own_config, places, require_same_meaning
+from neuronpar.live import aliasing, by_name, dtensor
+from neuronpar.live.state_dict import (
+    Home,
+    State,
+    matcher,
+    meaning,
+    own_config,
+    places,
+    require_same_meaning,
+    transformers_model,
+)
 from neuronpar.live.tensor import Part, await_devices, is_meta
-from neuronpar.models import Model, fp8
+from neuronpar.models import Model, Spelling, quantization
 from neuronpar.ops.tensors import framework_of
-from neuronpar.plan import Shape, Tensor, whole
+from neuronpar.plan import Tensor
 
 _LISTED = 50  # names of each kind in an error
 
 
-def position(layout: Layout | str | None, rank: Rank | None, model: Model | None) -> tuple[Layout, Rank]:
+def position(layout: Layout | str | None, rank: Rank | None, model: Model) -> tuple[Layout, Rank]:
     """Checks a caller's layout and rank. Without them, it holds a whole Hugging Face model or DTensors."""
     layout = HuggingFace() if layout is None else as_layout(layout)
-    if model is not None:
-        layout.check(model)
-    elif not isinstance(layout, HuggingFace):
+    if not (layout.by_name or model.config or model.extras):
         raise TypeError(f"the layout {layout} needs the model's config; pass config=")
+    layout.check(model)
     if rank is None:
-        if model is not None and len(layout.ranks(model)) > 1:
+        if len(layout.ranks(model)) > 1:
             raise TypeError(f"the layout {layout} has several ranks; say which this is, as in Rank(tp=0)")
         rank = Rank()
     layout.check_rank(rank)
@@ -39,34 +48,36 @@ def position(layout: Layout | str | None, rank: Rank | None, model: Model | None
 class Binding:
     """What one rank holds of a model. `bind` finds its tensors, and may be called again when they move.
 
-    Tensors outside the model's table are `extras`, logical tensors of their own. A checkpoint's are given
-    as `offered`. Otherwise they are what a Hugging Face model has besides, or a sharded one's buffers:
-    nothing says how an unknown parameter of a sharded model is cut.
+    Tensors outside the model's table are extras. With `stored`, the model is a checkpoint's, and they are those
+    that it has. Otherwise they are what a Hugging Face model has besides, or a sharded one's buffers: nothing
+    says how an unknown parameter of a sharded model is cut. With `saving`, they are as their library saves them.
     """
 
     def __init__(
         self,
-        model: Model | None,
+        model: Model,
         layout: Layout | str | None,
         rank: Rank | None,
         *,
         written: bool,
         ignore: Collection[str] = (),
-        offered: Mapping[str, Shape] | None = None,
+        stored: bool = False,
+        saving: bool = False,
     ) -> None:
-        self.model = model
         self.layout, self.rank = position(layout, rank, model)
-        self.spelling = model and Spelling.usual(model)
+        self.model = model  # as the tensors show it: with their spelling, companions and extras
         self.parts: list[Part] = []  # tied names have one between them
-        self.shapes: dict[str, Shape] = {}
-        self.extras: dict[str, Shape] = {}
         self.places: list[Home] = []  # where the parts are kept, and tensors of which this rank has nothing
         self.derived: dict[str, Home] = {}  # buffers that a model computes, which are passed over
+        self.empty: dict[str, DType] = {}  # the types of the logical tensors that have no elements
         self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
-        self._written, self._ignored, self._offered = written, matcher(ignore), offered
-        self._block = model and fp8.block_of(model.config)
+        self.twins: dict[str, str] = {}  # extras that are the same memory as another, with that one
+        self._offered = model.extras if stored else None
+        self._given = model.having(extras={}, companions={})
+        self._written, self._ignored, self._saving = written, matcher(ignore), saving
+        self._scales = quantization.scales_of(model.config) if model.has_table else None
         self._checked_config: Any = None
-        self._expected: dict[Spelling | None, list[Tensor]] = {}
+        self._expected: dict[Spelling, list[Tensor]] = {}
 
     def bind(self, state: State, objection: Callable[[Part], str | None] = lambda part: None) -> Binding:
         """Raises one LayoutError that lists everything wrong, including what `objection` says of a part."""
@@ -74,7 +85,7 @@ class Binding:
         self._check_own_config(state)
         problems: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "unusable": []}
         parts: dict[Hashable, Part] = {}
-        pairs = self._match(found, problems)
+        pairs = self._match(state, found, problems)
         self.places = [place for _, place in pairs]
         for tensor, place in pairs:
             value = place.tensor
@@ -84,6 +95,8 @@ class Binding:
                     problems["misshapen"].append(
                         f"{tensor.name} ({list(value.shape)}, not {list(tensor.shape)})"
                     )
+                elif 0 in tensor.shape:
+                    self.empty[tensor.pieces[0].name] = dtypes.parse(value.dtype)
                 elif part := self._part(tensor, value):
                     if message := objection(part):
                         raise ValueError(message)
@@ -97,19 +110,14 @@ class Binding:
                 for a, b in aliasing.overlaps(self.parts)
             ]
         if lines := [f"{kind}: {listing(names, _LISTED)}" for kind, names in problems.items() if names]:
-            where = "" if isinstance(self.layout, HuggingFace) else f" as {self.rank} of {self.layout}"
-            advice = ["Pass ignore= to leave out tensors that are not the model's."]
+            where = "" if self.layout.by_name else f" as {self.rank} of {self.layout}"
             if any(".lora_" in name for name in found):
-                problems["unexpected"] += found
-                advice = [
+                lines.append(
                     "This is a PEFT model: load its base before wrapping it, and merge it before saving."
-                ]
-            raise LayoutError(
-                "\n  ".join(
-                    [f"these tensors do not fit the model{where}:", *lines]
-                    + advice * bool(problems["unexpected"])
                 )
-            )
+            elif problems["unexpected"]:
+                lines.append("Pass ignore= to leave out tensors that are not the model's.")
+            raise LayoutError("\n  ".join([f"these tensors do not fit the model{where}:", *lines]))
         await_devices(self.parts)
         return self
 
@@ -120,66 +128,74 @@ class Binding:
     def _check_own_config(self, state: State) -> None:
         """A sharded model's config is passed over, as it may count one rank's heads."""
         own = own_config(state)
-        if own is not self._checked_config and self.model and isinstance(self.layout, HuggingFace):
-            with suppress(CheckpointError):  # a family that is not known here says nothing
-                require_same_meaning(
-                    meaning(Model.from_config(own or self.model.config)), meaning(self.model)
-                )
+        if (
+            own is not None
+            and own is not self._checked_config
+            and self._given.has_table
+            and self.layout.by_name
+        ):
+            with suppress(CheckpointError):  # a config that makes no sense here says nothing
+                if (model := Model.from_config(own)).has_table:
+                    require_same_meaning(meaning(model), meaning(self._given))
         self._checked_config = own
 
-    def _match(self, found: dict[str, Home], problems: dict[str, list[str]]) -> list[tuple[Tensor, Home]]:
-        """Pairs tensors by name, and takes note of the logical shapes."""
-        self.shapes = {name: param.shape for name, param in self.model.params.items()} if self.model else {}
-        self.extras, self.derived, self.skipped = {}, {}, set()
-        tensors = self._tensors(found)
+    def _match(
+        self, state: State, found: dict[str, Home], problems: dict[str, list[str]]
+    ) -> list[tuple[Tensor, Home]]:
+        """Pairs tensors by name, and takes note of the model that they make."""
+        model = self.layout.spelled(self._given, found)
+        if model.spelling not in self._expected:
+            self._expected[model.spelling] = self.layout.tensors(model, self.rank)
+        tensors, scaled = self._expected[model.spelling], []
+        if self._scales:
+            fp8 = [
+                one
+                for one in tensors
+                if one.name in found and "float8" in str(getattr(found[one.name].tensor, "dtype", ""))
+            ]
+            scaled = [self._scales.follow(tensor, model.shapes) for tensor in fp8]
+            model = model.accompanied(self._scales, {piece.name for tensor in fp8 for piece in tensor.pieces})
+        self.skipped = set()
         # One of a tied pair of names is enough.
         present = {tuple(tensor.pieces) for tensor in tensors if tensor.name in found}
         pairs = []
-        for tensor in tensors:
+        for tensor in (*tensors, *scaled):
             if tensor.name in found:
                 pairs.append((tensor, found.pop(tensor.name)))
-                if self._block and "float8" in str(getattr(pairs[-1][1].tensor, "dtype", "")):
-                    tensors.append(fp8.scales_of(tensor, self.shapes, self._block))
-                    for name in {piece.name for piece in tensor.pieces}:
-                        self.shapes[name + fp8.SUFFIX] = fp8.blocks(self.shapes[name], self._block)
             elif tuple(tensor.pieces) in present:
                 continue
-            elif self._ignored(tensor.name) and not tensor.name.endswith(fp8.SUFFIX):
+            elif self._ignored(tensor.name) and tensor not in scaled:
                 self.skipped.update(piece.name for piece in tensor.pieces)
             else:
                 problems["missing"].append(tensor.name)
-        for name, place in found.items():
-            if self.model and name.endswith(self.model.family.derived):
-                self.derived[name] = place
-            elif extra := self._extra(name, place):
-                self.extras[extra.name] = extra.shape
-                pairs.append((extra._replace(name=name), place))
-            else:
-                problems["unexpected"].append(name)
-        self.shapes |= self.extras
-        return pairs
+        self.derived = {name: home for name, home in found.items() if name.endswith(model.family.derived)}
+        rest = {name: home for name, home in found.items() if name not in self.derived}
+        extras, shapes = self._extras(state, model, rest)
+        problems["unexpected"] += [name for name in rest if name not in extras]
+        self.model = model.having(extras=shapes)
+        return [*pairs, *((tensor, rest[name]) for name, tensor in extras.items())]
 
-    def _tensors(self, names: Collection[str]) -> list[Tensor]:
-        if self.model is None:
-            return []
-        spelled = Spelling.of(self.model, names) if isinstance(self.layout, HuggingFace) else None
-        self.spelling = spelled or self.spelling
-        if spelled not in self._expected:
-            self._expected[spelled] = list(
-                spelled.tensors(self.model, tied_head=True)
-                if spelled
-                else self.layout.tensors(self.model, self.rank)
-            )
-        return list(self._expected[spelled])
-
-    def _extra(self, name: str, place: Home) -> Tensor | None:
+    def _extras(self, state: State, model: Model, homes: Mapping[str, Home]) -> by_name.Named:
+        module = None if model.has_table else transformers_model(state)
         if self._offered is not None:
-            # transformers holds a multimodal model's towers one level deeper than it saves them.
-            stored = next((n for n in (name, name.removeprefix("model.")) if n in self._offered), None)
-            return whole(stored, self._offered[stored]) if stored else None
-        if (self.layout.holds_extras or place.is_buffer) and name not in self.shapes:
-            return whole(name, tuple(getattr(place.tensor, "shape", ())))
-        return None
+            tensors, shapes = by_name.as_offered(homes, module, self._offered)
+        else:
+            own = {
+                n: home
+                for n, home in homes.items()
+                if (self.layout.by_name or home.is_buffer) and n not in model.shapes
+            }
+            tensors, shapes = by_name.as_its_library_saves(own, module if self._saving else None)
+        self.twins = {}
+        for names in by_name.ties(homes, module):
+            if not (known := [tensors[name] for name in names if name in tensors]):
+                continue
+            first, *others = known
+            self.twins.update((other.pieces[0].name, first.pieces[0].name) for other in others)
+            if self._written or self._offered is not None or (self._saving and module is not None):
+                tensors.update((name, first._replace(name=name)) for name in names)
+        held = {piece.name for tensor in tensors.values() for piece in tensor.pieces}
+        return by_name.Named(tensors, {name: shape for name, shape in shapes.items() if name in held})
 
     def _part(self, tensor: Tensor, value: Any) -> Part | None:
         pieces = dtensor.local_pieces(value, tensor.pieces) if dtensor.is_dtensor(value) else tensor.pieces

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.replicas import require_agreement
 from neuronpar.dtypes import DType
-from neuronpar.errors import LayoutError, listing, plain
+from neuronpar.errors import CheckpointError, LayoutError, listing, overflow_warning, plain
+from neuronpar.layouts.contents import Contents
 from neuronpar.live.tensor import Part, is_wrapper
 from neuronpar.ops.tensors import mark_written
-from neuronpar.plan import Held, Limits, Memory, Piece, Shape, Source, View, crop, row_major
+from neuronpar.plan import Held, Limits, Memory, Piece, Shape, Source, View, crop, row_major, whole
 from neuronpar.plan.boxes import chunks
 from neuronpar.plan.source import Outcome
 
@@ -93,8 +94,8 @@ class Filling:
 
 
 def _windows(part: Part, pieces: Sequence[Piece]) -> Iterator[_Window]:
-    whole = [_Window(tuple(map(range, part.shape)), pieces)]
-    for window in whole if pieces is part.pieces else map(_window_of, pieces):
+    entire = [_Window(tuple(map(range, part.shape)), pieces)]
+    for window in entire if pieces is part.pieces else map(_window_of, pieces):
         for offset, extent in chunks(window.shape, HOST_BUFFER // part.dtype.size):
             index = tuple(run[o : o + n] for run, o, n in zip(window.runs, offset, extent, strict=True))
             yield _Window(index, crop(window.pieces, offset, extent))
@@ -125,14 +126,23 @@ def _upload(host: Any, part: Part, window: _Window) -> None:
                 )
 
 
-def fill_from(weights: Weights, source: Source, parts: Sequence[Part], limits: Limits) -> list[str]:
+def fill_from(contents: Contents, parts: Sequence[Part], limits: Limits) -> list[str]:
     """Returns warnings."""
     targets = [(part, part.pieces) for part in parts]
-    outcome = Filling(source, targets, HostBuffer(), limits, check_replicas=True).run()
-    weights.require_agreement(outcome.differences)
+    outcome = Filling(contents.source, targets, HostBuffer(), limits, check_replicas=True).run()
+    require_agreement(contents, outcome.differences)
     return overflow_warning(outcome.overflowed)
 
 
-def overflow_warning(names: Sequence[str]) -> list[str]:
-    names = list(dict.fromkeys(names))
-    return [f"overflow: the cast made finite values infinite in {listing(names)}"] if names else []
+def fill_whole(reads: Sequence[tuple[str, Any, View]]) -> None:
+    """For each (name, tensor, view), reads the view into the tensor of its shape. Names are for messages."""
+    views = {f"{name} (part {at})": view for at, (name, _, view) in enumerate(reads)}
+    parts = [
+        Part(n, tensor, whole(n, view.shape).pieces)
+        for n, (_, tensor, view) in zip(views, reads, strict=True)
+    ]
+    outcome = Filling(Source.of(views), [(part, part.pieces) for part in parts], HostBuffer(), Limits()).run()
+    if outcome.overflowed:
+        raise CheckpointError(
+            f"{listing(outcome.overflowed)} has values beyond the range of the model's type; use bf16 or fp32"
+        )

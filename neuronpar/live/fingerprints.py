@@ -20,7 +20,7 @@ from neuronpar.dtypes import DType
 from neuronpar.live.fill import convertible
 from neuronpar.live.tensor import Part, real_pieces
 from neuronpar.ops.tensors import empty
-from neuronpar.plan import Held, Limits, Piece, Shape, Source, narrow, whole
+from neuronpar.plan import Held, Limits, Piece, Shape, Source, compose, narrow
 from neuronpar.plan.boxes import chunks
 
 _CAST_AT_A_TIME = 1 << 20  # elements
@@ -35,7 +35,7 @@ class Cell(NamedTuple):
 
     def piece(self) -> Piece:
         """The box, stored as a tensor of its own."""
-        return whole(self.name, self.extent).pieces[0]._replace(offset=self.offset)
+        return compose.box(*self).pieces[0]
 
 
 class Print(NamedTuple):

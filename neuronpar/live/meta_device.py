@@ -14,17 +14,17 @@ from neuronpar.live.tensor import Part, is_meta
 from neuronpar.ops.tensors import empty
 
 
-def materialize(state: State, share: Binding, device: Any) -> list[str]:
-    """Replaces a bound share's meta tensors with uninitialized ones, keeping ties and attributes.
+def materialize(state: State, binding: Binding, device: Any) -> list[str]:
+    """Replaces a binding's meta tensors with uninitialized ones, keeping ties and attributes.
 
     Tensors that nothing is going to fill stay as they are. Returns warnings.
     """
-    waiting = [place for place in share.places if is_meta(dtensor.local(place.tensor))]
+    waiting = [place for place in binding.places if is_meta(dtensor.local(place.tensor))]
     if fixed := [place.key for place in waiting if not isinstance(place.holder, MutableMapping)]:
         raise TypeError(f"{listing(fixed)} must leave the meta device, but are in a read-only mapping")
     # First, while initializing a parameter costs nothing.
     left = _recompute_buffers(state, device)
-    left += [name for name, place in share.derived.items() if is_meta(place.tensor)]
+    left += [name for name, place in binding.derived.items() if is_meta(place.tensor)]
     made: dict[Hashable, Any] = {}
     for place, old in [(place, place.tensor) for place in waiting]:
         part = Part(place.key, dtensor.local(old), ())

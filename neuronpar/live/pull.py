@@ -14,7 +14,7 @@ from neuronpar import dtypes
 from neuronpar.errors import SyncError
 from neuronpar.live.tensor import Elements, Part
 from neuronpar.plan import Held, Piece, Shape, View, row_major
-from neuronpar.ranks.gloo import Connected
+from neuronpar.ranks.team import Team
 
 _REQUEST, _REPLY = 1, 2  # tags
 _NO_MORE = -1
@@ -36,7 +36,7 @@ class Offer(NamedTuple):
 class Peer:
     """Another rank, which is `serving`."""
 
-    def __init__(self, team: Connected, rank: int) -> None:
+    def __init__(self, team: Team, rank: int) -> None:
         self._team, self._rank = team, rank
         self._turn = threading.Lock()
 
@@ -73,7 +73,7 @@ class _PeerTensor:
 
 
 @contextmanager
-def serving(team: Connected, parts: Sequence[Part], clients: Collection[int]) -> Iterator[None]:
+def serving(team: Team, parts: Sequence[Part], clients: Collection[int]) -> Iterator[None]:
     """Answers reads of `parts`, on a thread for each client, until all of them have dismissed this rank."""
     failures: list[Exception] = []
 
@@ -105,7 +105,7 @@ def serving(team: Connected, parts: Sequence[Part], clients: Collection[int]) ->
         raise failures[0]
 
 
-def _answer(team: Connected, parts: Sequence[Part], client: int) -> None:
+def _answer(team: Team, parts: Sequence[Part], client: int) -> None:
     request = numpy.empty(3, numpy.int64)
     while True:
         team.receive(request, client, _REQUEST)()

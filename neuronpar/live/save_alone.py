@@ -1,4 +1,4 @@
-"""Saving with no process group: ranks come in any order, and meet only in the destination.
+"""Saving a layout of several ranks with no process group: they come in any order, and meet only in the destination.
 
 A rank writes the files that it holds all of. What it has of other files it leaves in the working folder,
 with a receipt. Whoever finds every rank's receipt writes those files, and publishes the checkpoint.
@@ -13,18 +13,18 @@ from math import prod
 from typing import Any
 
 from neuronpar import dtypes, storage
-from neuronpar.checkpoint import write
-from neuronpar.checkpoint.blueprint import Blueprint
-from neuronpar.checkpoint.contents import digest
+from neuronpar.checkpoint.blueprint import Blueprint, draw
 from neuronpar.checkpoint.destination import Destination
-from neuronpar.errors import LayoutError, OutputError, listing
+from neuronpar.checkpoint.identity import digest
+from neuronpar.checkpoint.publish import publish, require_space
+from neuronpar.errors import LayoutError, OutputError, listing, overflow_warning
 from neuronpar.formats import jsonfile, safetensors
-from neuronpar.layouts import HuggingFace, Rank
+from neuronpar.layouts import Rank
 from neuronpar.live import fingerprints, saving
 from neuronpar.live.fingerprints import Cell, Print
 from neuronpar.live.saving import Inventory, Save, Saved
 from neuronpar.live.tensor import source_of
-from neuronpar.models import fp8
+from neuronpar.models import quantization
 from neuronpar.plan import Entry, Frame, Held, Shape, Source
 
 _SETTINGS = "ranks.json"
@@ -35,23 +35,18 @@ def save_alone(save: Save) -> Saved:
     ranks = save.layout.ranks(save.model)
     own = _index(save, ranks)
     holdings = [
-        fingerprints.boxes_of((piece for part in save.parts for piece in part.pieces), save.shapes)
+        fingerprints.boxes_of((piece for part in save.parts for piece in part.pieces), save.model.shapes)
         if index == own
         else fingerprints.boxes_of(
-            (p for t in save.layout.tensors(save.model, rank) for p in t.pieces), save.shapes
+            (p for t in save.layout.tensors(save.model, rank) for p in t.pieces), save.model.shapes
         )
         for index, rank in enumerate(ranks)
     ]
     inventory = save.inventory()
-    blueprint, shapes = save.draw(_guessed(save, inventory) if ranks[1:] else inventory)
-    destination = save.destination(blueprint)
+    blueprint, shapes, destination = _plan(save, _guessed(save, inventory))
     files, spilled = _portion(
         save, blueprint, shapes, saving.first_holders(holdings, save.tolerated.names), own
     )
-    source = source_of(shapes, save.parts)
-    if not ranks[1:] and (missing := source.missing()):
-        raise save.incomplete(missing)
-
     with destination.locked(wait=True):
         _enter(save, destination, save.settings | {"version": _VERSION})
         outputs = {destination.path(name): blueprint.files[name] for name in files}
@@ -59,13 +54,8 @@ def save_alone(save: Save) -> Saved:
             outputs[_path(destination, own, "safetensors")] = _spill_frame(spilled, inventory)
         for path in (_path(destination, own, "json"), *outputs):  # of an earlier attempt
             storage.remove(path)
-    try:
-        write.require_space(destination.root, sum(frame.size for frame in outputs.values()))
-        written, warnings = save.write(source, outputs)
-    except BaseException:
-        if not ranks[1:]:
-            destination.discard()
-        raise
+    require_space(destination.root, sum(frame.size for frame in outputs.values()))
+    written, warnings = _write(save, source_of(shapes, save.parts), outputs)
     receipt = {
         "inventory": inventory,
         "files": {name: _digest(blueprint.files[name]) for name in files},
@@ -73,7 +63,7 @@ def save_alone(save: Save) -> Saved:
         "prints": save.prints(fingerprints.Grid(box for boxes in holdings for box in boxes)),
     }
     with destination.locked(wait=True):
-        storage.write_bytes(_path(destination, own, "json"), jsonfile.dumps(receipt), save.fsync)
+        storage.write_bytes(_path(destination, own, "json"), jsonfile.dumps(receipt), save.target.fsync)
         present = set(storage.listdir(destination.work))
         waiting = [
             r for i, r in enumerate(ranks) if storage.basename(_path(destination, i, "json")) not in present
@@ -88,6 +78,19 @@ def save_alone(save: Save) -> Saved:
         except BaseException:
             destination.discard()  # or the first rank of the next attempt would complete this one
             raise
+
+
+def _plan(save: Save, inventory: Inventory) -> tuple[Blueprint, dict[str, Shape], Destination]:
+    contents = save.contents(inventory)
+    blueprint = draw(contents, save.target.layout)
+    return blueprint, contents.model.shapes, save.target.destination(contents, blueprint)
+
+
+def _write(save: Save, source: Source, files: Mapping[str, Frame]) -> tuple[int, list[str]]:
+    """Writes frames to their paths. Returns the bytes written, and warnings."""
+    outputs = [(storage.sink(path, frame.size), frame) for path, frame in files.items()]
+    outcome = source.write(outputs, save.target.limits, flush=save.target.fsync)
+    return outcome.bytes_written, overflow_warning(outcome.overflowed)
 
 
 def _index(save: Save, ranks: Sequence[Rank]) -> int:
@@ -124,9 +127,9 @@ def _portion(
     names = set(shapes)
     files: list[str] = []
     # Which tensors share a Hugging Face file, and which have scales, depends on types that were guessed.
-    if not holdings[1:] or not (isinstance(save.to, HuggingFace) or fp8.block_of(save.model.config)):
+    if not (save.target.layout.by_name or quantization.scales_of(save.model.config)):
         modelled = [[box for box in boxes if box.name in save.model.params] for boxes in holdings]
-        writers, shared = saving.divide(blueprint, modelled if holdings[1:] else holdings, shapes)
+        writers, shared = saving.divide(blueprint, modelled, shapes)
         files = [name for name, writer in writers.items() if writer == own and name not in shared]
         names = {p.name for name in shared for slot in blueprint.files[name].slots for p in slot.entry.pieces}
     earlier = {box for boxes in holdings[:own] for box in boxes}
@@ -142,13 +145,13 @@ def _enter(save: Save, destination: Destination, settings: Mapping[str, str]) ->
         if not differing:
             destination.attach()
             return
-        if not save.overwrite:
+        if not save.target.overwrite:
             raise OutputError(
                 f"other ranks have begun a different save in {destination.root}: {differing}. If that one was "
                 "abandoned, pass overwrite=True"
             )
     destination.prepare(keep=False)
-    storage.write_bytes(path, jsonfile.dumps(settings), save.fsync)
+    storage.write_bytes(path, jsonfile.dumps(settings), save.target.fsync)
 
 
 def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved) -> Saved:
@@ -160,8 +163,8 @@ def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved)
             for rank, receipt in zip(ranks, receipts, strict=True)
         },
     )
-    blueprint, shapes = save.draw(Inventory.merged(Inventory(*receipt["inventory"]) for receipt in receipts))
-    destination = save.destination(blueprint)
+    inventory = Inventory.merged(Inventory(*receipt["inventory"]) for receipt in receipts)
+    blueprint, shapes, destination = _plan(save, inventory)
     destination.prepare(keep=True)
     done = {name: stamp for receipt in receipts for name, stamp in receipt["files"].items()}
     if wrong := [
@@ -179,8 +182,8 @@ def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved)
     rest = {
         destination.path(n): frame for n, frame in blueprint.files.items() if frame.slots and n not in done
     }
-    written, warnings = save.write(Source(shapes, held), rest)
-    write.publish(blueprint, destination)
+    written, warnings = _write(save, Source(shapes, held), rest)
+    publish(blueprint, destination)
     return replace(
         saved,
         complete=True,

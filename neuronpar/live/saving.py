@@ -4,31 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from neuronpar import dtypes, storage
-from neuronpar.checkpoint.blueprint import Blueprint, draw
-from neuronpar.checkpoint.cast import Casting
-from neuronpar.checkpoint.destination import Destination
-from neuronpar.checkpoint.replicas import Policy, warning
+from neuronpar import dtypes
+from neuronpar.checkpoint.blueprint import Blueprint
+from neuronpar.checkpoint.cast import cast
+from neuronpar.checkpoint.replicas import warning
 from neuronpar.checkpoint.reports import Report
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.write import Target
 from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, SyncError, listing, plain
 from neuronpar.layouts import Layout, Rank
-from neuronpar.layouts.base import Drift
-from neuronpar.layouts.huggingface.spelling import Spelling
+from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift, Policy
 from neuronpar.live import fingerprints
-from neuronpar.live.fill import overflow_warning
 from neuronpar.live.fingerprints import Cell
 from neuronpar.live.tensor import Part
-from neuronpar.models import Model, fp8
+from neuronpar.models import Model, quantization
 from neuronpar.models.config import amended
-from neuronpar.plan import Frame, Limits, Shape, Source
-
-_GENERATION = "generation_config.json"
+from neuronpar.plan import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,21 +31,6 @@ class Saved(Report):
     complete: bool  # whether the checkpoint is there; always so in a process group
     bytes: int  # that this rank wrote
     waiting_for: list[Rank] = field(default_factory=list)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Announced(Weights):
-    """Weights of which only the types are known here, as their bytes are on other ranks."""
-
-    types: Mapping[str, str]
-
-    @cached_property
-    def dtypes(self) -> dict[str, DType]:
-        return {name: dtypes.parse(self.types[name]) for name in self.shapes}
-
-    @cached_property
-    def scaled(self) -> frozenset[str]:
-        return frozenset(name for name in self.model.params if name + fp8.SUFFIX in self.types)
 
 
 class Inventory(NamedTuple):
@@ -78,86 +57,70 @@ class Inventory(NamedTuple):
 class Save:
     """One rank's part in a save."""
 
-    model: Model
+    model: Model  # as this rank's tensors show it
     layout: Layout  # of the live tensors
     rank: Rank
     parts: Sequence[Part]
-    shapes: Mapping[str, Shape]
-    extras: dict[str, Shape]
-    spelling: Spelling
-    side_folders: Sequence[str]
-    generation_config: bytes | None  # the live model's, for when no side folder has one
-    dst: str
-    to: Layout
-    dtype: DType | None
-    overwrite: bool
-    fsync: bool
-    check_replicas: bool
-    replicas: Policy
-    tolerated: Drift  # the tensors whose copies may differ between the ranks of the layout
-    save_id: int | str | None
-    limits: Limits
+    target: Target
+    side_files: Mapping[str, str | bytes]
+    empty: Mapping[str, DType] = field(default_factory=dict)  # the types of the tensors with no elements
+    dtype: DType | None = None
+    check_replicas: bool = True
+    replicas: Policy = None
+    tolerated: Drift = NO_DRIFT  # the tensors whose copies may differ between the ranks of the layout
+    save_id: int | str | None = None
+    writers: int | None = None  # how many of the ranks may write files that need others' tensors
 
     @property
     def settings(self) -> dict[str, str]:
         """What all ranks must agree on."""
-        sizes = [(param.name, param.shape) for param in self.model.params.values()]
-        model = f"{self.model.family.model_type} of {sum(prod(shape) for _, shape in sizes):,} parameters"
-        own = {"layout": self.layout, "to": self.to, "dtype": self.dtype, "save_id": self.save_id}
+        count = sum(prod(param.shape) for param in self.model.params.values())
+        model = f"{self.model.model_type} of {count:,} parameters"
+        own = {"layout": self.layout, "to": self.target.layout, "dtype": self.dtype, "save_id": self.save_id}
         if self.tolerated.names:
             own["tensors whose copies may differ"] = len(self.tolerated.names)
         return {"model": model} | {key: str(value) for key, value in own.items()}
 
     def inventory(self) -> Inventory:
         own = (Inventory({p.name: part.dtype.name for p in part.pieces}, {}) for part in self.parts)
-        return Inventory.merged([*own, Inventory({}, self.extras)])
+        # No rank has any part of an empty tensor.
+        empty = {name: dtype.name for name, dtype in self.empty.items()}
+        return Inventory.merged([*own, Inventory(empty, dict(self.model.extras))])
 
-    def draw(self, inventory: Inventory) -> tuple[Blueprint, dict[str, Shape]]:
-        """The files that `convert` would write, and the shapes of the logical tensors in them."""
-        types, model = inventory.types, self.model
-        if absent := [name for name in (*model.params, *inventory.extras) if name not in types]:
+    def contents(self, inventory: Inventory) -> Contents:
+        """The model that the ranks have between them, with its types but not yet its bytes."""
+        types = {name: dtypes.parse(dtype) for name, dtype in inventory.types.items()}
+        model = self.model.having(extras=inventory.extras, companions={})
+        if absent := [name for name in model.shapes if name not in types]:
             raise self.incomplete(absent)
+        if scaled := [name for name in model.shapes if quantization.scale_name(name) in types]:
+            if self.dtype:
+                raise LayoutError(
+                    "FP8 weights are saved as they are; leave dtype out, and convert the result"
+                )
+            if model.has_table and (scales := quantization.scales_of(model.config)):
+                model = model.accompanied(scales, [name for name in scaled if name in model.params])
         # A loader believes the config, which may be from before the model was cast.
-        actual = types[model.embedding.name]
-        stale = [key for key in ("dtype", "torch_dtype") if model.config.get(key) not in (None, actual)]
-        weights = _Announced(
-            root=self.dst,
-            layout=self.layout,
-            held=(),
-            model=Model(amended(model.config, **dict.fromkeys(stale, actual))) if stale else model,
-            spelling=self.spelling,
-            extras=inventory.extras,
-            side_folders=self.side_folders,
-            types=types,
-        )
-        if weights.scaled and self.dtype:
-            raise LayoutError("FP8 weights are saved as they are; leave dtype out, and convert the result")
-        blueprint = draw(Casting(weights, self.dtype), self.to)
-        if self.generation_config and _GENERATION not in blueprint.copies:
-            blueprint.files[_GENERATION] = Frame(self.generation_config)
-        return blueprint, weights.shapes
+        floats = (types[name].name for name in model.shapes if types[name].castable and types[name].size > 1)
+        if actual := next(floats, None):
+            stale = [key for key in ("dtype", "torch_dtype") if model.config.get(key) not in (None, actual)]
+            model = model.having(config=amended(model.config, **dict.fromkeys(stale, actual)))
+        contents = Contents(model=model, layout=self.layout, types=types, side_files=self.side_files)
+        return cast(contents, self.dtype)
 
     def incomplete(self, names: Sequence[str]) -> LayoutError:
         return LayoutError(
-            f"the ranks that are saving do not hold all of {listing(names)}; every rank of {self.layout} "
-            "must take part, each with its own Rank"
+            f"the ranks that are saving do not hold all of {listing(names)}; every rank that has a part of the "
+            f"model in the layout {self.layout} must take part, each with its own tensors and Rank"
         )
-
-    def destination(self, blueprint: Blueprint) -> Destination:
-        names = [*blueprint.copies, *blueprint.files]
-        return Destination(self.dst, names, blueprint.markers, overwrite=self.overwrite, flush=self.fsync)
 
     def prints(self, grid: fingerprints.Grid) -> list[fingerprints.Print]:
         """Of the tensors that have several copies."""
-        names = {*grid.replicated(), *self.extras} if self.check_replicas else set()
-        shapes = {name: shape for name, shape in self.shapes.items() if name in names}
-        return fingerprints.take(shapes, [part.held() for part in self.parts], grid, self.limits, {})
-
-    def write(self, source: Source, files: Mapping[str, Frame]) -> tuple[int, list[str]]:
-        """Writes frames to their paths. Returns the bytes written, and warnings."""
-        outputs = [(storage.sink(path, frame.size), frame) for path, frame in files.items()]
-        outcome = source.write(outputs, self.limits, flush=self.fsync)
-        return outcome.bytes_written, overflow_warning(outcome.overflowed)
+        names = set(grid.replicated()) if self.check_replicas else set()
+        if self.check_replicas and self.model.has_table:  # other ranks' extras may not be in the grid
+            names.update(self.model.extras)
+        shapes = {name: shape for name, shape in self.model.shapes.items() if name in names}
+        return fingerprints.take(shapes, [part.held() for part in self.parts], grid, self.target.limits, {})
 
 
 def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -171,7 +134,7 @@ def differing(save: Save, taken: Mapping[str, Sequence[fingerprints.Print]]) -> 
     drifted, model = fingerprints.add_up(taken.items())[1], save.model
     if refused := [one for one in drifted if one.name not in save.tolerated.names]:
         advice = "If they are of one step, replicas='first' saves rank 0's copy"
-        if model.head is model.embedding and any(one.name == model.embedding.name for one in refused):
+        if model.tied_head and any(one.name == model.embedding.name for one in refused):
             advice = "If the head is meant to differ from the embedding, set tie_word_embeddings=False in the config"
         raise SyncError(
             f"nothing was saved, as replicas have drifted apart or are from different steps: {listing(refused, 4)}. "
@@ -198,8 +161,13 @@ class Division(NamedTuple):
     shared: set[str]  # the files whose writer needs other ranks' pieces
 
 
-def divide(blueprint: Blueprint, holdings: Sequence[Sequence[Cell]], shapes: Mapping[str, Shape]) -> Division:
-    """Gives each file to the least busy of the ranks that hold all of it, or of all ranks if none does."""
+def divide(
+    blueprint: Blueprint,
+    holdings: Sequence[Sequence[Cell]],
+    shapes: Mapping[str, Shape],
+    writers: int | None = None,
+) -> Division:
+    """Gives each file to the least busy of the ranks that hold all of it, or if none does of the first `writers`."""
     holders: dict[str, dict[Cell, set[int]]] = {}
     for rank, boxes in enumerate(holdings):
         for box in boxes:
@@ -217,7 +185,9 @@ def divide(blueprint: Blueprint, holdings: Sequence[Sequence[Cell]], shapes: Map
             if not able:
                 division.shared.add(name)
                 break
-        writer = division.writers[name] = min(able or everyone, key=lambda rank: (load[rank], rank))
+        writer = division.writers[name] = min(
+            able or range(len(holdings))[:writers], key=lambda rank: (load[rank], rank)
+        )
         load[writer] += sum(prod(slot.entry.shape) for slot in frame.slots)
     return division
 

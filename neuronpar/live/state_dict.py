@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import translate
 from typing import Any, NamedTuple
 
-from neuronpar.checkpoint.reports import warn
-from neuronpar.errors import LayoutError, plain
+from neuronpar.errors import LayoutError, plain, warn
 from neuronpar.live import trainers
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
@@ -45,9 +45,22 @@ def modules(state: State) -> Iterator[Any]:
 
 
 def own_config(state: State) -> Any:
-    """The config that a transformers model carries, or None."""
-    configs = (getattr(module, "config", None) for module in modules(state))
-    return next((config for config in configs if hasattr(config, "model_type")), None)
+    """The config that a transformers or diffusers model carries, or None."""
+    for module in modules(state):
+        if hasattr(getattr(module, "config", None), "model_type"):
+            return module.config
+        if hasattr(type(module), "register_to_config"):
+            return json.loads(module.to_json_string())
+    return None
+
+
+def transformers_model(state: State) -> Any:
+    """`state` less its wrappers if that is a transformers model, or else None."""
+    while is_module(state) and not hasattr(type(state), "base_model_prefix"):
+        state = next(
+            (inner for name, inner in state.named_children() if _WRAPPERS.fullmatch(name + ".")), None
+        )
+    return state if is_module(state) else None
 
 
 def trn_config(state: State) -> Any:
@@ -63,15 +76,15 @@ def own_position(state: State, layout: Any, rank: Any) -> tuple[Any, Any]:
     return layout, rank
 
 
-def model_of(config: ConfigLike | None, *states: State) -> Model | None:
+def model_of(config: ConfigLike | None, *states: State) -> Model:
     """The model that `config` describes, or else the config of a transformers model among `states`."""
     known = [given for given in (config, *map(own_config, states)) if given is not None]
-    return Model.from_config(known[0]) if known else None
+    return Model.from_config(known[0] if known else {})
 
 
 def meaning(model: Model) -> dict[str, object]:
     """What decides the meaning of a model's weights, though their shapes may not show it."""
-    return {"model_type": model.family.model_type, "num_attention_heads": model.heads}
+    return {"model_type": model.model_type, "num_attention_heads": model.settings["num_attention_heads"]}
 
 
 def require_same_meaning(ours: Mapping[str, object], theirs: Mapping[str, object]) -> None:
@@ -80,7 +93,8 @@ def require_same_meaning(ours: Mapping[str, object], theirs: Mapping[str, object
     message = f"the two configs describe different models: {', '.join(differing.values())}"
     if differing.keys() - {"model_type"}:
         raise LayoutError(f"{message}. The same tensors would compute something else")
-    warn([f"{message}. The same tensors may compute something else"] * bool(differing))
+    if differing:
+        warn([f"{message}. The same tensors may compute something else"])
 
 
 def matcher(patterns: Collection[str]) -> Callable[[str], bool]:

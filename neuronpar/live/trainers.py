@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from neuronpar.layouts import Layout, Neuron
-from neuronpar.layouts.base import NO_DRIFT, Drift
+from neuronpar.layouts.contents import NO_DRIFT, Drift
 from neuronpar.layouts.neuron import drift
 from neuronpar.models import Model
 

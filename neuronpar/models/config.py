@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import jsonfile
 from neuronpar.models.families import families
-from neuronpar.models.table import Family
+from neuronpar.models.table import NO_TABLE, Family
 from neuronpar.storage import hub
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id
 
 
@@ -38,7 +38,7 @@ def load_config(config: ConfigLike) -> ConfigSource:
 
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
-    """The family, and the part of the config that describes the language model."""
+    """The family or NO_TABLE, and the part of the config that describes the language model."""
     known = families()
     nested = config.get("text_config")
     candidates = [(config.get("model_type"), config)]
@@ -47,11 +47,7 @@ def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     for model_type, text in candidates:
         if isinstance(model_type, str) and model_type in known:
             return known[model_type], text
-    named = " with a language model of type ".join(plain(repr(model_type)) for model_type, _ in candidates)
-    raise CheckpointError(
-        f"the config's model_type is {named}, which is not a supported architecture. Supported: "
-        f"{', '.join(sorted(known))}. Others can be added with neuronpar.register_family"
-    )
+    return NO_TABLE, config
 
 
 def text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,90 +1,79 @@
-"""A model: the logical tensors of one family and config."""
+"""A model: logical tensors, and what is known about them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from neuronpar.errors import CheckpointError
-from neuronpar.models.config import ConfigLike, family_of, load_config, with_true_type
-from neuronpar.models.roles import Role
+from neuronpar.errors import CheckpointError, LayoutError, NoConfig, NoTable, plain
+from neuronpar.models import params
+from neuronpar.models.companions import Companion
+from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, ConfigLike, family_of, load_config, with_true_type
+from neuronpar.models.families import families
+from neuronpar.models.params import Group, LayerKind, Param
+from neuronpar.models.roles import AnyRole, Role
 from neuronpar.models.settings import Settings
-from neuronpar.models.table import Row, holds
+from neuronpar.models.table import NO_TABLE, Row
 from neuronpar.plan.piece import Shape
 
-_Address = tuple[Role, int | None, int | None, bool]  # role, layer, expert, bias
 _MOST_REPEATS = 250_000  # ten times what the largest models have
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+WRAPPER = "language_model."
+Library = Literal["transformers", "diffusers", "peft"]
 
 
-class Param(NamedTuple):
-    """A logical tensor. Matrices are [out, in].
+class Spelling(NamedTuple):
+    """The ways in which Hugging Face checkpoints of one table differ in naming."""
 
-    Its name is the Hugging Face tensor's. Where that tensor holds several logical ones, or holds one
-    transposed, a suffix in brackets tells which: `qkv_proj.weight[k]`, `gate_up_proj[3,expert_up]`.
-    """
-
-    name: str
-    shape: Shape
-    role: Role
-    layer: int | None
-    expert: int | None
-    bias: bool
-
-    @property
-    def axis(self) -> int | None:
-        """The axis that tensor parallelism cuts. A bias has no input axis, so beside one it stays whole."""
-        return None if self.bias and self.role.axis == 1 else self.role.axis
-
-
-class Group(NamedTuple):
-    """The logical tensors in one Hugging Face tensor: by expert first, then in the row's order of roles."""
-
-    name: str
-    row: Row
-    params: Sequence[Param]
+    body: str  # stands in for the first part of the table's names, "model." in most families
+    head: str  # goes in front of the head's name
+    fused_experts: bool = False
 
 
 class Model:
-    """The logical tensors that a config describes, in the table's order.
+    """Its logical tensors are the `params` of its table, their `companions`, and whole `extras` known by name.
 
-    A tied model has no HEAD among its `params`; `head` is then the embedding. A model that is not a
-    causal language model has neither, unless `with_head` is set.
+    An adapter, or a model of an unknown type or with no config, has no table and only extras. A tied model has
+    no HEAD weight among its `params`; `head` is then the embedding. A model that is not a causal language model
+    has neither, unless `with_head` is set. A Model does not change: `having` gives another.
     """
 
-    def __init__(self, config: Mapping[str, Any], with_head: bool = False) -> None:
+    extras: Mapping[str, Shape] = {}
+    companions: Mapping[str, tuple[Companion, ...]] = {}  # by weight
+    base: ConfigLike | None = None  # the config of an adapter's base model, if that was given
+
+    def __init__(self, config: Mapping[str, Any], with_head: bool = False, table: bool = True) -> None:
         self.config = config = with_true_type(config)
-        self.family, text = family_of(config)
+        self.family, text = family_of(config) if table else (NO_TABLE, config)
+        self.has_table = self.family is not NO_TABLE
         self.multimodal = text is not config
         self.settings = settings = Settings(text, self.family.keys, self.family.defaults)
-        self.tied = bool(config.get("tie_word_embeddings", settings["tie_word_embeddings"]))
-        self.layers = settings.size("num_hidden_layers")
-        self.heads = settings.size("num_attention_heads")
-        self.kv_heads = settings.size("num_key_value_heads")
-        self.head_dim = settings.size("head_dim")
-        self.vocab = settings.size("vocab_size")
+        self.tied = self.has_table and bool(
+            config.get("tie_word_embeddings", settings["tie_word_embeddings"])
+        )
+        self.layers = settings.size("num_hidden_layers") if self.has_table else 0
         self._check_count(self.layers, "num_hidden_layers")
         try:
-            self.sparse_layers = frozenset(i for i in range(self.layers) if self.family.sparse(settings, i))
+            self.kinds = [self._kind(layer) for layer in range(self.layers)]
             architectures = config.get("architectures") or _CAUSAL
-            self.causal = with_head or any(name.endswith(_CAUSAL) for name in architectures)
+            self.causal = self.has_table and (with_head or any(n.endswith(_CAUSAL) for n in architectures))
         except (TypeError, AttributeError) as error:
             raise CheckpointError(f"a setting in the config has the wrong type: {error}") from error
+        self.sparse_layers = frozenset(layer for layer, kind in enumerate(self.kinds) if kind.sparse)
         self.experts = settings.size("num_experts") if self.sparse_layers else 0
         self._check_count(self.experts * len(self.sparse_layers), "num_experts")
-        self._by_key: dict[_Address, Param] = {}
-        self._groups = list(self._make_params())
-        self.params = {param.name: param for param in self._by_key.values()}
-        self.roles = frozenset(key[0] for key in self._by_key)
-        self.embedding = self._by_key[Role.EMBEDDING, None, None, False]
-        self.head = self.embedding if self.tied and self.causal else self.find(Role.HEAD)
-        self._outside_experts: dict[int | None, list[Param]] = {}
-        for param in self.params.values():
-            if param.expert is None:
-                self._outside_experts.setdefault(param.layer, []).append(param)
+        self._groups = self._expand(self.family.rows)
+        self._index(param for group in self._groups for param in group.params)
+        self.tied_head = self.tied and self.causal
+        self.head = self.embedding if self.tied_head else self.find(Role.HEAD)
+        self.spelling = self.usual_spelling
+        # The library that loads it, which decides what its files are called.
+        self.library: Library = "diffusers" if "_diffusers_version" in config else "transformers"
         if Role.K in self.roles and self.heads % self.kv_heads:
-            values = settings.explain("num_attention_heads num_key_value_heads")
+            values = settings.explain("num_attention_heads", "num_key_value_heads")
             raise CheckpointError(f"the config has {values}, but the second must divide the first")
 
     @classmethod
@@ -92,85 +81,144 @@ class Model:
         """From a dict, a transformers config, a config.json, or a folder or Hub id that has one."""
         return cls(load_config(config).values)
 
+    def having(self, **attributes: Any) -> Model:
+        """With other extras, companions, spelling, library or base, or a config that gives the same tensors."""
+        other = copy.copy(self)
+        vars(other).pop("shapes", None)
+        vars(other).update(attributes)
+        return other
+
+    def rebuilt(self, config: Mapping[str, Any], with_head: bool = False) -> Model:
+        """With the table's tensors for another config, and all else as it is."""
+        kept = {name: getattr(self, name) for name in ("extras", "companions", "spelling", "library", "base")}
+        return Model(config, with_head or self.causal, self.has_table).having(**kept)
+
+    def accompanied(self, companion: Companion, weights: Iterable[str]) -> Model:
+        added = {name: (*self.companions.get(name, ()), companion) for name in weights}
+        return self.having(companions={**self.companions, **added})
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Of every logical tensor."""
+        shapes = {name: param.shape for name, param in self.params.items()}
+        for name, shape in {**shapes, **self.extras}.items() if self.companions else ():
+            shapes.update((name + one.suffix, one.shape(shape)) for one in self.companions.get(name, ()))
+        return {**shapes, **self.extras}
+
+    @property
+    def model_type(self) -> str:
+        stated = (self.config.get(key) for key in ("model_type", "_class_name", "peft_type"))
+        name = str(self.family.model_type or next(filter(None, stated), "unknown"))
+        return name.lower() if self.is_adapter else name
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.library == "peft"
+
+    @property
+    def config_name(self) -> str:
+        return ADAPTER_CONFIG if self.is_adapter else CONFIG
+
+    def require_table(self, layout: str, root: str = "the checkpoint") -> None:
+        if self.has_table:
+            return
+        if self.is_adapter:
+            raise LayoutError(f"{layout} cannot hold an adapter; fold it into its base with --merge-adapter")
+        if not self.config:
+            raise NoConfig(
+                f"{root} has no config.json, and {layout} needs to know the model. Give its config with --config "
+                "(config= in Python): the file, or a folder or Hub id that has it"
+            )
+        raise NoTable(
+            f"{layout} cuts tensors by their roles, and the model_type {plain(repr(self.model_type))} has no table "
+            f"that gives them. Supported: {', '.join(sorted(families()))}. To add a table, pass a Family to "
+            "neuronpar.register_family, as docs/models.md shows"
+        )
+
+    @cached_property
+    def heads(self) -> int:
+        return self.settings.size("num_attention_heads")
+
+    @cached_property
+    def kv_heads(self) -> int:
+        return self.settings.size("num_key_value_heads")
+
+    @cached_property
+    def head_dim(self) -> int:
+        return self.settings.size("head_dim")
+
+    @property
+    def vocab(self) -> int:
+        return self.embedding.shape[0]
+
+    @cached_property
+    def embedding(self) -> Param:
+        return self._found[Role.EMBEDDING, None, None, False]
+
+    @property
+    def body(self) -> str:
+        """The first part of the table's names."""
+        return self.embedding.name.partition(".")[0] + "." if self.has_table else ""
+
+    @property
+    def usual_spelling(self) -> Spelling:
+        """As transformers saves the model."""
+        wrapper = WRAPPER if self.multimodal else ""
+        return Spelling(wrapper + self.body, wrapper)
+
     def find(
-        self, role: Role, layer: int | None = None, expert: int | None = None, bias: bool = False
+        self, role: AnyRole, layer: int | None = None, expert: int | None = None, bias: bool = False
     ) -> Param | None:
-        return self._by_key.get((role, layer, expert, bias))
+        return self._found.get((role, layer, expert, bias))
 
-    def of_layer(self, layer: int) -> Sequence[Param]:
-        """A layer's tensors, less its routed experts."""
-        return self._outside_experts.get(layer, ())
+    def alike(self, samples: Iterable[Param], layer: int | None, expert: int | None = None) -> list[Param]:
+        """The tensors that do the same in another layer of that kind, or another expert."""
+        return [self._found[param.role, layer, expert, param.bias] for param in samples]
 
-    def of_end(self, scope: str) -> list[Param]:
-        """The tensors before the layers ("first") or after them ("last")."""
-        return [param for param in self._outside_experts[None] if param.role.scope == scope]
-
-    def row(self, role: Role) -> Row:
+    def row(self, role: AnyRole) -> Row:
         return next(row for row in self.family.rows if role in row.roles)
 
-    def groups(self, fused_experts: bool = False) -> Iterator[Group]:
-        """The Hugging Face tensors, with the experts as the family saves them or else fused."""
-        if not fused_experts:
-            yield from self._groups
-            return
-        replaced = {role for row in self.family.fused_experts for role in row.roles}
-        rows = [
-            *(row for row in self.family.rows if replaced.isdisjoint(row.roles)),
-            *self.family.fused_experts,
+    def groups(self) -> Sequence[Group]:
+        """The Hugging Face tensors, with the experts as the spelling has them."""
+        if not self.spelling.fused_experts:
+            return self._groups
+        fused = self.family.fused_experts
+        replaced = {role for row in fused for role in row.roles}
+        found = self._expand([*(row for row in self.family.rows if replaced.isdisjoint(row.roles)), *fused])
+        return [
+            group._replace(params=[self._found[p.role, p.layer, p.expert, p.bias] for p in group.params])
+            for group in found
         ]
-        for name, row, keys in self._instances(rows):
-            yield Group(name, row, [self._by_key[key] for key in keys])
 
     def explain(self, name: str) -> str:
         """The settings that give a logical tensor its shape, for a message."""
-        param = self.params[name]
-        return self.settings.explain(" ".join(param.role.shape[: len(param.shape)]))
+        return self.settings.explain(*self.params[name].form.sizes)
 
-    def _make_params(self) -> Iterator[Group]:
-        shapes: dict[Role, Shape] = {}
-        for name, row, keys in self._instances(self.family.rows):
-            stacked, params = "{expert}" not in row.name, []
-            for key in keys:
-                role, _, expert, bias = key
-                if role not in shapes:
-                    shapes[role] = tuple(map(self.settings.size, role.shape))
-                suffix = ""
-                if stacked and expert is not None:
-                    suffix = f"[{expert},{role.name.lower()}]"
-                elif len(keys) > 1 or (row.transposed and not bias):
-                    suffix = f"[{role.name.lower()}]"
-                param = self._by_key[key] = Param(
-                    name + suffix, shapes[role][:1] if bias else shapes[role], *key
-                )
-                params.append(param)
-            yield Group(name, row, params)
+    def _kind(self, layer: int) -> LayerKind:
+        name = self.family.kind and self.family.kind(self.settings, layer)
+        return LayerKind(bool(self.family.sparse(self.settings, layer)), name)
 
-    def _instances(self, rows: Sequence[Row]) -> Iterator[tuple[str, Row, list[_Address]]]:
-        """Repeats the rows that apply over the layers and experts."""
-        present = [
-            (name, row, row.roles, bias)
-            for row in rows
-            if holds(row.when, self.settings)
-            and (row.role is not Role.HEAD or (self.causal and not self.tied))
-            for name, bias in ((row.name, False), (row.bias_name, True))
-            if not bias or holds(row.bias, self.settings)
-        ]
-        places: list[tuple[int | None, tuple[str, ...]]] = [(None, ("first",))]
-        for i in range(self.layers):
-            places.append(
-                (i, ("layer", "sparse", "expert") if i in self.sparse_layers else ("layer", "dense"))
-            )
-        for layer, scopes in (*places, (None, ("last",))):
-            here = (item for item in present if item[2][0].scope in scopes)
-            for per_expert, run in groupby(here, lambda item: "{expert}" in item[0]):
-                items = [(item[0].replace("{layer}", str(layer)), *item[1:]) for item in run]
-                for expert in range(self.experts) if per_expert else (None,):
-                    number = str(expert)
-                    for name, row, roles, bias in items:
-                        stacked = not per_expert and roles[0].scope == "expert"
-                        experts = range(self.experts) if stacked else (expert,)
-                        keys = [(role, layer, e, bias) for e in experts for role in roles]
-                        yield name.replace("{expert}", number), row, keys
+    def _expand(self, rows: Sequence[Row]) -> list[Group]:
+        if not self.causal:
+            rows = [row for row in rows if row.role is not Role.HEAD]
+        return list(params.groups(rows, self.settings, self.kinds, self.experts, with_head=not self.tied))
+
+    def _index(self, every: Iterable[Param]) -> None:
+        self._found = {(param.role, param.layer, param.expert, param.bias): param for param in every}
+        self.params = {param.name: param for param in self._found.values()}
+        if len(self.params) < len(self._found) or len({g.name for g in self._groups}) < len(self._groups):
+            ((name, _),) = Counter(group.name for group in self._groups).most_common(1)
+            raise LayoutError(f"several rows of {self.model_type} are named {name}")
+        # One of each sort: before the layers, after them, and in the first layer of each kind with one expert.
+        self.samples: dict[str | LayerKind, list[Param]] = {"first": [], "last": []}
+        firsts = {self.kinds.index(kind): kind for kind in dict.fromkeys(self.kinds)}
+        self.samples.update((kind, []) for kind in firsts.values())
+        for param in self.params.values():
+            if param.layer is None:
+                self.samples[param.role.scope].append(param)
+            elif param.layer in firsts and not param.expert:
+                self.samples[firsts[param.layer]].append(param)
+        self.roles = frozenset(param.role for sample in self.samples.values() for param in sample)
 
     def _check_count(self, count: int, key: str) -> None:
         if count > _MOST_REPEATS:

@@ -1,18 +1,62 @@
-"""What a parameter does in a decoder. Its role fixes its shape, its place and how trainers cut it."""
+"""What a parameter does in a decoder. Its role gives its place, its usual shape and how trainers cut it."""
 
 # ruff: noqa: PIE796
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
+
+from neuronpar.models.settings import Size
+
+SCOPES = ("first", "last", "layer", "dense", "sparse", "expert")
+
+
+class Split(NamedTuple):
+    """How tensor parallelism cuts a tensor: into equal blocks along `axis`.
+
+    No cut falls inside a `unit`, such as a head. If the axis consists of `sections`, each is cut by itself,
+    and a rank holds its blocks of them one after another.
+    """
+
+    axis: int
+    unit: Size = 1
+    sections: tuple[Size, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Custom:
+    """A role that `Role` lacks. Its rows give the shape and the cut.
+
+    `scope` is as a `Role`'s. `names` has, by layout, the name that the trainer gives such a tensor within its
+    layer, with `{}` for "weight" or "bias". A layout that has no name here refuses the model.
+    """
+
+    name: str
+    scope: str = "layer"
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.scope not in SCOPES:
+            raise ValueError(
+                f"the scope of {self.name} can be one of {', '.join(SCOPES)}, not {self.scope!r}"
+            )
+
+
+def _heads(count: str, *sizes: str) -> Size:
+    """The rows of `count` heads, each as wide as the `sizes` together."""
+    return lambda settings: settings.size(count) * sum(map(settings.size, sizes))
+
 
 _HIDDEN = "hidden_size"
-_QUERY = "num_attention_heads * head_dim"
-_KEY = "num_key_value_heads * head_dim"
-_LATENT_QUERY = "num_attention_heads * (qk_nope_head_dim + qk_rope_head_dim)"
+_QUERY = _heads("num_attention_heads", "head_dim")
+_KEY = _heads("num_key_value_heads", "head_dim")
+_LATENT_QUERY = _heads("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim")
 
 
 class Role(Enum):
-    """A role's `shape` is written in config keys, matrices as [out, in].
+    """A role's `shape` has a size for each axis, with matrices as [out, in].
 
     `scope` says how often it occurs: once before the layers ("first") or after them ("last"), in every
     "layer", in "dense" or "sparse" layers only, or once per "expert" of a sparse layer. `axis` is the one
@@ -28,7 +72,7 @@ class Role(Enum):
     Q = "layer", (_QUERY, _HIDDEN), 0
     K = "layer", (_KEY, _HIDDEN), 0
     V = "layer", (_KEY, _HIDDEN), 0
-    OUT = "layer", (_HIDDEN, "num_attention_heads * v_head_dim"), 1
+    OUT = "layer", (_HIDDEN, _heads("num_attention_heads", "v_head_dim")), 1
     Q_NORM = "layer", ("head_dim",), None
     K_NORM = "layer", ("head_dim",), None
     SINKS = "layer", ("num_attention_heads",), 0
@@ -39,9 +83,9 @@ class Role(Enum):
     Q_DOWN = "layer", ("q_lora_rank", _HIDDEN), None
     Q_DOWN_NORM = "layer", ("q_lora_rank",), None
     Q_UP = "layer", (_LATENT_QUERY, "q_lora_rank"), 0
-    KV_DOWN = "layer", ("kv_lora_rank + qk_rope_head_dim", _HIDDEN), None
+    KV_DOWN = "layer", (lambda s: s.size("kv_lora_rank") + s.size("qk_rope_head_dim"), _HIDDEN), None
     KV_DOWN_NORM = "layer", ("kv_lora_rank",), None
-    KV_UP = "layer", ("num_attention_heads * (qk_nope_head_dim + v_head_dim)", "kv_lora_rank"), 0
+    KV_UP = "layer", (_heads("num_attention_heads", "qk_nope_head_dim", "v_head_dim"), "kv_lora_rank"), 0
 
     MLP_NORM = "layer", (_HIDDEN,), None
     GATE = "dense", ("intermediate_size", _HIDDEN), 0
@@ -57,7 +101,7 @@ class Role(Enum):
     SHARED_GATE = "sparse", ("shared_expert_intermediate_size", _HIDDEN), 0
     SHARED_UP = "sparse", ("shared_expert_intermediate_size", _HIDDEN), 0
     SHARED_DOWN = "sparse", (_HIDDEN, "shared_expert_intermediate_size"), 1
-    SHARED_SCALE = "sparse", ("1", _HIDDEN), None  # weighs the shared expert's output
+    SHARED_SCALE = "sparse", (1, _HIDDEN), None  # weighs the shared expert's output
 
     def __new__(cls, *fields: object) -> Role:
         # Several roles have equal fields, and Enum would make those aliases of one another.
@@ -65,9 +109,15 @@ class Role(Enum):
         role._value_ = len(cls.__members__)
         return role
 
-    def __init__(self, scope: str, shape: tuple[str, ...], axis: int | None) -> None:
+    def __init__(self, scope: str, shape: tuple[Size, ...], axis: int | None) -> None:
         self.scope = scope
         self.shape = shape
         self.axis = axis
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and planning hashes a role per tensor
+
+
+AnyRole = Role | Custom
+# Layouts cut these by heads or by tokens, and not into plain blocks.
+BY_HEADS = frozenset((Role.Q, Role.K, Role.V, Role.OUT, Role.SINKS, Role.LATENT_Q, Role.Q_UP, Role.KV_UP))
+BY_TOKENS = frozenset((Role.EMBEDDING, Role.HEAD))

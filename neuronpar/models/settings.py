@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
-from math import prod
-from typing import Any
+from typing import Any, Union
 
 from neuronpar.errors import CheckpointError
+
+# A positive integer: itself, the config key that holds it, or a function of the settings.
+Size = Union[int, str, Callable[["Settings"], int]]  # noqa: UP007  (the class does not exist yet)
 
 _SYNONYMS = {"num_experts": ("num_experts", "num_local_experts", "n_routed_experts")}
 _DERIVED: dict[str, Callable[[Settings], Any]] = {
@@ -15,7 +16,7 @@ _DERIVED: dict[str, Callable[[Settings], Any]] = {
     "head_dim": lambda s: s.size("hidden_size") // s.size("num_attention_heads"),
     "v_head_dim": lambda s: s.size("head_dim"),
     "intermediate_size": lambda s: 4 * s.size("hidden_size"),
-    "shared_expert_intermediate_size": lambda s: s.size("n_shared_experts * moe_intermediate_size"),
+    "shared_expert_intermediate_size": lambda s: s.size("n_shared_experts") * s.size("moe_intermediate_size"),
 }
 
 
@@ -46,14 +47,22 @@ class Settings:
             raise CheckpointError(f"the config has {both}, which name one setting; keep the right one")
         return next(iter(stated), self._keys.get(key, key))
 
-    def size(self, formula: str) -> int:
-        """Evaluates a product of sums of keys, such as "a * (b + c)". Each must be a positive integer."""
-        return prod(sum(map(self._count, re.findall(r"\w+", factor))) for factor in formula.split("*"))
+    def size(self, size: Size) -> int:
+        value = self[size] if isinstance(size, str) else size(self) if callable(size) else size
+        if type(value) is not int or value < 1:
+            what = self.spelling(size) if isinstance(size, str) else f"size from {self.explain(size)}"
+            raise CheckpointError(f"the config's {what} must be a positive integer, not {value!r}")
+        return value
 
-    def explain(self, formula: str) -> str:
-        """The keys of a formula with their values, for a message."""
-        keys = re.findall(r"[a-z]\w+", formula)
-        return ", ".join(f"{self.spelling(key)}={self[key]}" for key in keys)
+    def explain(self, *sizes: Size) -> str:
+        """The keys that the sizes come from, with their values, for a message."""
+        watched = _Watched(self)
+        for size in sizes:
+            if isinstance(size, str):
+                watched.keys.append(size)
+            elif callable(size):
+                size(watched)
+        return ", ".join(f"{self.spelling(key)}={self[key]}" for key in dict.fromkeys(watched.keys))
 
     def rope(self) -> dict[str, Any]:
         """The rotary settings in the form of transformers 5, from either version's spelling."""
@@ -63,13 +72,18 @@ class Settings:
         older = {key: self[key] for key in ("rope_theta", "partial_rotary_factor") if self[key] is not None}
         return {"rope_type": stated.get("type", "default"), **older, **stated}
 
-    def _count(self, key: str) -> int:
-        value = int(key) if key.isdigit() else self[key]
-        if type(value) is not int or value < 1:
-            raise CheckpointError(
-                f"the config's {self.spelling(key)} must be a positive integer, not {value!r}"
-            )
-        return value
+
+class _Watched(Settings):
+    """Settings that note which keys are read."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings._config, settings._keys, settings._defaults)
+        self._settings = settings
+        self.keys: list[str] = []
+
+    def __getitem__(self, key: str) -> Any:
+        self.keys.append(key)
+        return self._settings[key]
 
 
 def older_rope_spelling(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any, NamedTuple
 
-from neuronpar.models.roles import Role
-from neuronpar.models.settings import Settings
+from neuronpar.models.roles import BY_HEADS, BY_TOKENS, AnyRole, Custom, Role, Split
+from neuronpar.models.settings import Settings, Size
 
 Condition = bool | str | Callable[[Settings], Any]
 _TOGETHER = (
@@ -25,17 +26,24 @@ class Row(NamedTuple):
     expert's role with no `{expert}` in the name means that the experts are stacked on a leading axis.
     `transposed` matrices are stored as [in, out]. `bias` says whether a bias goes with the weight, and
     `when` whether the weight exists; each is a bool, a config key, or a function of the settings.
+
+    With a `kind`, only the layers of that kind have the weight. A row may have a `shape` in place of its role's:
+    for each axis a number, a config key or a function of the settings. Then `cut` says how tensor parallelism
+    cuts it, and without one every rank holds all of it.
     """
 
     name: str
-    role: Role | tuple[Role, ...]
+    role: AnyRole | tuple[AnyRole, ...]
     bias: Condition = False
     when: Condition = True
     transposed: bool = False
     interleaved: bool = False
+    kind: str | None = None
+    shape: tuple[Size, ...] | None = None
+    cut: Split | None = None
 
     @property
-    def roles(self) -> tuple[Role, ...]:
+    def roles(self) -> tuple[AnyRole, ...]:
         return self.role if isinstance(self.role, tuple) else (self.role,)
 
     @property
@@ -53,7 +61,8 @@ class Family:
     `derived` lists the endings of stored buffers that the model recomputes. `traits` names what the
     forward pass does that neither the roles nor the config show, so that a layout can set its trainer's
     flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding", "sigmoid_router",
-    "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope".
+    "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope". `kind` names a layer's
+    kind, in a model whose layers differ by more than their experts.
     """
 
     model_type: str
@@ -65,28 +74,61 @@ class Family:
     fused_experts: Sequence[Row] = ()
     derived: tuple[str, ...] = ("rotary_emb.inv_freq",)
     traits: frozenset[str] = frozenset()
+    kind: Callable[[Settings, int], str] | None = None
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):
-            if not all(isinstance(role, Role) for role in row.roles):
-                raise TypeError(
-                    f"{row.name}: a role is a member of Role, such as Role.DOWN, not {row.role!r}"
+            _check_place(row)
+            _check_shape(row)
+            if row.kind and not self.kind:
+                raise ValueError(
+                    f"{row.name}: a row with a kind needs the family's `kind` to name each layer's"
                 )
-            scopes = {role.scope for role in row.roles}
-            if len(scopes) != 1:
-                raise ValueError(f"{row.name}: the roles of one row must all occur in the same place")
-            if ("{layer}" in row.name) == (scopes <= {"first", "last"}):
-                raise ValueError(f"{row.name}: a name has {{layer}} exactly when its role belongs to a layer")
-            if "{expert}" in row.name and scopes != {"expert"}:
-                raise ValueError(f"{row.name}: only an expert's role can have {{expert}} in its name")
+        for one, other in combinations(self.rows, 2):
+            if one.kind and other.kind and one.kind != other.kind:
+                continue
+            if twice := sorted(role.name for role in one.roles if role in other.roles):
+                raise ValueError(f"{self.model_type}: more than one row has the role {', '.join(twice)}")
         roles = [role for row in self.rows for role in row.roles]
-        if twice := sorted({role.name for role in roles if roles.count(role) > 1}):
-            raise ValueError(f"{self.model_type}: more than one row has the role {', '.join(twice)}")
         if Role.EMBEDDING not in roles or Role.HEAD not in roles:
             raise ValueError(f"{self.model_type}: a family needs rows for Role.EMBEDDING and Role.HEAD")
         for together in _TOGETHER:
             if 0 < len(absent := [role.name for role in together if role not in roles]) < len(together):
                 raise ValueError(f"{self.model_type}: the table lacks a row for {', '.join(absent)}")
+
+
+class _NoRows(Family):
+    def __post_init__(self) -> None:
+        """It lacks what every table has."""
+
+
+NO_TABLE = _NoRows("", "", rows=(), derived=())
+
+
+def _check_place(row: Row) -> None:
+    if not all(isinstance(role, (Role, Custom)) for role in row.roles):
+        raise TypeError(
+            f"{row.name}: a role is a member of Role, such as Role.DOWN, or a Custom, not {row.role!r}"
+        )
+    scopes = {role.scope for role in row.roles}
+    if len(scopes) != 1 or len(set(row.roles)) < len(row.roles):
+        raise ValueError(f"{row.name}: the roles of one row must differ, and all occur in the same place")
+    if ("{layer}" in row.name) == (scopes <= {"first", "last"}):
+        raise ValueError(f"{row.name}: a name has {{layer}} exactly when its role belongs to a layer")
+    if "{expert}" in row.name and scopes != {"expert"}:
+        raise ValueError(f"{row.name}: only an expert's role can have {{expert}} in its name")
+
+
+def _check_shape(row: Row) -> None:
+    if row.shape is None:
+        if row.cut or any(isinstance(role, Custom) for role in row.roles):
+            raise ValueError(f"{row.name}: a row with a cut or a Custom role needs a shape")
+    elif row.roles[1:] or row.role in BY_HEADS | BY_TOKENS:
+        raise ValueError(
+            f"{row.name}: a row with a shape has one role, and not one that is cut by heads or tokens; use a Custom"
+        )
+    elif row.cut and row.cut.axis not in range(len(row.shape)):
+        raise ValueError(f"{row.name}: the cut's axis can be 0 to {len(row.shape) - 1}, not {row.cut.axis}")
 
 
 def holds(condition: Condition, settings: Settings) -> bool:

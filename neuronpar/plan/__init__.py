@@ -2,6 +2,7 @@
 
 from neuronpar.plan.boxes import Move, crop, moves, narrow
 from neuronpar.plan.budget import Limits
+from neuronpar.plan.cover import uncovered
 from neuronpar.plan.engine import OutputFile
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.source import Difference, Outcome, Source, Transfer, check_members
@@ -18,6 +19,7 @@ from neuronpar.plan.stores import (
     Store,
     View,
     Writer,
+    held_whole,
     row_major,
 )
 
@@ -46,8 +48,10 @@ __all__ = [
     "Writer",
     "check_members",
     "crop",
+    "held_whole",
     "moves",
     "narrow",
     "row_major",
+    "uncovered",
     "whole",
 ]

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from neuronpar import _core
+from neuronpar.errors import require_count
+from neuronpar.units import parse_size
 
 TILE = 1 << 19  # both sides of a comparison fit a 1 MiB L2 cache
 WRITE_TILE = 1 << 18  # larger writes need larger free pages, which can be slow to come by in a VM
@@ -26,10 +28,20 @@ class Limits(NamedTuple):
     threads: int | None = None
     max_memory: int | None = None  # bytes, for the buffers of all threads
     progress: Callable[[int, int], None] | None = None  # bytes done and in all; on the calling thread
-    read_size: int | None = None  # bytes to ask for at a time, from a mount on which each read is slow
 
 
 DEFAULT_LIMITS = Limits()
+
+
+def make_limits(
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Limits:
+    """From a job's arguments."""
+    if threads is not None:
+        require_count("threads", threads)
+    return Limits(threads, None if max_memory is None else parse_size(max_memory), progress)
 
 
 class Budget(NamedTuple):
@@ -56,7 +68,7 @@ def _spare_descriptors() -> int:
 
 def divide(limits: Limits, *, tile: int, request: int, buffers: int, files: int, writers: bool) -> Budget:
     """Sizes a job that has `buffers` tiles per thread, and whose sources ask for reads of `request` bytes."""
-    for name in ("threads", "max_memory", "read_size"):
+    for name in ("threads", "max_memory"):
         value = getattr(limits, name)
         if value is not None and value < 1:
             raise ValueError(f"{name} must be at least 1, not {value}")

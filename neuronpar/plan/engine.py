@@ -94,17 +94,15 @@ def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[OutputF
     raise AssertionError(f"internal error: the engine refused its tables ({_Code(code).name})")
 
 
-def _request_size(store: Store, limits: Limits) -> int:
-    if isinstance(store, Memory):
-        return 0
-    return max(limits.read_size or 0, getattr(store, "request_size", 0))
+def _request_size(store: Store) -> int:
+    return getattr(store, "request_size", 0)
 
 
-def _store_table(tables: Tables, limits: Limits) -> bytes:
+def _store_table(tables: Tables) -> bytes:
     def row(store: Store) -> tuple[int, int, int]:
         if isinstance(store, Memory):
             return 0, 0, 0
-        gap = min(max(_request_size(store, limits) // 8, LOCAL_GAP), 1 << 28)
+        gap = min(max(_request_size(store) // 8, LOCAL_GAP), 1 << 28)
         return 1 if isinstance(store, File) else 2, store.size, gap
 
     return pack(map(row, tables.stores))
@@ -118,7 +116,7 @@ def _place(store: Store) -> int | bytes | None:
 
 def coverage(tables: Tables) -> dict[str, int]:
     """How many elements of each tensor the sources hold."""
-    packed = (_store_table(tables, Limits()), *tables.packed)
+    packed = (_store_table(tables), *tables.packed)
     result, elements = _core.coverage(Kind.FINGERPRINT, (16, 16, 1), packed)
     _check(result, tables)
     return dict(zip(tables.tensors, memoryview(elements).cast("q"), strict=True))
@@ -163,12 +161,12 @@ class Job:
         self._budget = budget = divide(
             limits,
             tile=WRITE_TILE if kind == Kind.WRITE else TILE,
-            request=max((_request_size(store, limits) for store in tables.stores), default=0),
+            request=max((_request_size(store) for store in tables.stores), default=0),
             buffers={Kind.FILL: 0, Kind.WRITE: 1}.get(kind, 2),
             files=len(files) + sum(isinstance(store, File) for store in tables.stores),
             writers=any(callable(where) for where, _ in files),
         )
-        packed = (_store_table(tables, limits), *tables.packed)
+        packed = (_store_table(tables), *tables.packed)
         sizes = (budget.tile, budget.large_tile, budget.open_files)
         result, self._plan, self.size = _core.make_plan(kind, sizes, packed)
         _check(result, tables)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from neuronpar.dtypes import UINT8
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.plan import boxes
 from neuronpar.plan.budget import DEFAULT_LIMITS, Limits
 from neuronpar.plan.engine import Job, Kind, Member, OutputFile, Result, coverage
-from neuronpar.plan.piece import Piece, Shape, Tensor, whole
-from neuronpar.plan.stores import Held, Memory, View, row_major
+from neuronpar.plan.piece import Piece, Shape, whole
+from neuronpar.plan.stores import Held, Memory, View, held_whole, row_major
 from neuronpar.plan.tables import Tables
 
 MOST_ELEMENTS = 1 << 44  # a stride of zero lets a small file claim any number
@@ -120,6 +119,11 @@ class Source:
                 if piece.name in self._pieces:
                     self._pieces[piece.name].append((tensor, piece))
 
+    @classmethod
+    def of(cls, views: Mapping[str, View]) -> Source:
+        """Whole tensors, by name."""
+        return cls({name: view.shape for name, view in views.items()}, map(held_whole, views, views.values()))
+
     def select(self, names: Iterable[str]) -> Source:
         """The same source, for some of its tensors."""
         selected = Source({}, ())
@@ -222,10 +226,6 @@ class Source:
         """For every tensor, the share of its fingerprint that this source holds."""
         result = Job(Kind.FINGERPRINT, self._with_sources(Tables(self.shapes), self.shapes), limits).run()
         return dict.fromkeys(self.shapes, 0) | {found.name: found.value for found in result.findings}
-
-    def moves(self, targets: Iterable[Held | Tensor], *, replicas: bool = False) -> list[boxes.Move]:
-        """`moves`, with `held` as the sources."""
-        return boxes.moves(self.shapes, self.held, targets, replicas=replicas)
 
     def _with_sources(self, tables: Tables, names: Iterable[str]) -> Tables:
         tables.add_inputs(tables.sources, [pair for name in names for pair in self._pieces[name]])

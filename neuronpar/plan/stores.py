@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple, Protocol
 
 from neuronpar.dtypes import DType
-from neuronpar.plan.piece import Piece, Shape
+from neuronpar.plan.piece import Piece, Shape, whole
 
 
 class File(NamedTuple):
@@ -139,3 +139,20 @@ class Frame(NamedTuple):
     def size(self) -> int:
         """The bytes of the whole file."""
         return len(self.data) + sum(slot.entry.nbytes for slot in self.slots)
+
+
+def sliced(view: View, index: Sequence[int | slice]) -> View:
+    """`view[index]`, as for an array."""
+    offset, shape, strides = view.offset, [], []
+    for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        taken = range(size)[index[axis] if axis < len(index) else slice(None)]
+        if isinstance(taken, range):
+            shape.append(len(taken))
+            strides.append(stride * taken.step)
+        offset += stride * (taken.start if isinstance(taken, range) else taken)
+    return view._replace(offset=offset, shape=tuple(shape), strides=tuple(strides))
+
+
+def held_whole(name: str, view: View) -> Held:
+    """A stored tensor that is all of the logical one of its name."""
+    return Held(name, view, whole(name, view.shape).pieces)

@@ -84,11 +84,9 @@ class Connected(Team):
         return [pickle.loads(part.numpy().data) for part in self._all_gather(padded)]
 
     def send(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
-        """Starts sending a contiguous NumPy array, and returns the function that waits for the end."""
         return self._start("send", array, peer, tag)
 
     def receive(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
-        """The other end of `send`. The message may be shorter than `array`."""
         return self._start("recv", array, peer, tag)
 
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:

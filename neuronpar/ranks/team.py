@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from neuronpar.errors import SyncError
 from neuronpar.plan import Limits
@@ -25,9 +25,6 @@ class Team:
     def gather(self, value: T) -> list[T]:
         """Every rank's small object, in rank order, on every rank."""
         return [value]
-
-    def broadcast(self, value: T, root: int = 0) -> T:
-        return self.gather(value if self.rank == root else None)[root]  # type: ignore[return-value]
 
     def collect(self, step: Callable[[], T]) -> list[T]:
         """Runs `step` on every rank and gathers the results.
@@ -85,6 +82,14 @@ class Team:
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
         """Delivers each object to the rank that is its key, and returns those for this rank by sender."""
         return {self.rank: messages[self.rank]} if self.rank in messages else {}
+
+    def send(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
+        """Starts sending a contiguous NumPy array, and returns the function that waits for the end."""
+        raise ValueError(f"a team of one has no rank {peer}")
+
+    def receive(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
+        """The other end of `send`. The message may be shorter than `array`."""
+        raise ValueError(f"a team of one has no rank {peer}")
 
     def close(self) -> None:
         """Leaves the team."""

@@ -9,14 +9,15 @@ from math import prod
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.write import Target, write
 from neuronpar.errors import LayoutError
-from neuronpar.jobs.convert import convert_weights
-from neuronpar.layouts import HuggingFace, Layout
-from neuronpar.layouts.huggingface.spelling import Spelling
+from neuronpar.layouts import HuggingFace, Layout, on_disk
+from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model, Param, Role, families
 from neuronpar.plan import Held, View, row_major, whole
+from neuronpar.ranks.team import Team
 
 # Under Llama's spelling of each key. A family gets those that its defaults mention.
 _TINY: dict[str, Any] = {
@@ -89,6 +90,7 @@ def generate(
     """Writes a checkpoint for a config, or for the tiny config of a `model_type`, and returns its folder."""
     config = tiny_config(model, **overrides) if isinstance(model, str) else {**model, **overrides}
     built = Model(config)
+    built.require_table("a random model")
     held = [
         Held(
             name,
@@ -97,6 +99,6 @@ def generate(
         )
         for name, param in built.params.items()
     ]
-    weights = Weights(root="", layout=HuggingFace(), held=held, model=built, spelling=Spelling.usual(built))
-    convert_weights(weights, os.fspath(folder), layout or HuggingFace(), dtype, fsync=False)
+    contents = cast(Contents(model=built, layout=HuggingFace(), held=held), dtype)
+    write(contents, Target(path=os.fspath(folder), layout=on_disk(layout or "hf"), fsync=False), Team())
     return os.fspath(folder)

@@ -24,7 +24,9 @@ def tiny_checkpoint(
     `model_type` is an architecture's name or a whole config, and `config` changes entries of it. The
     checkpoint is a Hugging Face one unless a `layout` is given. A seed gives the same weights in any layout.
     """
-    if misplaced := [option.name for kind in LAYOUTS for option in fields(kind) if option.name in config]:
+    if misplaced := [
+        option.name for kind in LAYOUTS.values() for option in fields(kind) if option.name in config
+    ]:
         raise TypeError(
             f"{misplaced[0]} is no entry of a config; it goes into the layout, as in layout=Neuron(tp=2)"
         )

@@ -147,7 +147,10 @@ def test_a_saved_import_loads_into_megatron_and_exports(models, tmp_path):
     logits, _ = launch(save_then_export_in_another_layout, 2, models / "qwen3-moe", tmp_path)
     np.testing.assert_allclose(logits, megatron_cpu.hf_logits(models / "qwen3-moe"), rtol=0, atol=1e-5)
     assert (tmp_path / "megatron/latest_checkpointed_iteration.txt").read_text() == "release"
-    assert [path.name for path in (tmp_path / "megatron").iterdir() if path.is_dir()] == ["release"]
+    assert {path.name for path in (tmp_path / "megatron").iterdir() if path.is_dir()} == {
+        "release",
+        "iter_0000001",
+    }
     assert not (tmp_path / "megatron/release/stale").exists()
     assert npar.verify(tmp_path / "megatron", models / "qwen3-moe")
     assert [path.name for path in (tmp_path / "hf").glob("*model*")] == ["model.safetensors"]
@@ -243,13 +246,9 @@ def refuse_imports(models, scratch):
     with pytest.raises(SystemError, match="NaN remains in decoder"):
         importer.check_and_save(scratch / "out")
     importer.debug = False
-    (scratch / "out/iter_0000001/mp_rank_00").mkdir(parents=True)
-    with (
-        mock.patch.object(logging.Logger, "warning") as warning,
-        pytest.raises(npar.OutputError, match="exists"),
-    ):
+    with mock.patch.object(logging.Logger, "warning") as warning:
         importer.check_and_save(scratch / "out")
-    unfilled, unread = (call.args[0] % call.args[1:] for call in warning.call_args_list)
+    unfilled, unread = (call.args[0] % call.args[1:] for call in warning.call_args_list[:2])
     assert "copied nothing into decoder.layers.0" in unfilled and "no rank read lm_head.weight" in unread
 
     importer = imported(llama, dryrun=True)
@@ -272,17 +271,19 @@ def refuse_exports(models, scratch):
         importer = imported(models / name, **options)
         if importer.rank == 1:
             megatron_cpu.weights(importer._mgmodel)[key][3] += 1
-        with pytest.raises(npar.SyncError, match=f"{message} has copies on ranks 0 and 1"):
+        with pytest.raises(
+            npar.SyncError, match=f"{message}: its copies differ: .* rank 0 against .* rank 1"
+        ):
             export(models / name, scratch / "out", importer._mgmodel, **options)
 
     folder = models / "llama"
     exporter = build(npar.MG2HFSynchronizer, folder, imported(folder, tp=2)._mgmodel, tp=2)
-    with pytest.raises(ValueError, match=r"no rank has copied anything to model\.embed_tokens"):
+    with pytest.raises(ValueError, match=r"do not hold all of model\.embed_tokens"):
         exporter.check_and_save(scratch / "out")
     with mock.patch.object(exporter, "set_preprocess_state", wraps=exporter.set_preprocess_state) as hook:
         hook.side_effect = (lambda **models: None) if exporter.rank else None
         exporter.sync_params()
-    with pytest.raises(ValueError, match=r"1600 elements, but ranks \[0\] supply 800"):
+    with pytest.raises(ValueError, match=r"do not hold all of model\.embed_tokens"):
         exporter.check_and_save(scratch / "out")
     assert not (scratch / "out").exists()
     exporter.sync_params()

@@ -111,7 +111,10 @@ def test_case_24_unknown_architecture(cli, tiny_checkpoint, out):
     model = tiny_checkpoint()
     (model / "modeling.py").write_text("raise SystemExit('ran')")
     edit_json(model / "config.json", model_type="llama_like", auto_map={"AutoModel": "modeling.Model"})
-    cli.refuses(model, out, naming=["llama_like", "qwen3", "register_family"])
+    for layout in ("neuron", "megatron"):
+        cli.refuses(model, out, "--to", layout, naming=["llama_like", "qwen3", "register_family"])
+    cli.ok("convert", model, out)
+    assert_same(load(out), load(model))
 
 
 def test_case_25_side_files(cli, tiny_checkpoint, tmp_path):

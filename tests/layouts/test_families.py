@@ -4,7 +4,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Family, Role, Row
-from neuronpar.checkpoint.open import open_weights
+from neuronpar.checkpoint.open import open_model
 from neuronpar.models import Model, families
 from neuronpar.models.families import _FAMILIES
 from neuronpar.testing.generate import tiny_config
@@ -48,7 +48,7 @@ def logical(folder):
     from neuronpar.checkpoint.boxes import read_box
     from neuronpar.plan import Entry, Limits, whole
 
-    weights = open_weights(folder)
+    weights = open_model(folder)
 
     def read(role, layer=None, expert=None, bias=False):
         param = weights.model.find(role, layer, expert, bias)
@@ -57,9 +57,7 @@ def logical(folder):
         entry = Entry(
             param.name, weights.dtypes[param.name], param.shape, whole(param.name, param.shape).pieces
         )
-        return read_box(
-            weights, weights.source, entry, (0,) * len(param.shape), param.shape, "torch", Limits()
-        )
+        return read_box(weights, entry, (0,) * len(param.shape), param.shape, "torch", Limits())
 
     return read
 

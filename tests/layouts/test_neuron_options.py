@@ -95,6 +95,12 @@ def test_the_padded_config_keeps_the_rows(cli, padded, out):
     assert load(out)[EMBEDDING].shape[0] == read_json(out / "config.json")["vocab_size"] == 108
 
 
+def test_rows_that_the_tokenizer_uses_are_not_trimmed(cli, padded, out):
+    (padded / "added_tokens.json").write_text('{"<tool>": 104}')
+    cli.convert(padded, out)
+    assert load(out)[EMBEDDING].shape[0] == read_json(out / "config.json")["vocab_size"] == 108
+
+
 def test_weights_beside_the_padded_config_fit_it(cli, padded):
     cli.ok("consolidate", padded)
     assert load(padded)[EMBEDDING].shape[0] == 108

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import neuronpar as npar
 from neuronpar import HuggingFace, Megatron, Neuron, Rank, storage
-from neuronpar.checkpoint.open import open_weights
+from neuronpar.checkpoint.open import open_model
 from neuronpar.formats import torchzip, xser
 from neuronpar.layouts.megatron.folder import RANK_FILE, rank_folder
 from neuronpar.layouts.neuron.folder import locate, rank_files
@@ -31,7 +31,7 @@ def array_of(stored):
 @pytest.mark.parametrize("case", NEURON, ids=lambda case: case.name)
 def test_every_rank_gets_what_neuron_saved(case):
     facts, config = json.loads((case / "case.json").read_text()), config_of(case / "hf")
-    layout = open_weights(case / "sharded", config).layout
+    layout = open_model(case / "sharded", config).layout
     assert (layout.tp, layout.pp) == (facts["tp"], facts["pp"])
     stored_anywhere, loaded_anywhere = set(), set()
     for file in rank_files(locate(str(case / "sharded")).weights):
@@ -48,7 +48,7 @@ def test_every_rank_gets_what_neuron_saved(case):
 @pytest.mark.parametrize("case", MEGATRON, ids=lambda case: case.name)
 def test_every_rank_gets_what_megatron_saved(case):
     facts, config = json.loads((case / "case.json").read_text()), config_of(case / "hf")
-    layout = open_weights(case / "sharded", config).layout
+    layout = open_model(case / "sharded", config).layout
     assert (layout.tp, layout.pp, layout.ep) == (facts["tp"], facts["pp"], facts["ep"])
     for rank in ranks_of(layout, case / "hf"):
         (file,) = (case / "sharded").glob(f"*/{rank_folder(rank, layout.pp, layout.ep)}/{RANK_FILE}")

@@ -10,7 +10,8 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import HuggingFace, Megatron, Neuron, Rank
-from neuronpar.live import pull, routes, saving
+from neuronpar.live import pull, routes
+from neuronpar.plan import Transfer
 from neuronpar.testing import run_on_ranks
 from tests.live.helpers import NORM, K, assert_same, assert_untouched, blank, converted, files_of, ranks_of
 
@@ -73,6 +74,8 @@ def _fail_to_save(src, dst):
             npar.save_shard(state, dst, *at, src, overwrite=True, timeout=30, **options)
         dist.barrier()
 
+    run = Transfer.run
+
     def full(*args):
         raise npar.OutputError("the disk is full")
 
@@ -84,7 +87,9 @@ def _fail_to_save(src, dst):
     refused("not saving the same thing: dst", dst=dst.parent / "elsewhere" if rank else dst)
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:
-            patch.setattr(saving.Save, "write", full)
+            patch.setattr(
+                Transfer, "run", lambda self, flush=None, **_: run(self) if flush is None else full()
+            )
         refused("the disk is full", to=HuggingFace(max_file_size="20kB"))
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:

@@ -78,8 +78,8 @@ def test_unrelated_processes_finish_their_background_saves_without_torch(llama, 
 
 
 def test_an_asynchronous_save_returns_with_its_own_copy(llama, tmp_path, monkeypatch, caplog):
-    go, save_alone = threading.Event(), save_shard.save_alone
-    monkeypatch.setattr(save_shard, "save_alone", lambda *args: go.wait(20) and save_alone(*args))
+    go, save_together = threading.Event(), save_shard.save_together
+    monkeypatch.setattr(save_shard, "save_together", lambda *args: go.wait(20) and save_together(*args))
     shard = npar.load_shard(llama)
     future = npar.save_shard(shard, tmp_path / "saved", config=llama, async_save=True)
     shard[K][:] = 0
@@ -152,5 +152,5 @@ def test_what_does_not_fit_leaves_nothing(llama, tmp_path):
     with pytest.raises(npar.LayoutError, match=f"missing: {NORM}\n.*unexpected: lora"):
         save_rank(llama, dst, TP2, Rank(0), lambda shard: shard.update(lora=shard.pop(NORM)))
     with pytest.raises(TypeError, match="config="):
-        npar.save_shard({"x": np.ones(1)}, dst)
+        npar.save_shard({"x": np.ones(1)}, dst, TP2, Rank(0))
     assert not dst.exists()

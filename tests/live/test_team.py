@@ -10,7 +10,7 @@ from neuronpar.testing import run_on_ranks
 
 def test_a_process_alone_is_a_team():
     with join() as alone:
-        assert (alone.rank, alone.size, alone.gather("a"), alone.broadcast("b")) == (0, 1, ["a"], "b")
+        assert (alone.rank, alone.size, alone.gather("a")) == (0, 1, ["a"])
         assert (alone.run(lambda: 1), alone.lead(lambda: 2), alone.collect(lambda: 3)) == (1, 2, [3])
         with pytest.raises(ZeroDivisionError):
             alone.run(lambda: 1 / 0)
@@ -22,7 +22,6 @@ def _together():
     with join(timeout=20) as all_:
         rank = all_.rank
         assert all_.gather("x" * rank * 100) == ["", "x" * 100, "x" * 200]
-        assert all_.broadcast(rank + 10, root=2) == 12
         assert all_.lead(lambda: rank + 5) == 5
         kind, text = (ZeroDivisionError, "by zero") if rank == 1 else (SyncError, "rank 1 of 3 .*by zero")
         with pytest.raises(kind, match=text):

@@ -381,6 +381,16 @@ def test_shards_of_another_size(tmp_path, world, layout):
         patched(tmp_path / "run/inner", customized())
 
 
+def test_shards_with_a_padded_vocabulary_load_at_the_size_they_were_padded_for(tmp_path, world):
+    tensors = make(tmp_path / "odd", vocab_size=29)
+    neuronpar.convert(tmp_path / "odd", tmp_path / "shards", neuronpar.Neuron(tp=2, padded_vocab_size=32))
+    world.become(tp=4, tp_rank=3)
+    model, _ = patched(tmp_path / "shards")
+    assert own_tensors(model)[HEAD].equal(torch.cat([tensors[HEAD][24:], torch.zeros(3, 16)]))
+    world.become()
+    assert own_tensors(patched(tmp_path / "shards", vocab_size=29)[0])[HEAD].equal(tensors[HEAD])
+
+
 def test_shards_without_a_config_take_the_callers(tmp_path):
     tensors = make(tmp_path / "hf")
     neuronpar.convert(tmp_path / "hf", tmp_path / "shards", to=neuronpar.Neuron(tp=2))

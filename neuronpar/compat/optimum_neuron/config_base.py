@@ -127,4 +127,4 @@ class EarlyConfig(BaseConfig, _EmbeddingsField):
 
     @property
     def data_parallel_size(self) -> int:
-        return runtime.data_parallel_size(self._runtime.process().world_size, *self._sizes)
+        return self._runtime.copies(*self._sizes)

@@ -129,6 +129,10 @@ class TorchRuntime:
         tp, pp = min(tp, world_size), min(pp, world_size)
         return Sizes(tp, pp, data_parallel_size(world_size, tp, pp))
 
+    def copies(self, tp: int, pp: int) -> int:
+        """The data-parallel size."""
+        return data_parallel_size(self.process().world_size, tp, pp)
+
     def group(self, tp: int, pp: int, axis: Axis) -> Any:
         self._require_process_group(tp, pp)
         members = _members(dist.get_world_size(), tp, pp, axis)
@@ -201,8 +205,7 @@ class NeuronRuntime(XlaRuntime):
 
     def make_groups(self, tp: int, pp: int) -> None:
         self._require_process_group(tp, pp)
-        # NxD would silently cap a size that is too large.
-        data_parallel_size(self.process().world_size, tp, pp)
+        self.copies(tp, pp)  # NxD would silently cap a size that is too large
         if not self._nxd.model_parallel_is_initialized():
             self._nxd.initialize_model_parallel(
                 tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp
@@ -215,11 +218,17 @@ class NeuronRuntime(XlaRuntime):
             self._nxd.initialize_model_parallel(
                 tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp
             )
-        return Sizes(
-            self._nxd.get_tensor_model_parallel_size(),
-            self._nxd.get_pipeline_model_parallel_size(),
-            self._nxd.get_data_parallel_size(),
-        )
+        return Sizes(*self._sizes(), self._nxd.get_data_parallel_size())
+
+    def copies(self, tp: int, pp: int) -> int:
+        """Groups that exist have the last word, as in a test that is one rank of several."""
+        short = self.process().world_size < tp * pp
+        if short and self._nxd.model_parallel_is_initialized() and self._sizes() == (tp, pp):
+            return int(self._nxd.get_data_parallel_size())
+        return super().copies(tp, pp)
+
+    def _sizes(self) -> tuple[int, int]:
+        return self._nxd.get_tensor_model_parallel_size(), self._nxd.get_pipeline_model_parallel_size()
 
     def group(self, tp: int, pp: int, axis: Axis) -> Any:
         return self._ask(tp, pp, axis, "group")
@@ -229,8 +238,7 @@ class NeuronRuntime(XlaRuntime):
 
     def _ask(self, tp: int, pp: int, axis: Axis, what: str) -> Any:
         self.make_groups(tp, pp)
-        actual = self._nxd.get_tensor_model_parallel_size(), self._nxd.get_pipeline_model_parallel_size()
-        if actual != (tp, pp):
+        if (actual := self._sizes()) != (tp, pp):
             raise LayoutError(
                 f"the config has tp={tp} and pp={pp}, but neuronx-distributed was set up earlier with "
                 f"tp={actual[0]} and pp={actual[1]}; use those sizes, or call destroy_model_parallel() first"

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from neuronpar import storage
-from neuronpar.compat import transfer
-from neuronpar.compat.synchronizer import gather, hf_files, megatron_files
+from neuronpar.checkpoint.write import Target
+from neuronpar.compat.synchronizer import hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType
 from neuronpar.compat.synchronizer.paired import EXPERT_TYPES, PairedSynchronizer
-from neuronpar.layouts.huggingface import files
-from neuronpar.plan import Entry, Frame, Held
-from neuronpar.plan.piece import whole
+from neuronpar.layouts import HuggingFace, Rank
+from neuronpar.live.save_together import save_together
+from neuronpar.live.saving import Save
+from neuronpar.live.tensor import Part, await_devices
+from neuronpar.models import Model
+from neuronpar.plan.compose import box
 from neuronpar.ranks.gloo import Connected
-from neuronpar.units import parse_size
+from neuronpar.storage import side_files
 
 
 class MG2HFSynchronizer(PairedSynchronizer):
@@ -64,44 +64,32 @@ class MG2HFSynchronizer(PairedSynchronizer):
                 self._recorded[part.whole, part.offset, self._mg_names.get(src_tensor)] = part.data
 
     def check_and_save(self, output_dir: str | os.PathLike[str]) -> None:
-        """Checks that the ranks hold every tensor and agree on shared ones, then gathers and writes them."""
+        """Checks that the ranks hold every tensor and agree on shared ones, then writes them."""
         names: dict[int, str] = {}
         for key, number in self._hf_params_key_to_id.items():
             names.setdefault(number, key)  # a tied head is stored as the embedding
         shapes = {names[number]: tuple(handle.shape) for handle, number in self._hf_params_to_id.items()}
-        own = [
-            (names[self._hf_params_to_id[handle]], offset, data)
-            for (handle, offset, _), data in self._recorded.items()
-        ]
-        with closing(Connected()) as team:
-            shards = gather.Shards(team, shapes, own, compare=not self.dryrun)
-            entries = [
-                Entry(name, shards.dtype(name), shape, whole(name, shape).pieces)
-                for name, shape in shapes.items()
-            ]
-            single = files.SINGLE["safetensors"]
-            frames, start = files.frames(entries, "safetensors", single, parse_size(self.max_shard_size))
-            if not self.dryrun:
-                self._save(team, os.fspath(output_dir), shards, frames, start)
-
-    def _save(
-        self, team: Connected, folder: str, shards: gather.Shards, frames: dict[str, Frame], start: str
-    ) -> None:
-        """Savers take one file each at a time. Rank 0 takes `start`, which makes the folder loadable."""
-        savers = min(self.num_savers, team.size)
-        order = [start, *(name for name in frames if name != start)]
-
-        def write(batch: list[str], held: list[Held]) -> None:
-            for name in batch[team.rank : team.rank + 1]:
-                storage.makedirs(folder)
-                transfer.write(hf_files.unfinished(folder, name), frames[name], shards.shapes, held)
-
-        for first in range(0, len(order), savers):
-            batch = order[first : first + savers]
-            wanted = [[slot.entry.name for slot in frames[name].slots] for name in batch]
-            team.run(partial(write, batch, shards.send_to(wanted)))
-        mine = [name for at, name in enumerate(order) if at and at % savers == team.rank]
-        team.lead(partial(hf_files.copy_side_files, os.fspath(self.load_dir), folder))
-        team.lead(partial(hf_files.clear, folder))
-        team.run(partial(hf_files.publish, folder, mine))
-        team.lead(partial(hf_files.publish, folder, [start]))
+        parts = []
+        for (handle, offset, _), data in self._recorded.items():
+            name = names[self._hf_params_to_id[handle]]
+            parts.append(Part(name, data, box(name, offset, tuple(data.shape)).pieces))
+        await_devices(parts)
+        folder, layout = os.fspath(self.load_dir), HuggingFace(max_file_size=self.max_shard_size)
+        save = Save(
+            model=Model(hf_files.config_of(folder), table=False).having(extras=shapes),
+            layout=layout,
+            rank=Rank(),
+            parts=parts,
+            target=Target(
+                path=os.fspath(output_dir),
+                layout=layout,
+                overwrite=True,
+                keep_others=True,
+                dry_run=self.dryrun,
+            ),
+            side_files=side_files.find([folder]),
+            check_replicas=not self.dryrun,
+            writers=self.num_savers,
+        )
+        with Connected() as team:
+            save_together(save, team)

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuronpar.compat import transfer
 from neuronpar.compat.synchronizer import hf_files, megatron_files
 from neuronpar.compat.synchronizer.base import ParamType, logger
 from neuronpar.compat.synchronizer.paired import PairedSynchronizer
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.plan.stores import View
+from neuronpar.live.fill import fill_whole
+from neuronpar.models import quantization
+from neuronpar.ops.tensors import empty
+from neuronpar.plan import Source
+from neuronpar.plan.stores import View, sliced
 from neuronpar.ranks.gloo import Connected
 
 
@@ -50,7 +53,9 @@ class HF2MGSynchronizer(PairedSynchronizer):
     def load_tensor(self, dummy_tensor: Tensor) -> Tensor:
         """All of the stored tensor behind a handle. If a subclass replaces this, `copy` reads through it."""
         view = self._view(dummy_tensor)
-        return transfer.load(self._names([dummy_tensor]), view).to(self.device)
+        tensor: Tensor = empty(view.shape, view.dtype, "torch")
+        fill_whole([(self._names([dummy_tensor]), tensor, view)])
+        return tensor.to(self.device)
 
     @property
     def _reads_by_itself(self) -> bool:
@@ -68,11 +73,11 @@ class HF2MGSynchronizer(PairedSynchronizer):
         found = [self._views[key] for key in keys if key in self._views]
         if not found:
             raise hf_files.MissingTensorError(f"{self.load_dir} has no tensor {' or '.join(keys)}")
-        if f"{keys[0]}_scale_inv" in self._stored:
+        if quantization.scale_name(keys[0]) in self._stored:
             raise CheckpointError(
                 f"{keys[0]} in {self.load_dir} is quantized; run `neuronpar convert --dtype bf16` on it first"
             )
-        if not all(transfer.equal(found[0], other) for other in found[1:]):
+        if any(_differ(found[0], other) for other in found[1:]):
             raise CheckpointError(
                 f"{listing(keys)} differ in {self.load_dir}, but are tied; set tie_word_embeddings to false "
                 "in its config and untie_embeddings_and_output_weights in args"
@@ -101,15 +106,15 @@ class HF2MGSynchronizer(PairedSynchronizer):
         if sum(part.data.numel() for part in parts) < dst_tensor.numel():
             dst_tensor.data.zero_()  # the vocabulary's padding
         if views:
-            transfer.fill(
+            fill_whole(
                 [
-                    (self._names([part.whole]), part.data, transfer.crop(views[part.whole], part.box))
+                    (self._names([part.whole]), part.data, sliced(views[part.whole], part.box))
                     for part in parts
                 ]
             )
         else:
             for part in parts:
-                transfer.assign(part.data, part.whole.detach()[part.box])
+                part.data.copy_(part.whole.detach()[part.box])
         self._filled.add(dst_tensor)
 
     def _checked_view(self, handle: Tensor) -> View:
@@ -142,6 +147,10 @@ class HF2MGSynchronizer(PairedSynchronizer):
         unread = [key for number, key in self._id_to_hf_params_key.items() if number not in read]
         if unread and self.rank == 0 and (self.debug or self._reads_by_itself):
             logger.warning("no rank read %s", listing(unread))
+
+
+def _differ(one: View, other: View) -> bool:
+    return one.shape != other.shape or bool(Source.of({"": one}).compare(Source.of({"": other})))
 
 
 def _as_matrices(loaded: list[Tensor], param_type: ParamType) -> tuple[list[Tensor], ParamType]:

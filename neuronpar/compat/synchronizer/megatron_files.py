@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from typing import Any
 
 from neuronpar import storage
-from neuronpar.compat.synchronizer.hf_files import copy_side_files
-from neuronpar.errors import CheckpointError, OutputError, listing
+from neuronpar.checkpoint.blueprint import Blueprint
+from neuronpar.checkpoint.destination import Destination
+from neuronpar.checkpoint.publish import publish
+from neuronpar.compat.synchronizer import hf_files
+from neuronpar.compat.synchronizer.base import BaseSynchronizer
+from neuronpar.errors import CheckpointError, listing
+from neuronpar.formats import jsonfile
+from neuronpar.layouts.megatron.folder import BACKENDS, RELEASE, TRACKER
+from neuronpar.models.config import CONFIG
+from neuronpar.plan import Frame
 from neuronpar.ranks.team import Team
-
-if TYPE_CHECKING:
-    from neuronpar.compat.synchronizer.base import BaseSynchronizer
-
-_TRACKER = "latest_checkpointed_iteration.txt"
-_RELEASE = "release"
-_MARKER = "metadata.json"  # the last file that a torch_dist save writes
+from neuronpar.storage import side_files
 
 
 def _iteration_folder(root: str, iteration: int) -> str:
@@ -24,37 +27,38 @@ def _iteration_folder(root: str, iteration: int) -> str:
 
 
 def save(team: Team, sync: BaseSynchronizer, root: str) -> None:
-    """Saves as `release`, from which training starts at step 0. The tracker file names it once it is whole."""
-    iteration = getattr(sync.args, "iteration", 1)
-    written, release = _iteration_folder(root, iteration), storage.join(root, _RELEASE)
+    """Saves as `release`, from which training starts at step 0. Megatron writes it where it is staged."""
+    iteration, folder = getattr(sync.args, "iteration", 1), os.fspath(sync.load_dir)
+    files = {CONFIG: Frame(jsonfile.dumps(hf_files.config_of(folder))), TRACKER: Frame(RELEASE.encode())}
+    blueprint = Blueprint(files, side_files.find([folder]), list(files), (), ())
+    names = [*blueprint.copies, RELEASE, *files]
+    destination = Destination(root, names, blueprint.markers, overwrite=True, flush=True, beside=())
 
-    def prepare() -> None:
-        if any(name.startswith((_MARKER, "mp_rank_")) for name in storage.listdir(written)):
-            raise OutputError(
-                f"a checkpoint exists in {written}, where this one is staged; move it or save elsewhere"
-            )
-        storage.remove(written)  # what an interrupted save left
-        storage.makedirs(written)
+    def begin() -> None:
+        cleanup.enter_context(destination.locked())
+        cleanup.push(lambda failed, *_: destination.discard() if failed else None)
+        destination.prepare(keep=False)
 
-    def publish() -> None:
-        copy_side_files(os.fspath(sync.load_dir), root)
-        replaced = release + ".replaced"
-        storage.remove(replaced)
-        if storage.exists(release):
-            storage.rename(release, replaced)
-        storage.rename(written, release)
-        storage.write_bytes(storage.join(root, _TRACKER), _RELEASE.encode(), flush=True)
-        storage.remove(replaced)
+    def stage() -> None:
+        destination.attach()
+        storage.makedirs(_iteration_folder(destination.staging, iteration))
+        if sync._uses_megatron_training:
+            _save_with_training(sync, destination.staging, iteration)
+        else:
+            _save_with_core(sync, _iteration_folder(destination.staging, iteration))
 
-    team.lead(prepare)
-    if sync._uses_megatron_training:
-        team.run(lambda: _save_with_training(sync, iteration))
-    else:
-        team.run(lambda: _save_with_core(sync, written))
-    team.lead(publish)
+    def finish() -> None:
+        storage.rename(_iteration_folder(destination.staging, iteration), destination.path(RELEASE))
+        storage.remove(destination.path(TRACKER))  # Megatron's own names the iteration
+        publish(blueprint, destination)
+
+    with ExitStack() as cleanup:
+        team.lead(begin)
+        team.run(stage)
+        team.lead(finish)
 
 
-def _save_with_training(sync: BaseSynchronizer, iteration: int) -> None:
+def _save_with_training(sync: BaseSynchronizer, root: str, iteration: int) -> None:
     from megatron.training.checkpointing import save_checkpoint
 
     place = {
@@ -64,7 +68,11 @@ def _save_with_training(sync: BaseSynchronizer, iteration: int) -> None:
         "expert_parallel": sync.ep_size > 1,
         "tensor_rank": sync.tp_rank,
     }
-    save_checkpoint(iteration, [sync._mgmodel], None, None, 0, **place)
+    final, sync.args.save = sync.args.save, root
+    try:
+        save_checkpoint(iteration, [sync._mgmodel], None, None, 0, **place)
+    finally:
+        sync.args.save = final
 
 
 def _is_plain(value: Any) -> bool:
@@ -95,11 +103,11 @@ def load(sync: BaseSynchronizer) -> None:
 def _load_with_core(model: Any, folder: str) -> None:
     from megatron.core import dist_checkpointing
 
-    tracker = storage.join(folder, _TRACKER)
+    tracker = storage.join(folder, TRACKER)
     if storage.exists(tracker):
         text = storage.read_bytes(tracker, 64).decode(errors="replace").strip()
         folder = _iteration_folder(folder, int(text)) if text.isdecimal() else storage.inside(folder, text)
-    if not storage.is_file(storage.join(folder, _MARKER)):
+    if not storage.is_file(storage.join(folder, BACKENDS)):
         raise CheckpointError(
             f"{folder} is no torch_dist checkpoint, the only kind that megatron.core loads alone; "
             "neuronpar.convert reads the others"

@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.formats import jsonfile, safetensors, torchzip
-from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
+from neuronpar.formats.state_dicts import weights_in
+from neuronpar.layouts.huggingface.folder import INDEX, choose
 from neuronpar.plan import Entry, Frame, View
-
-INDEX = ".index.json"
-SINGLE = {"safetensors": "model.safetensors", "pytorch": "pytorch_model.bin"}
-_PARTS = ("model", "pytorch_model-")
 
 
 class WeightFiles(NamedTuple):
-    format: str
+    format: Literal["safetensors", "pytorch"]
+    start: str  # the file that a loader starts from
     views: dict[str, View]
     absent: dict[str, str]  # names that the index gives a file which lacks them
     left_out: dict[str, str]
     warnings: list[str]
-
-
-def choose(names: Sequence[str]) -> list[str]:
-    """Which of a folder's files to start from, in the order of preference that transformers has."""
-    for single in SINGLE.values():
-        for name in (single, single + INDEX):
-            if name in names:
-                return [name]
-    for ending in (".safetensors", ".bin"):
-        if parts := sorted(name for name in names if name.startswith(_PARTS) and name.endswith(ending)):
-            return parts
-    return []
 
 
 def read(path: str) -> WeightFiles:
@@ -43,7 +29,9 @@ def read(path: str) -> WeightFiles:
         names = choose(present)
     else:
         folder, present, names = storage.parent(path), [], [storage.basename(path)]
-    weights = WeightFiles("safetensors" if ".safetensors" in names[0] else "pytorch", {}, {}, {}, [])
+    weights = WeightFiles(
+        "safetensors" if ".safetensors" in names[0] else "pytorch", names[0], {}, {}, {}, []
+    )
     if names[0] + INDEX in present:
         weights.warnings.append(
             f"{folder} has both {names[0]} and {names[0]}{INDEX}. As in transformers, the single file is read "
@@ -54,11 +42,12 @@ def read(path: str) -> WeightFiles:
         names = sorted(set(placed.values()))
         _require_all(folder, names)
     homes: dict[str, str] = {}
-    for file, views in zip(
+    for file, (views, others) in zip(
         names,
         storage.map_io(lambda n: _read_file(storage.inside(folder, n), weights.format), names),
         strict=True,
     ):
+        weights.left_out.update((f"{name} in {file}", reason) for name, reason in others.items())
         for name, view in views.items():
             if placed.get(name, file) != file:
                 weights.left_out[f"{name} in {file}"] = f"the index takes it from {placed[name]}"
@@ -70,6 +59,8 @@ def read(path: str) -> WeightFiles:
             else:
                 weights.views[name] = view
     weights.absent.update((name, file) for name, file in placed.items() if name not in weights.views)
+    if not weights.views:
+        raise CheckpointError(f"{path} holds no tensors")
     return weights
 
 
@@ -98,13 +89,11 @@ def _require_all(folder: str, names: Sequence[str]) -> None:
         )
 
 
-def _read_file(path: str, format: str) -> Mapping[str, View]:
-    if format == "safetensors":
-        return safetensors.read(path)
-    return views_of(state_dict(unwrapped(torchzip.read(path)), path))
+def _read_file(path: str, format: str) -> tuple[Mapping[str, View], Mapping[str, str]]:
+    return (safetensors.read(path), {}) if format == "safetensors" else weights_in(torchzip.read(path), path)
 
 
-def frames(entries: Sequence[Entry], format: str, single: str, limit: int) -> tuple[dict[str, Frame], str]:
+def frames(entries: Sequence[Entry], single: str, limit: int) -> tuple[dict[str, Frame], str]:
     """The files, and which of them a loader starts from. A tensor above `limit` bytes gets its own file."""
     parts: list[list[Entry]] = [[]]
     size = total = 0
@@ -116,20 +105,18 @@ def frames(entries: Sequence[Entry], format: str, single: str, limit: int) -> tu
         parts[-1].append(entry)
         size += nbytes
         total += nbytes
-    frame: Callable[[str, list[Entry]], Frame] = _safetensors if format == "safetensors" else _pytorch
     if len(parts) == 1:
-        return {single: frame(single, parts[0])}, single
+        return {single: _frame(single, parts[0])}, single
     stem, _, ending = single.rpartition(".")
     named = {f"{stem}-{i:05}-of-{len(parts):05}.{ending}": part for i, part in enumerate(parts, 1)}
     placed = {entry.name: name for name, part in named.items() for entry in part}
     index: dict[str, Any] = {"metadata": {"total_size": total}, "weight_map": dict(sorted(placed.items()))}
-    files = {name: frame(name, part) for name, part in named.items()}
+    files = {name: _frame(name, part) for name, part in named.items()}
     return {**files, single + INDEX: Frame(jsonfile.dumps(index))}, single + INDEX
 
 
-def _safetensors(name: str, entries: list[Entry]) -> Frame:
-    return safetensors.frame(entries)
-
-
-def _pytorch(name: str, entries: list[Entry]) -> Frame:
-    return torchzip.frame({entry.name: entry for entry in entries}, name.rpartition(".")[0])
+def _frame(name: str, entries: list[Entry]) -> Frame:
+    stem, _, ending = name.rpartition(".")
+    if ending == "safetensors":
+        return safetensors.frame(entries)
+    return torchzip.frame({entry.name: entry for entry in entries}, stem)

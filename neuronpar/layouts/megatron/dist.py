@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from operator import add
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import distcp, torchzip
-from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place
 from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.megatron import folder, keys, names, reading
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
-from neuronpar.layouts.megatron.cut import Box, MegatronCutter
+from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
+from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Shape, Tensor, View
-
-if TYPE_CHECKING:
-    from neuronpar.layouts.megatron import Megatron
+from neuronpar.plan.boxes import Box
 
 _COMMON_STATE = "common_state/shard_0_1"  # replaces common.pt from 0.19 on
 _OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
@@ -38,7 +38,7 @@ class Expected(NamedTuple):
     shape: Shape
 
 
-def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
+def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
     index = distcp.read(place.weights)
     args = _args(index)
     present = dict.fromkeys(
@@ -64,17 +64,14 @@ def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
             pieces = key.weight.place(key.weight.share(1, 0), *key.at((0,) * len(key.lead)))
             binder.bind([Tensor(name, shape, pieces)], {})
     for name in sorted(present.keys() - {stored.name for stored in found}):
-        binder.opened.unclaimed[name] = [view for _, view in index.chunks(name)]
-    opened = binder.finish()
-    opened.warnings += warnings
+        binder.unclaimed[name] = [view for _, view in index.chunks(name)]
     if any(map(_OPTIMIZER.match, (*index.tensors, *index.objects))):
-        opened.left_out["optimizer.*"] = OPTIMIZER
+        binder.left_out["optimizer.*"] = OPTIMIZER
     if any(name.startswith("rng_state") for name in index.objects):
-        opened.left_out["rng_state"] = reading.RANDOM_STATE
+        binder.left_out["rng_state"] = reading.RANDOM_STATE
     if any("._extra_state" in name for name in (*index.objects, *index.tensors)):
-        opened.left_out["*._extra_state"] = reading.EXTRA_STATE
-    reading.set_aside_unknown(opened)
-    return opened
+        binder.left_out["*._extra_state"] = reading.EXTRA_STATE
+    return reading.finish(binder, warnings)
 
 
 def _args(index: distcp.Index) -> Args:
@@ -86,8 +83,8 @@ def _args(index: distcp.Index) -> Args:
 
 
 def _layout(
-    megatron: type[Megatron], args: Args, model: Model, rows: int, present: dict[str, None]
-) -> Megatron:
+    megatron: type[MegatronOptions], args: Args, model: Model, rows: int, present: dict[str, None]
+) -> MegatronOptions:
     """The layout that saved the checkpoint, as far as it says. Reading depends on the vocabulary's alone."""
     tp, etp = count(args, "tensor_model_parallel_size") or 1, count(args, "expert_tensor_parallel_size")
     local = args.get("transformer_impl") == "local"
@@ -129,12 +126,13 @@ def _require_whole(index: distcp.Index, stored: Expected, model: Model) -> None:
     where = f"{plain(stored.name)} in {index.folder}"
     if shape != stored.shape:
         key = stored.key
-        counts = (
-            "num_hidden_layers " * (key.layer is None and bool(key.lead)) + "num_experts" * key.weight.routed
+        counts = ["num_hidden_layers"] if key.layer is None and key.lead else []
+        counts += ["num_experts"] if key.weight.routed else []
+        settings = model.settings.explain(
+            *counts, *(size for p in key.weight.params for size in p.form.sizes)
         )
-        settings = [model.settings.explain(counts), *(model.explain(p.name) for p in key.weight.params[:2])]
         raise CheckpointError(
-            f"{where} has the shape {list(shape)}, but the config ({', '.join(dict.fromkeys(filter(None, settings)))}) "
+            f"{where} has the shape {list(shape)}, but the config ({settings}) "
             f"gives {list(stored.shape)}. Check that the config belongs to these weights"
         )
     if not _tile(shape, boxes):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import isclose
-from typing import TYPE_CHECKING
 
 from neuronpar import arithmetic
 from neuronpar.arithmetic import choices, divisors
 from neuronpar.errors import LayoutError
-from neuronpar.models import Model, Role
-
-if TYPE_CHECKING:
-    from neuronpar.layouts.megatron import Megatron
+from neuronpar.layouts.megatron.cut import MegatronCutter
+from neuronpar.layouts.megatron.options import MegatronOptions
+from neuronpar.layouts.rules import undivided
+from neuronpar.models import AnyRole, Model, Role
 
 # Megatron has one switch for the biases of all of these, one for those of Q, K and V, and one for norms'.
 _LINEAR = {
@@ -24,17 +24,13 @@ _ALWAYS = {Role.ATTENTION_NORM, Role.OUT, Role.MLP_NORM, Role.FINAL_NORM}
 _TOGETHER = (_QKV, {Role.Q_NORM, Role.K_NORM}, {Role.KV_DOWN, Role.KV_DOWN_NORM, Role.KV_UP})
 
 
-def biased(model: Model) -> set[Role]:
-    """The roles that have a bias."""
-    dense = next((i for i in range(model.layers) if i not in model.sparse_layers), None)
-    sparse = min(model.sparse_layers, default=None)
-    places = ((None, None), (dense, None), (sparse, None), (sparse, 0))
-    return {
-        role for role in model.roles if any(model.find(role, layer, expert, True) for layer, expert in places)
-    }
+def biased(model: Model) -> set[AnyRole]:
+    """The usual roles that have a bias."""
+    every = (param for sample in model.samples.values() for param in sample)
+    return {param.role for param in every if param.bias and isinstance(param.role, Role)}
 
 
-def _words(roles: set[Role] | frozenset[Role]) -> str:
+def _words(roles: Iterable[AnyRole]) -> str:
     return ", ".join(sorted(role.name.lower() for role in roles))
 
 
@@ -46,19 +42,19 @@ def inexpressible(model: Model) -> str | None:
         return f"its layers always have {_words(absent)} tensors"
     if Role.POST_MLP_NORM in roles and model.experts:
         return "it has no norm after the experts"
-    has, wanted = biased(model), set[Role]()
+    has, wanted = biased(model), set[AnyRole]()
     if has & _LINEAR:
         wanted |= _LINEAR | _QKV
     if has & _QKV:
         wanted |= _QKV
     if "layer_norm" in model.family.traits:
-        wanted |= {role for role in roles if role.name.endswith("NORM")}
+        wanted |= {role for role in roles if isinstance(role, Role) and role.name.endswith("NORM")}
     if odd := (has ^ (wanted & roles)) or (has & _LINEAR and roles & _SHARED):
-        keys = " ".join(sorted({key for role in has | odd if isinstance(key := model.row(role).bias, str)}))
+        keys = sorted({key for role in has | odd if isinstance(key := model.row(role).bias, str)})
         return (
             "it has biases on no linear layer, on Q, K and V alone, or on all of them and then no shared "
             f"experts, but this model has them on {_words(has) or 'nothing'}"
-            + (f" ({settings.explain(keys)})" if keys else "")
+            + (f" ({settings.explain(*keys)})" if keys else "")
         )
     neutral = {
         "embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0,
@@ -71,20 +67,28 @@ def inexpressible(model: Model) -> str | None:
     }
     if changed:
         works = ", ".join(f"{key}={value:.7g}" for key, value in changed.items())
-        return f"it has no setting for {settings.explain(' '.join(changed))}; only {works} would work"
+        return f"it has no setting for {settings.explain(*changed)}; only {works} would work"
     return None
 
 
-def sizes(model: Model) -> dict[str, list[int]]:
-    if inexpressible(model):
+def sizes(layout: MegatronOptions, model: Model) -> dict[str, list[int]]:
+    try:
+        _check_roles(layout, model)
+    except LayoutError:
         return {}
     found = {"tp": _working_tp(model), "pp": divisors(model.layers)}
     return {**found, "ep": divisors(model.experts), "etp": _working_etp(model)} if model.experts else found
 
 
-def check(layout: Megatron, model: Model) -> None:
+def _check_roles(layout: MegatronOptions, model: Model) -> None:
+    model.require_table(layout.name)
     if problem := inexpressible(model):
-        raise LayoutError(f"Megatron cannot express this {model.family.model_type} model: {problem}")
+        raise LayoutError(f"Megatron cannot express this {model.model_type} model: {problem}")
+    MegatronCutter(layout, model)
+
+
+def check(layout: MegatronOptions, model: Model) -> None:
+    _check_roles(layout, model)
     if layout.spec == "local":
         _check_local_spec(layout, model)
     check_cuts(layout, model)
@@ -97,7 +101,7 @@ def check(layout: Megatron, model: Model) -> None:
         _check_rank_folders(layout, model)
 
 
-def check_cuts(layout: Megatron, model: Model) -> None:
+def check_cuts(layout: MegatronOptions, model: Model) -> None:
     """Every tensor divides over the ranks that share it."""
     tp, etp, rows = layout.tp, layout.expert_tp, layout.vocab_rows(model)
     if problem := _tp_problem(model, tp):
@@ -113,13 +117,14 @@ def check_cuts(layout: Megatron, model: Model) -> None:
         return
     arithmetic.local_experts(model.experts, layout.ep, 0)
     if etp not in (works := _working_etp(model)):
-        why = model.settings.explain("moe_intermediate_size") + " does not divide"
-        if Role.EXPERT_UP in biased(model):
-            why = "Megatron does not cut experts that have biases"
-        raise LayoutError(f"{why} over etp={etp}{' (as tp)' * (not layout.etp)}; etp can be {choices(works)}")
+        why = (
+            undivided(model, etp, "etp", routed=True)
+            or f"Megatron does not cut experts that have biases over etp={etp}"
+        )
+        raise LayoutError(f"{why}{'' if layout.etp else ' (as tp)'}; etp can be {choices(works)}")
 
 
-def _check_local_spec(layout: Megatron, model: Model) -> None:
+def _check_local_spec(layout: MegatronOptions, model: Model) -> None:
     lacks = {
         "latent attention": Role.KV_UP in model.roles,
         "norms after attention or the MLP": bool(_POST_NORMS & model.roles),
@@ -127,7 +132,7 @@ def _check_local_spec(layout: Megatron, model: Model) -> None:
     }
     if missing := [what for what, needed in lacks.items() if needed]:
         raise LayoutError(
-            f"the local spec cannot build {model.family.model_type}'s {' or '.join(missing)}; spec can be te"
+            f"the local spec cannot build {model.model_type}'s {' or '.join(missing)}; spec can be te"
         )
     if layout.grouped and model.experts:
         raise LayoutError(
@@ -136,7 +141,7 @@ def _check_local_spec(layout: Megatron, model: Model) -> None:
         )
 
 
-def _check_rank_folders(layout: Megatron, model: Model) -> None:
+def _check_rank_folders(layout: MegatronOptions, model: Model) -> None:
     """Their names leave out the ETP rank, and Megatron saves from `etp * ep` ranks of each stage."""
     tp, etp, ep = layout.tp, layout.expert_tp, layout.ep
     if tp % etp or etp * ep % tp:
@@ -155,12 +160,13 @@ def _working_tp(model: Model) -> list[int]:
 
 
 def _working_etp(model: Model) -> list[int]:
-    return [1] if Role.EXPERT_UP in biased(model) else divisors(model.settings.size("moe_intermediate_size"))
+    sizes = [1] if Role.EXPERT_UP in biased(model) else divisors(model.settings.size("moe_intermediate_size"))
+    return [etp for etp in sizes if not undivided(model, etp, routed=True)]
 
 
 def _tp_problem(model: Model, tp: int) -> str | None:
-    if model.heads % tp:
-        return f"{model.heads} attention heads (num_attention_heads) do not divide over tp={tp}"
+    if problem := undivided(model, tp, routed=False):
+        return problem
     if Role.K in model.roles:
         if model.kv_heads % tp and tp % model.kv_heads:
             return (
@@ -168,7 +174,4 @@ def _tp_problem(model: Model, tp: int) -> str | None:
             )
         if (rows := (model.heads + 2 * model.kv_heads) * model.head_dim) % tp:
             return f"the {rows} rows of the fused Q, K and V do not divide over tp={tp}"
-    for role, key in ((Role.UP, "intermediate_size"), (Role.SHARED_UP, "shared_expert_intermediate_size")):
-        if role in model.roles and model.settings.size(key) % tp:
-            return f"{model.settings.explain(key)} does not divide over tp={tp}"
     return None

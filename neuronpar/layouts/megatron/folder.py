@@ -7,7 +7,8 @@ import re
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.formats import jsonfile
-from neuronpar.layouts.base import Place, Rank
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.disk import Place
 from neuronpar.models.config import CONFIG
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -23,7 +24,8 @@ _READABLE = "only torch_dist and torch can be read. Have Megatron save it again 
 
 
 def rank_folder(rank: Rank, pp: int, ep: int) -> str:
-    return f"mp_rank_{rank.tp:02}" + f"_{rank.pp:03}" * (pp > 1) + f"_{rank.ep:03}" * (ep > 1)
+    others = [f"_{index:03}" for index, size in ((rank.pp, pp), (rank.ep, ep)) if size > 1]
+    return f"mp_rank_{rank.tp:02}{''.join(others)}"
 
 
 def locate(path: str) -> Place | None:

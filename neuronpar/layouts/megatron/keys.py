@@ -34,12 +34,13 @@ class Key(NamedTuple):
 
     def index_of(self, layer: int, expert: int | None) -> Shape:
         """The inverse of `at`."""
-        return (layer,) * (self.layer is None) + (() if expert is None else (expert,))
+        index = (layer,) if self.layer is None else ()
+        return index if expert is None else (*index, expert)
 
 
 def can_stack(model: Model) -> bool:
     """Megatron stacks the layers on one axis exactly when they are all of one kind."""
-    return len(model.sparse_layers) in (0, model.layers)
+    return len(set(model.kinds)) == 1
 
 
 def of_layer(cutter: MegatronCutter, layer: int, stacked: bool, singletons: bool = False) -> Iterator[Key]:
@@ -50,7 +51,7 @@ def of_layer(cutter: MegatronCutter, layer: int, stacked: bool, singletons: bool
     )
     for weight in cutter.of_layer(layer):
         yield Key(prefix, weight, lead, named)
-    for weight in cutter.routed if layer in model.sparse_layers else ():
+    for weight in cutter.routed(layer):
         if singletons:
             for expert in range(model.experts):
                 yield Key(f"{prefix}{_EXPERTS}{expert}.", weight, lead, named, expert)

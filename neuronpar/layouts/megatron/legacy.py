@@ -5,23 +5,23 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.arithmetic import deal_layers
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
 from neuronpar.formats import torchzip
 from neuronpar.formats.state_dicts import state_dict, views_of
-from neuronpar.layouts.base import OPTIMIZER, Hints, Opened, Place, Rank
+from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.megatron import fit, folder, names, reading
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
+from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model, Role
 from neuronpar.plan import Shape, Tensor, View
-
-if TYPE_CHECKING:
-    from neuronpar.layouts.megatron import Megatron
 
 _LAYER = re.compile(re.escape(names.LAYERS) + r"(\d{1,9})\.")
 _EXPERT_DOWN = re.compile(r"\.mlp\.experts\.(local_experts\.\d+\.linear_fc2\.weight|linear_fc2\.weight\d+)$")
@@ -37,7 +37,7 @@ class RankState(NamedTuple):
     left_out: dict[str, str]
 
 
-def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
+def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
     path = place.weights
     folders = filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path))
     files = sorted(
@@ -59,12 +59,9 @@ def read(megatron: type[Megatron], place: Place, hints: Hints) -> Opened:
                 embedding = cutter.first[0]
                 cut = embedding.share(layout.tp, rank.tp)
                 tensors.append(Tensor(names.EMBEDDING, cut.shape, embedding.place(cut, None, None)))
-            binder.bind(tensors, views, file.folder + f" (model{chunk})" * (layout.vpp > 1))
-        binder.opened.left_out.update(file.left_out)
-    opened = binder.finish()
-    opened.warnings += warnings
-    reading.set_aside_unknown(opened)
-    return opened
+            binder.bind(tensors, views, f"{file.folder} (model{chunk})" if layout.vpp > 1 else file.folder)
+        binder.left_out.update(file.left_out)
+    return reading.finish(binder, warnings)
 
 
 def _read_file(root: str, name: str) -> RankState:
@@ -128,7 +125,9 @@ def _parts(whole: int, part: int) -> int:
     return whole // part if part and whole % part == 0 else 0
 
 
-def _infer(megatron: type[Megatron], path: str, files: Sequence[RankState], model: Model) -> Megatron:
+def _infer(
+    megatron: type[MegatronOptions], path: str, files: Sequence[RankState], model: Model
+) -> MegatronOptions:
     """The layout that `args` state or, failing those, that the names and shapes show."""
     args, settings = files[0].args, model.settings
     stored = [name for chunk in files[0].chunks for name in chunk]
@@ -136,7 +135,7 @@ def _infer(megatron: type[Megatron], path: str, files: Sequence[RankState], mode
     pp, ep = (*others, 1, 1)[:2]
     if len(others) == 1 and _second_number_is_ep(files):
         pp, ep = 1, pp
-    width = settings.size("num_attention_heads * v_head_dim")
+    width = model.heads * settings.size("v_head_dim")
     tp = count(args, "tensor_model_parallel_size") or max(
         tp, _parts(width, _shape(files, "linear_proj.weight")[1])
     )
@@ -180,7 +179,7 @@ def _is_te(files: Iterable[RankState]) -> bool:
     )
 
 
-def _with_experts(layout: Megatron, files: Sequence[RankState], model: Model) -> Megatron:
+def _with_experts(layout: MegatronOptions, files: Sequence[RankState], model: Model) -> MegatronOptions:
     """Adds what one layer's down projections show: how experts are named and cut, and how many a rank has."""
     for views in (views for file in files for views in file.chunks):
         if found := [(match, views[name]) for name in views if (match := _EXPERT_DOWN.search(name))]:
@@ -200,12 +199,14 @@ def _with_experts(layout: Megatron, files: Sequence[RankState], model: Model) ->
     return layout
 
 
-def _ranks(path: str, files: Sequence[RankState], layout: Megatron, model: Model) -> dict[Rank, RankState]:
+def _ranks(
+    path: str, files: Sequence[RankState], layout: MegatronOptions, model: Model
+) -> dict[Rank, RankState]:
     """Requires the folders that Megatron writes. Others within the layout are replicas, and are compared."""
     tp, pp, ep = layout.tp, layout.pp, layout.ep
     grid = (Rank(t, p, e) for p in range(pp) for e in range(ep) for t in range(tp))
     possible = {folder.rank_folder(rank, pp, ep): rank for rank in grid}
-    sizes = f"tp={tp}, pp={pp}" + f", ep={ep}, etp={layout.expert_tp}" * bool(model.experts)
+    sizes = f"tp={tp}, pp={pp}" + (f", ep={ep}, etp={layout.expert_tp}" if model.experts else "")
     if surplus := [file.folder for file in files if file.folder not in possible]:
         raise CheckpointError(
             f"{path} is a checkpoint of {sizes}, yet it has {listing(surplus)}, perhaps from another run; "
@@ -234,7 +235,7 @@ def _stages(path: str, files: Sequence[RankState], model: Model) -> list[list[ra
     return deal_layers(counts)
 
 
-def _with_end_stages(layout: Megatron, model: Model, stages: list[list[range]]) -> Megatron:
+def _with_end_stages(layout: MegatronOptions, model: Model, stages: list[list[range]]) -> MegatronOptions:
     """Gives the end stages their own counts, if that is what describes `stages`."""
     first, last = (sum(map(len, stage)) for stage in (stages[0], stages[-1]))
     for ends in ((None, None), (first, last)):

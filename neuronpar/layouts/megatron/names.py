@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from neuronpar.models import Role
+from neuronpar.models import AnyRole, Role
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -44,7 +44,7 @@ PARAMETERS: dict[tuple[Role, ...], str] = {
 }
 
 # Transformer Engine keeps a norm inside the linear module that follows it, if just one does.
-FUSED_NORMS = {
+FUSED_NORMS: dict[AnyRole, str] = {
     Role.ATTENTION_NORM: "self_attention.linear_qkv.layer_norm_{}",
     Role.Q_DOWN_NORM: "self_attention.linear_q_up_proj.layer_norm_{}",
     Role.KV_DOWN_NORM: "self_attention.linear_kv_up_proj.layer_norm_{}",

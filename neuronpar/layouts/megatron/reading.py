@@ -6,8 +6,11 @@ import re
 from collections.abc import Collection
 
 from neuronpar.errors import CheckpointError, listing, plain
-from neuronpar.layouts.base import Hints, Opened
+from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import Hints
 from neuronpar.layouts.megatron import names
+from neuronpar.layouts.megatron.args import to_config
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.args.saved import Args, count, effective
 from neuronpar.models import Model
@@ -30,15 +33,14 @@ _BEHAVIOUR = (
 
 def find_model(hints: Hints, args: Args, root: str, has_head: bool) -> tuple[Model, list[str]]:
     """The model of the config, checked against `args`, or else the one that they describe; and warnings."""
-    if hints.config is None:
-        from neuronpar.layouts.megatron.args import to_config
-
+    if not hints.config:
         model = to_config.model_of(args, root)
         return model, [
-            f"{root} has no config.json, so a {model.family.model_type} config was derived from its args. It has "
+            f"{root} has no config.json, so a {model.model_type} config was derived from its args. It has "
             "no token ids, and nothing that a custom model provider did; --config gives the original"
         ]
     model = Model(hints.config)
+    model.require_table("megatron")
     if has_head and not model.causal:
         model = Model(hints.config, with_head=True)
     if not args:
@@ -54,7 +56,7 @@ def find_model(hints: Hints, args: Args, root: str, has_head: bool) -> tuple[Mod
 
     if conflicts := differing(_MEANING):
         raise CheckpointError(
-            f"the args saved in {root} have {conflicts}. A {model.family.model_type} model with this config "
+            f"the args saved in {root} have {conflicts}. A {model.model_type} model with this config "
             "would compute something else from these weights; give the config that belongs to them with --config"
         )
     warnings = []
@@ -79,19 +81,21 @@ def no_embedding(where: str, stored: Collection[str]) -> CheckpointError:
     )
 
 
-def set_aside_unknown(opened: Opened) -> None:
+def finish(binder: Binder, warnings: list[str]) -> Contents:
     """Sorts out the unclaimed tensors that would otherwise be carried along, still cut and named for Megatron."""
-    prediction = [name for name in opened.unclaimed if re.match(r"(\w+\.)?mtp\.", name)]
+    prediction = [name for name in binder.unclaimed if re.match(r"(\w+\.)?mtp\.", name)]
     for name in prediction:
-        del opened.unclaimed[name]
+        del binder.unclaimed[name]
     if prediction:
-        opened.left_out["mtp.*"] = "Megatron's multi-token prediction layers are not converted"
-        opened.warnings.append(
+        binder.left_out["mtp.*"] = "Megatron's multi-token prediction layers are not converted"
+        warnings.append(
             f"{len(prediction)} tensors of multi-token prediction, such as {plain(prediction[0])}, are left "
             "out. The main model is complete without them"
         )
-    if opened.unclaimed and opened.model.multimodal:
+    contents = binder.finish()
+    if binder.unclaimed and binder.model.multimodal:
         raise CheckpointError(
             f"only the language model of a Megatron checkpoint can be converted, but this one also has "
-            f"{listing(opened.unclaimed)}. Give the text_config alone with --config, and --drop the rest"
+            f"{listing(binder.unclaimed)}. Give the text_config alone with --config, and --drop the rest"
         )
+    return contents.said(warnings=warnings)

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from neuronpar.formats import distcp, jsonfile, torchzip
 from neuronpar.formats.pickles import Global, Record
-from neuronpar.layouts.base import EntriesOf, Output, Rank
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.disk import EntriesOf, Output
 from neuronpar.layouts.megatron import folder, keys, names
 from neuronpar.layouts.megatron.args import flags
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
+from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, Slot, Tensor, whole
-
-if TYPE_CHECKING:
-    from neuronpar.layouts.megatron import Megatron
 
 _BACKENDS = {
     "sharded_backend": "torch_dist", "sharded_backend_version": 1,
@@ -29,9 +28,9 @@ _BACKENDS = {
 _FILES_PER_RANK = 2
 
 
-def output(layout: Megatron, model: Model, typing: EntriesOf) -> Output:
+def output(layout: MegatronOptions, model: Model, entries_of: EntriesOf) -> Output:
     cutter, architecture = MegatronCutter(layout, model), Architecture(model)
-    dtype = typing(whole(model.embedding.name, model.embedding.shape))[0].dtype
+    dtype = entries_of(whole(model.embedding.name, model.embedding.shape))[0].dtype
     args = flags.saved_args(layout, model, architecture, dtype)
     common = {
         "args": Record(Global("argparse", "Namespace"), (), args),
@@ -40,10 +39,10 @@ def output(layout: Megatron, model: Model, typing: EntriesOf) -> Output:
         "num_floating_point_operations_so_far": 0,
     }
     if layout.format == "torch":
-        files = _rank_files(cutter, typing, common)
+        files = _rank_files(cutter, entries_of, common)
         marker = next(iter(files))  # Megatron looks for the first rank's
     else:
-        files = distcp.frames(_chunks(cutter, typing), dict.fromkeys(_object_keys(cutter), [None]))  # noqa: RUF024
+        files = distcp.frames(_chunks(cutter, entries_of), dict.fromkeys(_object_keys(cutter), [None]))  # noqa: RUF024
         files[folder.COMMON] = torchzip.frame(common, "common")
         files[folder.BACKENDS] = Frame(jsonfile.dumps(_BACKENDS))
         marker = folder.BACKENDS
@@ -51,7 +50,7 @@ def output(layout: Megatron, model: Model, typing: EntriesOf) -> Output:
     files[folder.TRACKER] = Frame(folder.RELEASE.encode())
     warning = (
         "the weights are exact, but Megatron's flags alone compute a different model than this "
-        f"{model.family.model_type}. Your model provider must supply: {'; '.join(architecture.needs)}"
+        f"{model.model_type}. Your model provider must supply: {'; '.join(architecture.needs)}"
     )
     return Output(
         files,
@@ -61,14 +60,14 @@ def output(layout: Megatron, model: Model, typing: EntriesOf) -> Output:
     )
 
 
-def _rank_files(cutter: MegatronCutter, typing: EntriesOf, common: Mapping[str, Any]) -> dict[str, Frame]:
+def _rank_files(cutter: MegatronCutter, entries_of: EntriesOf, common: Mapping[str, Any]) -> dict[str, Frame]:
     """The files of one stage differ in nothing but their tensors' bytes, so they share one frame."""
     layout, model = cutter.layout, cutter.model
     stages, files = layout.stages(model), {}
     frames: dict[tuple[object, ...], Frame] = {}
     for rank in layout.ranks(model):
         chunks = [
-            [typing(tensor)[0] for tensor in cutter.chunk(rank, chunk, layers)]
+            [entries_of(tensor)[0] for tensor in cutter.chunk(rank, chunk, layers)]
             for chunk, layers in enumerate(stages[rank.pp])
         ]
         entries = list(chain(*chunks))
@@ -96,7 +95,7 @@ def _state_dicts(cutter: MegatronCutter, stage: int, chunks: Sequence[Sequence[E
     return {f"model{chunk}" if layout.vpp > 1 else "model": state for chunk, state in enumerate(states)}
 
 
-def _chunks(cutter: MegatronCutter, typing: EntriesOf) -> dict[str, list[distcp.Chunk]]:
+def _chunks(cutter: MegatronCutter, entries_of: EntriesOf) -> dict[str, list[distcp.Chunk]]:
     """Each element once, cut as the ranks hold it and in a file of the first rank that does.
 
     Files that take parts of the same rows list the same names in the same order, which lets the engine read
@@ -118,7 +117,7 @@ def _chunks(cutter: MegatronCutter, typing: EntriesOf) -> dict[str, list[distcp.
         for index in places:
             layer, expert = key.at(index)
             for chunks, offsets, cut in cuts:
-                (entry,) = typing(Tensor(name, cut.shape, weight.place(cut, layer, expert)))
+                (entry,) = entries_of(Tensor(name, cut.shape, weight.place(cut, layer, expert)))
                 chunks.append(distcp.Chunk(name, shape, index + offsets, entry))
 
     def add_shared(key: Key, stage: int, turn: int, index: tuple[int, ...] = ()) -> None:

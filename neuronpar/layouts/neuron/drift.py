@@ -15,7 +15,7 @@ from neuronpar import storage
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.neuron import folder
-from neuronpar.models import Model, Role
+from neuronpar.models import AnyRole, Model, Role
 
 CAUSE = (
     "optimum-neuron's trainer does not sum their gradients over the tensor-parallel ranks, so every rank "
@@ -27,15 +27,15 @@ def drifting(model: Model, tp: int, pp: int, trn_config: Mapping[str, Any], bf16
     """The names of the logical tensors. What `trn_config` does not say is as the trainer's default."""
     if tp == 1:
         return set()
-    roles = {Role.Q_NORM, Role.K_NORM}  # each rank applies them to its own heads
+    roles: set[AnyRole] = {Role.Q_NORM, Role.K_NORM}  # each rank applies them to its own heads
     names = set()
     # Otherwise all ranks see the whole sequence, and get equal gradients with no sum.
     if trn_config.get("sequence_parallel_enabled", True):
         if pp > 1 or (bf16 and trn_config.get("pipeline_parallel_use_zero1_optimizer", True)):
             roles |= {Role.ATTENTION_NORM, Role.MLP_NORM, Role.FINAL_NORM}
-        if model.family.model_type == "qwen3":
+        if model.model_type == "qwen3":
             roles.add(Role.FINAL_NORM)
-        if model.family.model_type == "granite" and model.head:
+        if model.model_type == "granite" and model.head:
             names.add(model.head.name)
     return names | {name for name, param in model.params.items() if param.role in roles}
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts.base import Place, Rank
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.disk import Place
 
 SHARDS = "shards"
 OLD_SHARDS = "tensor_parallel_shards"
 ADAPTER_SHARDS = "adapter_shards"
+DEFAULT_ADAPTER = "adapter_default"
 MODEL = "model"
 TRN_CONFIG = "trn_config.json"
 STARTED, DONE = "checkpoint", "done"
@@ -30,7 +32,8 @@ class RankFile(NamedTuple):
 
 
 def file_name(rank: Rank, with_ep: bool) -> str:
-    return f"dp_rank_00_{f'ep_rank_{rank.ep:02}_' * with_ep}tp_rank_{rank.tp:02}_pp_rank_{rank.pp:02}.pt"
+    ep = f"ep_rank_{rank.ep:02}_" if with_ep else ""
+    return f"dp_rank_00_{ep}tp_rank_{rank.tp:02}_pp_rank_{rank.pp:02}.pt"
 
 
 def metadata_name(stage: int) -> str:
@@ -58,6 +61,21 @@ def locate(path: str) -> Place | None:
     return None
 
 
+def adapters(path: str) -> list[Place]:
+    """Each adapter at or just below `path`, the default one first."""
+    if _RANK.fullmatch(storage.basename(path)):
+        path = storage.parent(path)
+    for inner in (MODEL, ADAPTER_SHARDS):
+        path = storage.parent(path) if storage.basename(path) == inner else path
+    names = storage.listdir(path) if storage.is_dir(path) else []
+    roots = {"default": path}
+    if ADAPTER_SHARDS not in names:
+        below = sorted((name for name in names if name.startswith("adapter_")), key=DEFAULT_ADAPTER.__ne__)
+        roots = {name.removeprefix("adapter_"): storage.join(path, name) for name in below}
+    places = (Place(root, storage.join(root, ADAPTER_SHARDS, MODEL), name) for name, root in roots.items())
+    return [place for place in places if storage.is_dir(place.weights)]
+
+
 def rank_files(folder: str) -> list[RankFile]:
     """The rank files, by stage, replica, expert rank and tensor rank."""
     found = []
@@ -76,7 +94,7 @@ def rank_files(folder: str) -> list[RankFile]:
 def require_grid(folder: str, files: list[RankFile], tp: int, pp: int, ep: int) -> None:
     """Every rank of a tp x pp x ep grid has a file, and no other rank has."""
     present = {file.rank for file in files}
-    sizes = f"tp={tp}, pp={pp}" + f", ep={ep}" * (ep > 1)
+    sizes = f"tp={tp}, pp={pp}, ep={ep}" if ep > 1 else f"tp={tp}, pp={pp}"
     if surplus := [f.name for f in files if f.rank.tp >= tp or f.rank.pp >= pp]:
         raise CheckpointError(
             f"{folder} is a checkpoint of {sizes}, yet it also has {listing(surplus)}, perhaps from another "
@@ -88,6 +106,6 @@ def require_grid(folder: str, files: list[RankFile], tp: int, pp: int, ep: int) 
         names = [name for _, name in zip(range(8), missing, strict=False)]
         raise CheckpointError(
             f"{folder} is a checkpoint of {sizes}, but {absent} of its {tp * pp * ep} rank files "
-            f"{'is' if absent == 1 else 'are'} missing: {', '.join(names)}{', ...' * (absent > 8)}. "
+            f"{'is' if absent == 1 else 'are'} missing: {', '.join(names)}{', ...' if absent > 8 else ''}. "
             "Copy the files of every rank into it"
         )

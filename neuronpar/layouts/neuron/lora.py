@@ -2,92 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import jsonfile
-from neuronpar.layouts.base import EntriesOf, Output, Place, Rank
-from neuronpar.layouts.huggingface import peft
-from neuronpar.layouts.huggingface.peft import PREFIX, Adapter
-from neuronpar.layouts.neuron import Neuron, folder, metadata, specs, write
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place
+from neuronpar.layouts.neuron import folder, metadata, specs, write
 from neuronpar.layouts.neuron.cut import NeuronCutter
+from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.layouts.neuron.read import Shards
 from neuronpar.models import Model
 from neuronpar.plan import Frame, Held, Shape, Tensor
 
-SHARDS = folder.ADAPTER_SHARDS
-DEFAULT = "adapter_default"
+_PREFIX = "base_model.model."
 
 
-class AdapterShards:
-    name = "Neuron adapter"
-
-    @staticmethod
-    def locate(path: str) -> Place | None:
-        """The default adapter, or else the first."""
-        return next(iter(AdapterShards.every(path).values()), None)
-
-    @staticmethod
-    def every(path: str) -> dict[str, Place]:
-        """Each adapter at or just below `path`, by name."""
-        for inner in (folder.MODEL, SHARDS):
-            path = storage.parent(path) if storage.basename(path) == inner else path
-        names = storage.listdir(path) if storage.is_dir(path) else []
-        roots = [
-            storage.join(path, name)
-            for name in sorted(names, key=DEFAULT.__ne__)
-            if name.startswith("adapter_")
-        ]
-        places = {}
-        for root in [path] if SHARDS in names else roots:
-            if storage.is_dir(files := storage.join(root, SHARDS, folder.MODEL)):
-                name = storage.basename(root).removeprefix("adapter_") if root != path else "default"
-                places[name] = Place(root, files)
-        return places
-
-    @staticmethod
-    def read(place: Place, fallback_config: object = None) -> Adapter:
-        config = peft.read_config(place.root, fallback_config)
-        shards = Shards(place)
-        if not shards.stages:
-            raise CheckpointError(
-                f"{shards.tag} lacks {folder.metadata_name(0)}.json, which says how an adapter is cut"
-            )
-        shapes: dict[str, Shape] = {}
-        held = []
-        copied_heads: set[str] = set()  # whose gradients are summed, even where there is one head
-        for file, views in zip(shards.files, shards.views, strict=True):
-            for name, view in views.items():
-                for pieces in specs.readings(
-                    name, view.shape, shards.stages[file.rank.pp], shards.tp, file.rank.tp, shapes
-                ):
-                    held.append(Held(f"{name} in {file.name}", view, pieces))
-                    if name.endswith(("_k", "_v", "_qkv")):
-                        copied_heads.update(piece.name for piece in pieces)
-        xser = any(name.endswith(".tensors") for name in storage.listdir(place.weights))
-        layout = Neuron(tp=shards.tp, pp=shards.pp, xser=xser)
-        # PEFT makes the uncut tensors without the mark that has their gradients summed.
-        uncut = {p.name for one in held for p in one.pieces if p.extent == shapes[p.name]} - copied_heads
-        return Adapter(config, layout, shapes, held, shards.left_out, shards.drift(uncut))
+def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
+    _require_lora(hints.config)
+    shards = Shards(place)
+    if not shards.stages:
+        raise CheckpointError(
+            f"{shards.tag} lacks {folder.metadata_name(0)}.json, which says how an adapter is cut"
+        )
+    shapes: dict[str, Shape] = {}
+    held = []
+    copied_heads: set[str] = set()  # whose gradients are summed, even where there is one head
+    for file, views in zip(shards.files, shards.views, strict=True):
+        for name, view in views.items():
+            for pieces in specs.readings(
+                name, view.shape, shards.stages[file.rank.pp], shards.tp, file.rank.tp, shapes
+            ):
+                held.append(Held(f"{name} in {file.name}", view, pieces))
+                if name.endswith(("_k", "_v", "_qkv")):
+                    copied_heads.update(piece.name for piece in pieces)
+    xser = any(name.endswith(".tensors") for name in storage.listdir(place.weights))
+    layout = neuron(tp=shards.tp, pp=shards.pp, xser=xser)
+    # PEFT makes the uncut tensors without the mark that has their gradients summed.
+    uncut = {p.name for one in held for p in one.pieces if p.extent == shapes[p.name]} - copied_heads
+    model = Model(hints.config, table=False).having(extras=shapes, library="peft")
+    return Contents(
+        model=model, layout=layout, held=held, left_out=shards.left_out, drift=shards.drift(uncut)
+    )
 
 
-def output(
-    layout: Neuron,
-    base: Model,
-    shapes: Mapping[str, Shape],
-    typing: EntriesOf,
-    require_equal: Callable[[Sequence[str]], None],
-) -> Output:
-    """The shards of an adapter for `base`. `require_equal` is given the lora_A that must become one."""
+def _require_lora(config: Mapping[str, Any]) -> None:
+    if config.get("peft_type") != "LORA":
+        raise CheckpointError(f"the adapter has peft_type {config.get('peft_type')!r}; Neuron has only LORA")
+
+
+def output(layout: NeuronOptions, adapter: Model, entries_of: EntriesOf) -> Output:
+    _require_lora(adapter.config)
+    if adapter.base is None:
+        # Its base_model_name_or_path is not followed: nothing in a checkpoint may lead outside it.
+        raise CheckpointError(
+            "sharding an adapter needs the config of its base model, which the adapter calls "
+            f"{adapter.config.get('base_model_name_or_path')!r}; give it with --config"
+        )
+    base, shapes, as_one = Model.from_config(adapter.base), adapter.shapes, []
     layout.check(base)
     if layout.format != "optimum" or layout.kv_order != "tiled" or layout.ep > 1:
         raise LayoutError(
             "only optimum-neuron loads adapter shards: they need format optimum and the tiled KV order"
         )
     cutter = NeuronCutter(layout, base)
-    tag = f"{DEFAULT}/{SHARDS}/"
+    tag = f"{folder.DEFAULT_ADAPTER}/{folder.ADAPTER_SHARDS}/"
     files: dict[str, Frame] = {}
     placed: dict[str, Shape] = {}
     for stage in range(layout.pp):
@@ -100,8 +82,9 @@ def output(
             for name, shape in stored.items():
                 readings = specs.readings(name, shape, metadata.parse(described), layout.tp, rank, placed)
                 if rank == 0 and len(readings) > 1:
-                    require_equal([pieces[0].name for pieces in readings])
-                state[name] = typing(Tensor(name, shape, readings[0]))[0]
+                    as_one.append([pieces[0].name for pieces in readings])
+                if all(piece.name in shapes for piece in readings[0]):  # or else it is refused below
+                    state[name] = entries_of(Tensor(name, shape, readings[0]))[0]
             files |= write.rank_frames(layout, tag, Rank(rank, stage), state)
     if wrong := [name for name in {**shapes, **placed} if placed.get(name) != shapes.get(name)]:
         raise LayoutError(
@@ -110,7 +93,7 @@ def output(
             "LoRA. Fold it into the base with --merge-adapter instead"
         )
     files[tag + folder.STARTED] = files[tag + folder.DONE] = Frame(b"1")
-    return Output(files, [tag + folder.DONE])
+    return Output(files, [tag + folder.DONE], config_folder=folder.DEFAULT_ADAPTER + "/", as_one=as_one)
 
 
 def _adapted(
@@ -122,16 +105,16 @@ def _adapted(
     adapted = set()
     for tensor in tensors:
         cut = base["parameters"].get(tensor.name)
-        module, _, leaf = (PREFIX + tensor.name).rpartition(".")
+        module, _, leaf = (_PREFIX + tensor.name).rpartition(".")
         inputs = (
-            shapes.get(f"{PREFIX}{piece.name.removesuffix('.weight')}.lora_A.weight")
+            shapes.get(f"{_PREFIX}{piece.name.removesuffix('.weight')}.lora_A.weight")
             for piece in tensor.pieces
         )
         rank = next((shape[0] for shape in inputs if shape), None)
         if cut is None or rank is None or len(tensor.shape) != 2:
             if cut is not None:
-                parameters[PREFIX + tensor.name] = cut
-                stored |= {PREFIX + tensor.name: tensor.shape} if PREFIX + tensor.name in shapes else {}
+                parameters[_PREFIX + tensor.name] = cut
+                stored |= {_PREFIX + tensor.name: tensor.shape} if _PREFIX + tensor.name in shapes else {}
             continue
         adapted.add(module)
         whole_copy = {"tensor_model_parallel": False}
@@ -144,7 +127,7 @@ def _adapted(
         stored[f"{module}.lora_B.{leaf}"] = (tensor.shape[0], rank)
     modules = []
     for entry in base[metadata.SPECS]:
-        name = PREFIX + entry["module_fully_qualified_name"]
+        name = _PREFIX + entry["module_fully_qualified_name"]
         kind = "lora" if {f"{name}.qkv_proj", f"{name}.gate_up_proj"} & adapted else None
         marked = [[spec, {**fields, "peft_type": kind}] for spec, fields in entry["specs"]]
         modules.append({"module_fully_qualified_name": name, "specs": marked})

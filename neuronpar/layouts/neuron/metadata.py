@@ -75,9 +75,8 @@ def describe(cutter: NeuronCutter, tensors: Sequence[Tensor], layers: Sequence[i
     model = cutter.model
     parameters = {}
     for tensor in tensors:
-        if (
-            tensor.pieces[0].name != model.embedding.name or "embed" in tensor.name
-        ):  # a tied head is not listed
+        is_tied_head = tensor.pieces[0].name == model.embedding.name and "embed" not in tensor.name
+        if not is_tied_head:
             parameters[tensor.name] = _partition(cutter, tensor)
     modules = []
     for layer in range(model.layers):
@@ -102,7 +101,8 @@ def _partition(cutter: NeuronCutter, tensor: Tensor) -> dict[str, Any]:
     return {
         "tensor_model_parallel": True,
         "partition_dim": first.axes[param.axis],
-        "partition_stride": len({cutter.model.params[piece.name].role for piece in tensor.pieces}),
+        "partition_stride": len({cutter.model.params[piece.name].role for piece in tensor.pieces})
+        * len(param.form.sections),
         "num_partitions": cutter.layout.tp,
     }
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from neuronpar import storage
 from neuronpar.formats import jsonfile
+from neuronpar.layouts.disk import Hints
 from neuronpar.models import Model
 from neuronpar.models.config import CONFIG, text_part
 
@@ -29,16 +30,16 @@ def note(model: Model, rows: int) -> str:
     )
 
 
-def trimmed(config: Mapping[str, Any], root: str, wanted: object) -> tuple[Mapping[str, Any], int | None]:
-    """The config of the model before it was padded, and the padded size; or else `config` and None.
+def trimmed(root: str, hints: Hints) -> tuple[Mapping[str, Any], int | None]:
+    """The config of the model before it was padded, and the padded size; or else the given config and None.
 
-    A caller that has a model of the padded size, `wanted`, gets all the rows.
+    All the rows stay for a caller that has a model of the padded size, and if tokens were added in them.
     """
-    path = storage.join(root, CONFIG)
+    config, wanted, path = hints.config, hints.vocab_size, storage.join(root, CONFIG)
     own = jsonfile.read(path) if wanted is not None and storage.exists(path) else config
     match own.get(KEY):
         case [int(true), int(padded)] if true < padded == text_part(own).get("vocab_size"):
-            if wanted in (None, true):
+            if wanted == true or (wanted is None and hints.tokens() <= true):
                 return {k: v for k, v in {**config, **_with_size(config, true)}.items() if k != KEY}, padded
     return config, None
 

@@ -6,25 +6,25 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from neuronpar import storage
 from neuronpar.dtypes import BFLOAT16
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import xser
 from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
-from neuronpar.layouts.base import NO_DRIFT, OPTIMIZER, Drift, Hints, Opened, Place, Rank
-from neuronpar.layouts.binder import Binder, layer_of, require_config
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.binder import Binder, layer_of
+from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift
+from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.neuron import cut, drift, folder, metadata, padding
 from neuronpar.layouts.neuron.folder import RankFile
+from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model, Role
 from neuronpar.models.config import CONFIG
 from neuronpar.plan import Held, Limits, Source, View
 
-if TYPE_CHECKING:
-    from neuronpar.layouts.neuron import Neuron
-
-_HEADS = ("lm_head.weight", cut.MEGATRON_PREFIX + "output_layer.weight")
+_HEADS = tuple(name.format("weight") for name in cut.HEAD)
 
 
 class Shards:
@@ -115,10 +115,11 @@ class Shards:
         return views_of(state)
 
 
-def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
+def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     shards = Shards(place)
-    config, padded = padding.trimmed(require_config(hints.config, place.root), place.root, hints.vocab_size)
+    config, padded = padding.trimmed(place.root, hints)
     model = Model(config)
+    model.require_table(neuron.name, place.root)
     if not model.causal and any(name in views for views in shards.views for name in _HEADS):
         model = Model(config, with_head=True)
     layout = replace(_infer(neuron, shards, model, padded), qkv_order=_qkv_order(shards, hints))
@@ -142,23 +143,22 @@ def read(neuron: type[Neuron], place: Place, hints: Hints) -> Opened:
             ]
         binder.bind(tensors, views, file.name)
     opened = binder.finish()
-    opened.left_out.update(shards.left_out)
-    opened.warnings += warnings
     if cutter.qkv_orders_differ and layout.qkv_order == "parts" and "qkv_order" not in hints.recorded:
-        opened.warnings.append(
+        warnings.append(
             f"{shards.tag} is read as the output of NxD's converter, in which a rank has all its rows of Q, then "
             "of K, then of V. NxD Training computes with them head by head, so for it these shards are another "
             f"model. If it saved them, put its files '{folder.STARTED}' and '{folder.USER_CONTENT}' back "
             f"beside {folder.MODEL}/"
         )
+    notes = []
     if padded:
-        opened.notes.append(
+        notes.append(
             f"the vocabulary was padded from {model.vocab} to {padded} rows, and the padding is left out. If "
             f"tokens were added in those rows, keep them with --config {storage.join(place.root, CONFIG)}"
         )
     in_bf16 = any(held.view.dtype is BFLOAT16 for held in opened.held)
-    opened.drift = shards.drift(drift.in_checkpoint(place.root, model, layout.tp, layout.pp, in_bf16))
-    return opened
+    drifting = shards.drift(drift.in_checkpoint(place.root, model, layout.tp, layout.pp, in_bf16))
+    return replace(opened, drift=drifting).said(left_out=shards.left_out, notes=notes, warnings=warnings)
 
 
 def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:
@@ -170,7 +170,7 @@ def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:
     return "heads" if order == "heads" else "parts"
 
 
-def _infer(neuron: type[Neuron], shards: Shards, model: Model, padded: int | None) -> Neuron:
+def _infer(neuron: type[NeuronOptions], shards: Shards, model: Model, padded: int | None) -> NeuronOptions:
     """The layout that the names and shapes of the first rank's tensors show."""
     first = shards.views[0]
 
@@ -179,10 +179,10 @@ def _infer(neuron: type[Neuron], shards: Shards, model: Model, padded: int | Non
             (view.shape[0] for name, view in first.items() if name.endswith(endings) and view.shape), 0
         )
 
-    for heads in {stage.heads for stage in shards.stages} - {None, (model.heads, model.kv_heads)}:
+    if other := {stage.heads for stage in shards.stages} - {None, (model.heads, model.kv_heads)}:
         raise CheckpointError(
-            f"the metadata in {shards.tag} gives {heads} as the numbers of query and KV heads, but the config "
-            f"has {model.settings.explain('num_attention_heads num_key_value_heads')}"
+            f"the metadata in {shards.tag} gives {other.pop()} as the numbers of query and KV heads, but the config "
+            f"has {model.settings.explain('num_attention_heads', 'num_key_value_heads')}"
         )
     _require_every_tp_rank(shards, model)
     fused = rows(".weight_qkv")
@@ -228,7 +228,7 @@ def _require_every_tp_rank(shards: Shards, model: Model) -> None:
             try:
                 folder.require_grid(shards.folder, shards.files, tp, shards.pp, shards.ep)
             except CheckpointError as error:
-                sizes = model.settings.explain("num_attention_heads head_dim")
+                sizes = model.settings.explain("num_attention_heads", "head_dim")
                 raise CheckpointError(
                     f"going by the config ({sizes}), {error}, or give the right config"
                 ) from None
@@ -251,9 +251,9 @@ def _place_layers(shards: Shards, model: Model) -> list[list[int]]:
     return layers
 
 
-def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tuple[str, list[str]]:
+def _kv_order(layout: NeuronOptions, shards: Shards, model: Model, hints: Hints) -> tuple[str, list[str]]:
     """The order of the copies of KV heads: as recorded, as told, or else as the copies themselves show."""
-    told, known = hints.kv_order, hints.recorded.get("kv_order")
+    told, known = hints.told.get("kv_order"), hints.recorded.get("kv_order")
     if layout.multiplier(model) == 1 or model.kv_heads == 1:
         return told or known or "tiled", []
     # Only NxD's converter mispairs. A wrong "blocked" shows when the copies are compared, so it may be tried.
@@ -263,7 +263,7 @@ def _kv_order(layout: Neuron, shards: Shards, model: Model, hints: Hints) -> tup
         ignored = (
             f"the KV heads in {shards.folder} are known to be {known}, so the order {told} is ignored for it"
         )
-        return known, [ignored] * (told not in (None, known))
+        return known, [] if told in (None, known) else [ignored]
     if told:
         return told, []
     fitting = [
@@ -294,7 +294,7 @@ def _copies_agree(cutter: cut.NeuronCutter, shards: Shards) -> bool:
         Held(tensor.name, views[tensor.name], [piece for piece in tensor.pieces if piece.name in shapes])
         for file, views in zip(shards.files, shards.views, strict=True)
         if file.rank == Rank(file.rank.tp) and shapes
-        for tensor in cutter.attention(layer, file.rank.tp)
+        for tensor in cutter.layer(file.rank, layer)
         if tensor.name in views and views[tensor.name].shape == tensor.shape
     ]
     return not Source(shapes, held).check_replicas(Limits())

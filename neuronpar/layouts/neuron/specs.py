@@ -10,6 +10,7 @@ from neuronpar.arithmetic import block, kv_slots
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.layouts.neuron.metadata import GROUPED_SPEC, Stage
 from neuronpar.plan import Piece, Shape, whole
+from neuronpar.plan.compose import concat, put, stretch
 
 # What follows the name of a layer that a spec covers.
 _LEAF = re.compile(r"(?P<inner>(?:base_layer|lora_[AB])\.|)(?P<kind>weight|bias)(?:_(?P<parts>q|k|v|qkv))?")
@@ -31,25 +32,20 @@ def readings(
         raise CheckpointError(f"the metadata for {plain(name)} is malformed: {error!r}") from error
     result: list[Sequence[Piece]] = []
     for runs in cuts:
-        pieces, position = [], 0
-        for logical, size, run in runs:
-            (piece,) = whole(logical, _put(shape, axis, len(run))).pieces
-            pieces.append(
-                piece._replace(offset=_put(piece.offset, axis, run.start), at=_put(piece.at, axis, position))
-            )
-            position += len(run)
-            if shapes.setdefault(logical, _put(shape, axis, size)) != _put(shape, axis, size):
+        stored = [
+            stretch(logical, shape, axis, run) if shape else whole(logical, ()) for logical, _, run in runs
+        ]
+        position = sum(len(run) for _, _, run in runs)
+        for logical, size, _ in runs:
+            entire = put(shape, axis, size) if shape else ()
+            if shapes.setdefault(logical, entire) != entire:
                 raise CheckpointError(f"the ranks' parts of {plain(name)} differ in shape")
         if shape and position != shape[axis]:
             raise CheckpointError(
                 f"{plain(name)} has the shape {list(shape)}, but the metadata gives it {position} on axis {axis}"
             )
-        result.append(pieces)
+        result.append(concat(name, stored, axis).pieces if shape else stored[0].pieces)
     return result
-
-
-def _put(values: Shape, axis: int, value: int) -> Shape:
-    return tuple(value if i == axis else old for i, old in enumerate(values))
 
 
 def _cut(name: str, shape: Shape, stage: Stage, tp: int, rank: int) -> _Readings:

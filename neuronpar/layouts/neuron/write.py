@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from neuronpar.formats import jsonfile, torchzip, xser
-from neuronpar.layouts.base import EntriesOf, Output, Rank
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.disk import EntriesOf, Output
 from neuronpar.layouts.neuron import folder, metadata, padding
 from neuronpar.layouts.neuron.cut import EXPERTS, NeuronCutter
+from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model
 from neuronpar.models.settings import older_rope_spelling
 from neuronpar.plan import Entry, Frame, Tensor
 
-if TYPE_CHECKING:
-    from neuronpar.layouts.neuron import Neuron
-
 _OPTIMUM_FAMILIES = ("llama", "qwen3", "granite")
 
 
-def output(layout: Neuron, model: Model, typing: EntriesOf) -> Output:
+def output(layout: NeuronOptions, model: Model, entries_of: EntriesOf) -> Output:
+    layout.check(model)
     cutter = NeuronCutter(layout, model)
     optimum = layout.format == "optimum"
     tag = f"{folder.SHARDS}/" if optimum else ""
@@ -26,7 +26,7 @@ def output(layout: Neuron, model: Model, typing: EntriesOf) -> Output:
     for rank in layout.ranks(model):
         layers = layout.layers(model, rank.pp)
         tensors = cutter.stage(rank, layers)
-        files |= rank_frames(layout, tag, rank, _state_dict(tensors, typing, model))
+        files |= rank_frames(layout, tag, rank, _state_dict(tensors, entries_of, model))
         if optimum and rank == Rank(pp=rank.pp):
             described = metadata.describe(cutter, tensors, layers)
             files[f"{tag}{folder.metadata_name(rank.pp)}.json"] = Frame(jsonfile.dumps(described))
@@ -58,7 +58,7 @@ def output(layout: Neuron, model: Model, typing: EntriesOf) -> Output:
     return Output(files, markers, notes, warnings, config, recorded=recorded)
 
 
-def rank_frames(layout: Neuron, tag: str, rank: Rank, state: dict[str, Entry]) -> dict[str, Frame]:
+def rank_frames(layout: NeuronOptions, tag: str, rank: Rank, state: dict[str, Entry]) -> dict[str, Frame]:
     name = folder.file_name(rank, layout.ep > 1)
     if layout.xser:
         experts = {key for key in state if EXPERTS in key and layout.ep > 1}
@@ -68,8 +68,8 @@ def rank_frames(layout: Neuron, tag: str, rank: Rank, state: dict[str, Entry]) -
     return {f"{tag}{folder.MODEL}/{path}": frame for path, frame in frames.items()}
 
 
-def _state_dict(tensors: list[Tensor], typing: EntriesOf, model: Model) -> dict[str, Entry]:
-    state = {entry.name: entry for tensor in tensors for entry in typing(tensor)}
+def _state_dict(tensors: list[Tensor], entries_of: EntriesOf, model: Model) -> dict[str, Entry]:
+    state = {entry.name: entry for tensor in tensors for entry in entries_of(tensor)}
     # A tied head on the embedding's own rank is one more name for the same bytes.
     names = [tensor.name for tensor in tensors if tensor.pieces[0].name == model.embedding.name]
     if len(names) == 2:
@@ -77,7 +77,7 @@ def _state_dict(tensors: list[Tensor], typing: EntriesOf, model: Model) -> dict[
     return state
 
 
-def _notes(layout: Neuron, cutter: NeuronCutter) -> list[str]:
+def _notes(layout: NeuronOptions, cutter: NeuronCutter) -> list[str]:
     idle = {
         "fuse_qkv": layout.fuse_qkv and not cutter.fused_qkv and layout.names == "hf",
         "kv_size_multiplier": layout.kv_size_multiplier not in (None, cutter.multiplier),
@@ -86,11 +86,11 @@ def _notes(layout: Neuron, cutter: NeuronCutter) -> list[str]:
     return [f"{option} changes nothing here, {why}" for option in idle if idle[option]]
 
 
-def _warnings(layout: Neuron, model: Model, blocked: bool) -> list[str]:
+def _warnings(layout: NeuronOptions, model: Model, blocked: bool) -> list[str]:
     warnings = []
-    if model.family.model_type not in _OPTIMUM_FAMILIES:
+    if model.model_type not in _OPTIMUM_FAMILIES:
         warnings.append(
-            f"optimum-neuron 0.4.5 has no training class for {model.family.model_type}. These shards are named "
+            f"optimum-neuron 0.4.5 has no training class for {model.model_type}. These shards are named "
             "and cut as for its Llama and NxD's layers, and need a model class that does the same"
         )
     elif any(param.bias for param in model.params.values()):
@@ -103,7 +103,7 @@ def _warnings(layout: Neuron, model: Model, blocked: bool) -> list[str]:
     return warnings
 
 
-def _trn_config(layout: Neuron) -> dict[str, Any]:
+def _trn_config(layout: NeuronOptions) -> dict[str, Any]:
     return {
         "tensor_parallel_size": layout.tp,
         "sequence_parallel_enabled": False,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import import_module
 from types import MappingProxyType
 
-from neuronpar.models.families import dense, sparse
 from neuronpar.models.table import Family
 
-_FAMILIES = {family.model_type: family for family in (*dense.FAMILIES, *sparse.FAMILIES)}
+_MODULES = ("dense", "sparse")  # each has `FAMILIES`
+_FAMILIES = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
 
 
 def families() -> Mapping[str, Family]:

@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
-from neuronpar.checkpoint.reports import warn
 from neuronpar.compat.optimum_neuron.loader import shards, stored
 from neuronpar.compat.optimum_neuron.loader.construction import untouched_weights
 from neuronpar.compat.optimum_neuron.loader.cut import cut_of, require_plain
@@ -15,7 +14,7 @@ from neuronpar.compat.optimum_neuron.loader.initializing import initialize
 from neuronpar.compat.optimum_neuron.loader.matching import Match, match
 from neuronpar.compat.optimum_neuron.loader.stack import nxd, training
 from neuronpar.compat.optimum_neuron.loader.tying import later_copies
-from neuronpar.errors import CheckpointError, listing
+from neuronpar.errors import CheckpointError, listing, warn
 
 
 class _Call(NamedTuple):

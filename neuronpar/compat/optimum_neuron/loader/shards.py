@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from neuronpar.checkpoint.find import find
-from neuronpar.checkpoint.open import open_weights
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.open import open_model
+from neuronpar.checkpoint.replicas import settled
 from neuronpar.errors import CheckpointError
-from neuronpar.layouts import LAYOUTS, HuggingFace
-from neuronpar.layouts.huggingface.files import SINGLE
-from neuronpar.models.config import CONFIG
+from neuronpar.layouts import HuggingFace
+from neuronpar.layouts.contents import Contents
+from neuronpar.models.config import CONFIG, load_config
 from neuronpar.plan import Limits
 
 _FILE_CHOICES = ("subfolder", "variant", "use_safetensors")
@@ -27,7 +27,7 @@ _FILE_CHOICES = ("subfolder", "variant", "use_safetensors")
 
 class OpenShards(NamedTuple):
     path: str  # as the caller gave it
-    weights: Weights
+    weights: Contents
 
 
 OPEN: dict[str, OpenShards] = {}  # by the folder that stands for them
@@ -46,12 +46,18 @@ def presented(path: Any, options: dict[str, Any]) -> Iterator[tuple[Any, dict[st
     options = {key: value for key, value in options.items() if key not in _FILE_CHOICES}
     if isinstance(config := options.get("config"), (str, os.PathLike)) and os.path.isdir(config):
         options["config"] = os.path.join(config, subfolder)
-    weights = open_weights(folder, fallback_config=options.get("config")).settled(Limits())
+    # The model is built from the config as it is, so a padded vocabulary keeps its rows.
+    config, own = options.get("config"), os.path.join(folder, CONFIG)
+    if config is None and os.path.exists(own):
+        config = load_config(own).values | {key: options[key] for key in ("vocab_size",) if key in options}
+    elif isinstance(config, (str, os.PathLike)):
+        config = load_config(config).values
+    weights = settled(open_model(folder, fallback_config=config), Limits())
     with TemporaryDirectory(prefix="neuronpar-") as stand_in:
         Path(stand_in, CONFIG).write_text(json.dumps(dict(weights.config), default=str))
         # `dtype="auto"` takes this tensor's type if the config states none.
         token = torch.zeros(1, dtype=getattr(torch, weights.dtypes[weights.model.embedding.name].name))
-        save_file({"token": token}, os.path.join(stand_in, SINGLE["safetensors"]), {"format": "pt"})
+        save_file({"token": token}, os.path.join(stand_in, "model.safetensors"), {"format": "pt"})
         OPEN[stand_in] = OpenShards(str(path), weights)
         try:
             yield stand_in, options
@@ -68,10 +74,9 @@ def restore_name(model: Any, path: str) -> None:
 
 
 def _has_only_shards(folder: str) -> bool:
-    if not os.path.isdir(folder) or HuggingFace.locate(folder):
+    if not os.path.isdir(folder) or any(not place.bare for place in HuggingFace.locate(folder)):
         return False
     try:
-        find(folder, [layout for layout in LAYOUTS if layout is not HuggingFace])
+        return not find(folder, sharded=True).place.adapter
     except CheckpointError:
         return False
-    return True

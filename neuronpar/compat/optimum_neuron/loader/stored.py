@@ -4,20 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from neuronpar import storage
-from neuronpar.checkpoint.weights import Weights
+from neuronpar.checkpoint.replicas import require_agreement
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, overflow_warning
 from neuronpar.formats import safetensors, torchzip
 from neuronpar.formats.state_dicts import state_dict, views_of
-from neuronpar.live.fill import Filling, HostBuffer, overflow_warning
+from neuronpar.layouts.contents import Contents
+from neuronpar.live.fill import Filling, HostBuffer
 from neuronpar.live.tensor import Part
-from neuronpar.plan import Held, Limits, Source, View, whole
+from neuronpar.plan import Limits, Source, View
 
 
 class Pretrained(NamedTuple):
     source: Source
     dtypes: Mapping[str, DType]
-    shards: Weights | None = None  # if the checkpoint is not in Hugging Face's form
+    shards: Contents | None = None  # if the checkpoint is not in Hugging Face's form
 
     def fill(self, parts: Sequence[Part], names: Mapping[str, str]) -> list[str]:
         """Fills the pieces that `names` has a stored name for, and returns warnings."""
@@ -28,11 +29,11 @@ class Pretrained(NamedTuple):
         filling = Filling(self.source, targets, HostBuffer(), Limits(), check_replicas=bool(self.shards))
         outcome = filling.run()
         if self.shards:
-            self.shards.require_agreement(outcome.differences)
+            require_agreement(self.shards, outcome.differences)
         return overflow_warning(outcome.overflowed)
 
 
-def of_shards(weights: Weights) -> Pretrained:
+def of_shards(weights: Contents) -> Pretrained:
     return Pretrained(weights.source, weights.dtypes, weights)
 
 
@@ -43,9 +44,7 @@ def of_files(paths: Sequence[str], index: Mapping[str, str]) -> Pretrained:
         for name, view in found.items():
             if name not in views or path.endswith(index.get(name, "")):
                 views[name] = view
-    held = [Held(name, view, whole(name, view.shape).pieces) for name, view in views.items()]
-    source = Source({name: view.shape for name, view in views.items()}, held)
-    return Pretrained(source, {name: view.dtype for name, view in views.items()})
+    return Pretrained(Source.of(views), {name: view.dtype for name, view in views.items()})
 
 
 def _read(path: str) -> Mapping[str, View]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS, NEEDS, Architecture
+from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model, Role
-
-if TYPE_CHECKING:
-    from neuronpar.layouts.megatron import Megatron
 
 # The parser's defaults for the arguments that a layout sets.
 _RUN: dict[str, Any] = {
@@ -44,7 +42,9 @@ _RESTORED = {
 }  # fmt: skip
 
 
-def saved_args(layout: Megatron, model: Model, architecture: Architecture, dtype: DType) -> dict[str, Any]:
+def saved_args(
+    layout: MegatronOptions, model: Model, architecture: Architecture, dtype: DType
+) -> dict[str, Any]:
     values, settings = architecture.values, model.settings
     vpp = layout.vpp if layout.vpp > 1 else None
     return {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from neuronpar.errors import CheckpointError
-from neuronpar.layouts.megatron import fit, keys
+from neuronpar.errors import CheckpointError, listing
+from neuronpar.layouts.megatron import fit
 from neuronpar.models import Model, Role
 
 # Every argument that bears on the forward pass, with the value that Megatron's parser gives it by default.
@@ -98,6 +98,14 @@ class Architecture:
         ):
             if settings[key]:
                 self.needs.append(f"{what} capped with tanh at {settings.explain(key)}")
+        for row in model.family.rows:
+            if row.shape and row.role in self._roles:
+                sizes = settings.explain(*row.shape)
+                self.needs.append(f"a module for {row.name} of its own shape{f' ({sizes})' if sizes else ''}")
+        if len({kind.name for kind in model.kinds}) > 1:
+            self.needs.append(
+                f"layers of the kinds {listing((kind.name for kind in model.kinds), model.layers)}"
+            )
         if model.head is None:
             self.needs.append("a model without output_layer, since this one is not a causal language model")
 
@@ -266,7 +274,7 @@ class Architecture:
             moe_apply_probs_on_input="router_scales_input" in self._traits,
             moe_shared_expert_gate=Role.SHARED_SCALE in self._roles,
         )
-        if not keys.can_stack(model):
+        if len(model.sparse_layers) < model.layers:
             self._set(moe_layer_freq=[int(layer in model.sparse_layers) for layer in range(model.layers)])
         if Role.SHARED_UP in self._roles:
             self._set(moe_shared_expert_intermediate_size=settings.size("shared_expert_intermediate_size"))

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts.binder import NoConfig
+from neuronpar.errors import CheckpointError, NoConfig, listing
 from neuronpar.layouts.megatron import fit
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS, LLAMA3_ROPE, NEEDS, YARN_ROPE, Architecture
 from neuronpar.layouts.megatron.args.saved import Args, count, effective

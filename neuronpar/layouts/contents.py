@@ -1,0 +1,131 @@
+"""An opened checkpoint, or the ranks' memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError, LayoutError, listing, plain
+from neuronpar.layouts.base import Layout
+from neuronpar.models import Model
+from neuronpar.models.config import amended
+from neuronpar.plan import Entry, Held, Source, Tensor
+
+# Which copies of a tensor may differ: any with "first", none with "strict", and with None those of the `Drift`.
+Policy = Literal["first", "strict"] | None
+
+
+class Drift(NamedTuple):
+    """The logical tensors whose copies a trainer is known to let drift apart, and why."""
+
+    names: Collection[str] = ()
+    cause: str = ""
+
+
+NO_DRIFT = Drift()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """A model's logical tensors, and where their bytes are. No weight has been read."""
+
+    model: Model
+    layout: Layout
+    held: Sequence[Held] = ()
+    # A tied model's second copies of the embedding, which may turn out to differ from it.
+    head_copies: Sequence[Held] = ()
+    cast_to: DType | None = None
+    types: Mapping[str, DType] = field(default_factory=dict)  # of the tensors that `held` does not give one
+
+    root: str = ""
+    files: Sequence[str] = ()  # every file that holds any of the bytes
+    side_files: Mapping[str, str | bytes] = field(default_factory=dict)  # by name: a path, or the content
+    told: Mapping[str, Any] = field(default_factory=dict)  # what the caller said of the layout
+    drift: Drift = NO_DRIFT
+    replicas: Policy = None
+
+    left_out: Mapping[str, str] = field(default_factory=dict)  # name: reason
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """After a cast it states the type, under the keys of both transformers 4 and 5."""
+        config = self.model.config
+        if self.cast_to is None or "model_type" not in config:
+            return config
+        return amended(
+            config, dtype=self.cast_to.name, torch_dtype=self.cast_to.name, quantization_config=None
+        )
+
+    @cached_property
+    def dtypes(self) -> dict[str, DType]:
+        """The type that each logical tensor is delivered in. The files decide, whatever the config says."""
+        stored: dict[str, DType] = {}
+        for held in self.held:
+            for piece in held.pieces:
+                if stored.setdefault(piece.name, held.view.dtype) is not held.view.dtype:
+                    raise CheckpointError(
+                        f"{plain(held.name)} is {held.view.dtype}, but other parts of {plain(piece.name)} are "
+                        f"{stored[piece.name]}. Are the files from different runs?"
+                    )
+        stored.update(self.types)
+        return {name: stored[name] for name in self.model.shapes if name in stored}
+
+    @cached_property
+    def scaled(self) -> frozenset[str]:
+        """The logical tensors that are stored as FP8 with scales."""
+        return frozenset(piece.name for held in self.held if held.view.scale for piece in held.pieces)
+
+    @cached_property
+    def source(self) -> Source:
+        """Without a cast it has the stored bits, so FP8 weights and their scales are separate tensors."""
+        source = Source(self.model.shapes, self.held if self.cast_to else map(_unscaled, self.held))
+        if missing := source.missing():
+            raise CheckpointError(
+                f"{self.root} holds only part of {listing(missing)}; are some ranks' files missing?"
+            )
+        return source
+
+    def entries(self, tensor: Tensor) -> list[Entry]:
+        """What is delivered for a stored tensor: itself, and then its companions."""
+        name, dtypes = tensor.pieces[0].name, self.dtypes
+        for piece in tensor.pieces:
+            if dtypes[piece.name] is not dtypes[name]:
+                raise LayoutError(
+                    f"{tensor.name} joins {name} ({dtypes[name]}) and {piece.name} ({dtypes[piece.name]}); choose "
+                    "one type for them with --dtype"
+                )
+        entries = [Entry(tensor.name, dtypes[name], tensor.shape, tensor.pieces)]
+        for companion in self.model.companions.get(name, ()):
+            entries += self.entries(companion.follow(tensor, self.model.shapes))
+        return entries
+
+    def said(
+        self, *, left_out: Mapping[str, str] = {}, notes: Iterable[str] = (), warnings: Iterable[str] = ()
+    ) -> Contents:
+        """With more to report."""
+        return replace(
+            self,
+            left_out={**self.left_out, **left_out},
+            notes=[*self.notes, *notes],
+            warnings=[*self.warnings, *warnings],
+        )
+
+
+def _unscaled(held: Held) -> Held:
+    return held._replace(view=held.view._replace(scale=None)) if held.view.scale else held
+
+
+def renamed(held: Iterable[Held], name: str) -> list[Held]:
+    """The same bytes as parts of another logical tensor."""
+    return [one._replace(pieces=[piece._replace(name=name) for piece in one.pieces]) for one in held]
+
+
+def without(held: Iterable[Held], names: Collection[str]) -> list[Held]:
+    """Less the pieces of those logical tensors."""
+    kept = (one._replace(pieces=[piece for piece in one.pieces if piece.name not in names]) for one in held)
+    return [one for one in kept if one.pieces]

@@ -1,0 +1,82 @@
+"""What a layout provides if it also has files."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from neuronpar.layouts.base import Layout, Option
+from neuronpar.layouts.contents import Contents
+from neuronpar.models import Model
+from neuronpar.plan import Entry, Frame, Tensor
+
+OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
+
+
+class Place(NamedTuple):
+    """Where a checkpoint is: `root` has its config and side files, `weights` is the layout's own to use."""
+
+    root: str
+    weights: str
+    adapter: str | None = None  # its name, if it is one
+    bare: bool = False  # a file of tensors that shows no sign of any layout, so any other reading goes first
+
+
+class Hints(NamedTuple):
+    """What a reader is told beyond the files."""
+
+    config: Mapping[str, Any]  # empty if there is none
+    recorded: Mapping[str, Any]  # what `Output.recorded` held, if neuronpar wrote the checkpoint
+    told: Mapping[str, Any]  # those of the `source_options` that the caller gave
+    vocab_size: object  # of the model that the caller has, if any
+    tokens: Callable[[], int]  # how many rows the tokenizer needs, or 0
+
+
+@dataclass
+class Output:
+    """A checkpoint to be written."""
+
+    files: dict[str, Frame]
+    # Files whose presence makes a loader accept the checkpoint. They are written after all others.
+    markers: Sequence[str]
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    config: Mapping[str, Any] = field(default_factory=dict)  # keys to add to the config
+    config_folder: str = ""  # where the config goes, with a final slash
+    recorded: Mapping[str, Any] = field(default_factory=dict)  # facts that the files cannot hold
+    # Logical tensors of which the files hold only the first, so that they must be equal.
+    as_one: Sequence[Sequence[str]] = ()
+
+
+# Turns a stored tensor into what is written for it: its own entry, then those of its companions.
+EntriesOf = Callable[[Tensor], Sequence[Entry]]
+
+
+class OnDisk(Layout):
+    """A layout that checkpoints are written in."""
+
+    # The top-level names, as glob patterns, that a checkpoint of this layout consists of.
+    owned: ClassVar[tuple[str, ...]]
+    holds_companions: ClassVar[bool] = True
+    # What a reader may need to be told. The jobs take each with `source_` in front of its name.
+    source_options: ClassVar[Mapping[str, Option]] = {}
+
+    @abstractmethod
+    def output(self, model: Model, entries_of: EntriesOf) -> Output:
+        """The files of a checkpoint, or LayoutError."""
+
+    @classmethod
+    @abstractmethod
+    def locate(cls, path: str) -> list[Place]:
+        """The checkpoints of this layout at `path`, or in the part of one that `path` names."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, place: Place, hints: Hints) -> Contents:
+        """Reads the headers, or raises CheckpointError."""
+
+    def replaces(self, model: Model) -> Sequence[str]:
+        """The patterns of the names that an earlier output for such a model may have left in a folder."""
+        return self.owned

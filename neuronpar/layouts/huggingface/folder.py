@@ -1,0 +1,62 @@
+"""The names of the weight files that transformers, diffusers and PEFT look for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from neuronpar import storage
+from neuronpar.layouts.disk import Place
+from neuronpar.models.model import Library
+
+INDEX = ".index.json"
+ENDINGS = {"safetensors": ".safetensors", "pytorch": ".bin"}
+DIFFUSERS = "diffusion_pytorch_model"
+_TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_TRAINER_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_args", "random_states")
+
+
+def single(library: Library, format: str) -> str:
+    """The name of a model's one file. Its parts and its index are named after it."""
+    transformers = "model" if format == "safetensors" else "pytorch_model"
+    return {"diffusers": DIFFUSERS, "peft": "adapter_model"}.get(library, transformers) + ENDINGS[format]
+
+
+def choose(names: Sequence[str]) -> list[str]:
+    """Which of a folder's files to start from, in the order of preference that the libraries have."""
+    owners: tuple[Library, ...] = ("transformers", "diffusers")
+    singles = [single(owner, format) for owner in owners for format in ENDINGS]
+    for name in singles:
+        for start in (name, name + INDEX):
+            if start in names:
+                return [start]
+    for ending in ENDINGS.values():
+        for stem in ("model", "pytorch_model-", DIFFUSERS):
+            if parts := sorted(name for name in names if name.startswith(stem) and name.endswith(ending)):
+                return parts
+    return []
+
+
+def locate(path: str) -> list[Place]:
+    adapters = [single("peft", format) for format in ENDINGS]
+    if not storage.is_dir(path):
+        folder, name = storage.parent(path), storage.basename(path)
+        if name in adapters:
+            return [Place(folder, path, adapter="default")]
+        if "-of-" in name and name.endswith(_TENSOR_FILES):  # one part of a set stands for the set
+            index = name.rsplit("-", 3)[0] + name[name.rindex(".") :] + INDEX
+            names = storage.listdir(folder)
+            path = (
+                storage.join(folder, index) if index in names else folder if name in choose(names) else path
+            )
+        return [Place(folder, path, bare=True)]
+    names = storage.listdir(path)
+    places = [Place(path, path)] if choose(names) else []
+    places += [
+        Place(path, storage.join(path, name), adapter="default") for name in adapters if name in names
+    ][:1]
+    files = [name for name in names if name.endswith(INDEX)] or [
+        name for name in names if name.endswith(_TENSOR_FILES) and not name.startswith((".", *_TRAINER_STATE))
+    ]
+    if not places and len(files) == 1 and storage.is_file(only := storage.join(path, files[0])):
+        return [Place(path, only, bare=True)]
+    return places

@@ -1,0 +1,123 @@
+"""The layout itself: its options, its tensors, and reading and writing them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from neuronpar.errors import CheckpointError, LayoutError, listing
+from neuronpar.layouts.base import Rank, option
+from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
+from neuronpar.layouts.huggingface import files, folder, names
+from neuronpar.models import Model, Role
+from neuronpar.plan import Tensor, whole
+from neuronpar.units import parse_size
+
+
+@dataclass(frozen=True)
+class HuggingFace(OnDisk):
+    """A folder that transformers, diffusers or PEFT loads.
+
+    `experts` chooses between a tensor per expert ("separate") and a tensor for all of a layer's ("fused"),
+    in families that have both forms. By default they stay as the source had them.
+    """
+
+    format: Literal["safetensors", "pytorch"] = option(
+        "safetensors", "the files", choices=tuple(folder.ENDINGS)
+    )
+    max_file_size: int | str = option("5GB", "the size at which a new file begins", metavar="SIZE")
+    experts: Literal["separate", "fused"] | None = option(
+        None, "a tensor per expert, or per layer (default: as the source)", choices=("separate", "fused")
+    )
+
+    name: ClassVar[str] = "hf"
+    by_name: ClassVar[bool] = True
+    owned: ClassVar[tuple[str, ...]] = (
+        "model*.safetensors*", "mtp*.safetensors", "pytorch_model*.bin*", "diffusion_pytorch_model*",
+    )  # fmt: skip
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_size(self.max_file_size)
+
+    def check(self, model: Model) -> None:
+        if self.experts and not model.is_adapter:
+            model.require_table(f"--experts {self.experts}")
+        if self.experts and model.experts and not model.family.fused_experts:
+            stored = "separate" if "{expert}" in model.row(Role.EXPERT_DOWN).name else "fused"
+            if self.experts != stored:
+                raise LayoutError(f"transformers loads the experts of {model.model_type} only {stored}")
+
+    def ranks(self, model: Model) -> list[Rank]:
+        return [Rank()]
+
+    def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
+        return self.stored(model, tied_head=True)
+
+    def stored(self, model: Model, tied_head: bool = False) -> list[Tensor]:
+        """The tensors in its files, where a tied head has no name."""
+        if self.experts:
+            model = model.having(spelling=model.spelling._replace(fused_experts=self.experts == "fused"))
+        tensors = list(names.tensors(model))
+        if tied_head and model.tied_head:
+            tensors.append(whole(model.embedding.name, model.embedding.shape, names.head_name(model)))
+        return [*tensors, *(whole(name, shape) for name, shape in model.extras.items())]
+
+    def spelled(self, model: Model, stored: Collection[str]) -> Model:
+        if not model.has_table:
+            return model
+        spelling = names.spelling_of(model, stored)
+        if spelling is None and model.multimodal:
+            # The table is its language model's, which this wrapper keeps under names that are not known here.
+            return Model(model.config, table=False)
+        return model.having(spelling=spelling or model.usual_spelling)
+
+    def output(self, model: Model, entries_of: EntriesOf) -> Output:
+        self.check(model)
+        entries = [entry for tensor in self.stored(model) for entry in entries_of(tensor)]
+        self.require_distinct(entry.name for entry in entries)
+        limit = 1 << 62 if model.is_adapter else parse_size(self.max_file_size)  # PEFT reads no index
+        frames, start = files.frames(entries, folder.single(model.library, self.format), limit)
+        return Output(frames, [start])
+
+    def replaces(self, model: Model) -> Sequence[str]:
+        return (
+            [folder.single("peft", format) for format in folder.ENDINGS] if model.is_adapter else self.owned
+        )
+
+    @classmethod
+    def locate(cls, path: str) -> list[Place]:
+        return folder.locate(path)
+
+    @classmethod
+    def read(cls, place: Place, hints: Hints) -> Contents:
+        found = files.read(place.weights)
+        views = found.views
+        model = cls().spelled(Model(hints.config, table=not place.adapter), {*views, *found.absent})
+        if place.adapter or found.start.startswith(folder.DIFFUSERS):
+            model = model.having(library="peft" if place.adapter else "diffusers")
+        if model.has_table and not model.causal and names.head_name(model) in views:
+            model = model.rebuilt(model.config, with_head=True)
+        tensors = cls().tensors(model, Rank())
+        needed = tensors[:-1] if model.tied_head else tensors
+        if model.tied_head and tensors[-1].name in views:
+            # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
+            views.setdefault(needed[0].name, views[tensors[-1].name])
+        absent = [t.name for t in needed if t.name in found.absent] if model.has_table else list(found.absent)
+        if absent:
+            raise CheckpointError(
+                f"the index in {place.root} places tensors in files that do not have them: "
+                f"{listing(f'{name} in {found.absent[name]}' for name in absent)}. Download or save the "
+                "checkpoint again"
+            )
+        binder = Binder(model, cls(found.format, experts="fused" if model.spelling.fused_experts else None))
+        binder.bind(tensors, views)
+        if found.absent:
+            unneeded = listing(f"{name} in {file}" for name, file in found.absent.items())
+            found.warnings.append(
+                f"the index names {unneeded}, which is not there; the model does not need it"
+            )
+        return binder.finish().said(left_out=found.left_out, warnings=found.warnings)

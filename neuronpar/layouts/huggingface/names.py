@@ -1,0 +1,55 @@
+"""A table's tensors under the names that a Hugging Face checkpoint gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from neuronpar.models import Group, Model, Role, Spelling
+from neuronpar.models.model import WRAPPER
+from neuronpar.plan import Tensor, whole
+from neuronpar.plan.compose import concat, flatten, stack, transpose
+
+
+def spellings(model: Model) -> list[Spelling]:
+    """Alone, inside a multimodal model of either transformers generation, or saved with no head."""
+    body = model.body
+    prefixes = ((body, ""), (body + WRAPPER, ""), (WRAPPER + body, WRAPPER), (WRAPPER, ""), ("", ""))
+    return [Spelling(*prefix) for prefix in prefixes]
+
+
+def spelling_of(model: Model, names: Collection[str]) -> Spelling | None:
+    """The spelling that a set of tensor names uses, if they are the table's at all."""
+    embedding = model.embedding.name.removeprefix(model.body)
+    found = next((one for one in spellings(model) if one.body + embedding in names), None)
+    if found is None and any(name.startswith(model.usual_spelling.body) for name in names):
+        found = model.usual_spelling
+    if found is None:
+        return None
+    fused = (row.name for row in model.family.fused_experts if row.roles[0].scope == "expert")
+    probes = (name.replace("{layer}", str(i)) for name in fused for i in model.sparse_layers)
+    return found._replace(fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes))
+
+
+def head_name(model: Model) -> str:
+    return model.spelling.head + model.row(Role.HEAD).name
+
+
+def tensors(model: Model) -> Iterator[Tensor]:
+    """Those of the table. A tied head is not among them."""
+    body, (own_body, own_head, _) = model.body, model.spelling
+    for group in model.groups():
+        name = own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name
+        yield _tensor(name, group)
+
+
+def _tensor(name: str, group: Group) -> Tensor:
+    row, each = group.row, len(group.row.roles)
+    parts = [whole(param.name, param.shape, name) for param in group.params]
+    if each > 1:
+        runs = [parts[i : i + each] for i in range(0, len(parts), each)]
+        parts = [flatten(stack(name, run, 1), 2) if row.interleaved else concat(name, run) for run in runs]
+    if row.transposed:
+        parts = list(map(transpose, parts))
+    return (
+        stack(name, parts) if group.params[0].expert is not None and "{expert}" not in row.name else parts[0]
+    )

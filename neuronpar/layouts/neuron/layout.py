@@ -1,0 +1,62 @@
+"""The layout as its users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from neuronpar.layouts.base import Option, Rank
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
+from neuronpar.layouts.neuron import cut, fit, folder, lora, read, write
+from neuronpar.layouts.neuron.options import NeuronOptions
+from neuronpar.models import Model
+from neuronpar.plan import Tensor
+
+
+@dataclass(frozen=True)
+class Neuron(NeuronOptions, OnDisk):
+    """Tensor-parallel and pipeline-parallel shards for AWS Trainium.
+
+    `format` is "optimum" for `shards/` with optimum-neuron's metadata, or "nxd" for the bare `model/` of
+    NxD's converter. KV heads are copied `kv_size_multiplier` times, by default as few as `tp` needs, in
+    `kv_order`. `qkv_linear` asks for NxD's grouped-query layer even where no head is copied. As in
+    optimum-neuron, `fuse_qkv` takes effect in that layer or with as many KV heads as query heads.
+
+    `padded_vocab_size` adds rows of zeros to the vocabulary. Under Megatron-style `names`, `qkv_order` is
+    "heads" for NxD Training's rows, head by head, or "parts" for NxD's converter's: a rank's Q, K, then V.
+    """
+
+    owned: ClassVar[tuple[str, ...]] = (folder.SHARDS, folder.OLD_SHARDS, folder.MODEL, folder.TRN_CONFIG)
+    source_options: ClassVar[Mapping[str, Option]] = {
+        "kv_order": Option(
+            "how a Neuron source's copied KV heads lie, where its files do not settle that",
+            choices=("tiled", "blocked", cut.MISPAIRED),
+        )
+    }
+
+    def check(self, model: Model) -> None:
+        fit.check(self, model)
+
+    def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
+        return cut.NeuronCutter(self, model).stage(rank, self.layers(model, rank.pp))
+
+    def output(self, model: Model, entries_of: EntriesOf) -> Output:
+        output = lora.output if model.is_adapter else write.output
+        return output(self, model, entries_of)
+
+    def replaces(self, model: Model) -> Sequence[str]:
+        return [folder.DEFAULT_ADAPTER] if model.is_adapter else self.owned
+
+    @classmethod
+    def sizes(cls, model: Model) -> dict[str, list[int]]:
+        return fit.sizes(cls(), model)
+
+    @classmethod
+    def locate(cls, path: str) -> list[Place]:
+        return [*filter(None, [folder.locate(path)]), *folder.adapters(path)]
+
+    @classmethod
+    def read(cls, place: Place, hints: Hints) -> Contents:
+        return lora.read(cls, place, hints) if place.adapter else read.read(cls, place, hints)

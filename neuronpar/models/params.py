@@ -1,0 +1,128 @@
+"""Repeating a table's rows over a config's layers and experts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from neuronpar.errors import CheckpointError
+from neuronpar.models.roles import AnyRole, Role, Split
+from neuronpar.models.settings import Settings, Size
+from neuronpar.models.table import Row, holds
+from neuronpar.plan.piece import Shape
+
+
+class Form(NamedTuple):
+    """What a tensor has in common with those of its row and role in other layers."""
+
+    sizes: tuple[Size, ...]  # which give `shape`
+    shape: Shape
+    cut: Split | None
+    sections: Shape  # of the axis that is cut
+
+
+class Param(NamedTuple):
+    """A logical tensor of a table. Matrices are [out, in].
+
+    Its name is the Hugging Face tensor's. Where that tensor holds several logical ones, or holds one
+    transposed, a suffix in brackets tells which: `qkv_proj.weight[k]`, `gate_up_proj[3,expert_up]`.
+    """
+
+    name: str
+    shape: Shape
+    role: AnyRole
+    layer: int | None
+    expert: int | None
+    bias: bool
+    form: Form
+
+    @property
+    def axis(self) -> int | None:
+        """The axis that tensor parallelism cuts."""
+        return self.form.cut.axis if self.form.cut else None
+
+
+class Group(NamedTuple):
+    """The logical tensors in one Hugging Face tensor: by expert first, then in the row's order of roles."""
+
+    name: str
+    row: Row
+    params: Sequence[Param]
+
+
+class LayerKind(NamedTuple):
+    """Layers of one kind have the same tensors."""
+
+    sparse: bool
+    name: str | None = None
+
+
+class _Line(NamedTuple):
+    """A row's weight or its bias."""
+
+    name: str
+    row: Row
+    bias: bool
+
+
+def groups(
+    rows: Sequence[Row], settings: Settings, kinds: Sequence[LayerKind], experts: int, with_head: bool
+) -> Iterator[Group]:
+    """The Hugging Face tensors in the table's order. `kinds` has each layer's."""
+    lines = []
+    for row in rows:
+        if holds(row.when, settings):
+            if with_head or row.role is not Role.HEAD:
+                lines.append(_Line(row.name, row, False))
+            if holds(row.bias, settings):
+                lines.append(_Line(row.bias_name, row, True))
+    yield from _repeated([line for line in lines if _scope(line) == "first"], settings, None, 0)
+    for layer, kind in enumerate(kinds):
+        scopes = ("layer", "sparse", "expert") if kind.sparse else ("layer", "dense")
+        own = [line for line in lines if _scope(line) in scopes and line.row.kind in (None, kind.name)]
+        yield from _repeated(own, settings, layer, experts)
+    yield from _repeated([line for line in lines if _scope(line) == "last"], settings, None, 0)
+
+
+def _scope(line: _Line) -> str:
+    return line.row.roles[0].scope
+
+
+def _repeated(lines: Sequence[_Line], settings: Settings, layer: int | None, experts: int) -> Iterator[Group]:
+    """Neighbouring lines with `{expert}` are repeated together, so that each expert's tensors are adjacent."""
+    for one_by_one, run in groupby(lines, lambda line: "{expert}" in line.name):
+        formed = [(line, [(role, _form(line, role, settings)) for role in line.row.roles]) for line in run]
+        for expert in range(experts) if one_by_one else (None,):
+            for line, forms in formed:
+                name = line.name.replace("{layer}", str(layer)).replace("{expert}", str(expert))
+                stacked = not one_by_one and _scope(line) == "expert"
+                params = []
+                for held in range(experts) if stacked else (expert,):
+                    for role, form in forms:
+                        suffix = ""
+                        if stacked:
+                            suffix = f"[{held},{role.name.lower()}]"
+                        elif len(forms) > 1 or (line.row.transposed and not line.bias):
+                            suffix = f"[{role.name.lower()}]"
+                        params.append(Param(name + suffix, form.shape, role, layer, held, line.bias, form))
+                yield Group(name, line.row, params)
+
+
+def _form(line: _Line, role: AnyRole, settings: Settings) -> Form:
+    sizes, cut = line.row.shape, line.row.cut
+    if sizes is None:
+        assert isinstance(role, Role)
+        sizes, cut = role.shape, None if role.axis is None else Split(role.axis)
+    if line.bias:  # it has no input axis, so beside a weight that is cut along one it stays whole
+        sizes, cut = sizes[:1], cut if cut and cut.axis == 0 else None
+    shape = tuple(map(settings.size, sizes))
+    if cut is None:
+        return Form(tuple(sizes), shape, None, ())
+    sections = tuple(map(settings.size, cut.sections)) or (shape[cut.axis],)
+    if sum(sections) != shape[cut.axis] or any(size % settings.size(cut.unit) for size in sections):
+        raise CheckpointError(
+            f"{line.name} has {shape[cut.axis]} on axis {cut.axis}, but its row cuts that into sections of "
+            f"{list(sections)} and units of {settings.size(cut.unit)}"
+        )
+    return Form(tuple(sizes), shape, cut, sections)

@@ -1,0 +1,26 @@
+"""Whether pieces make up whole tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from neuronpar.plan.boxes import Box, split
+from neuronpar.plan.piece import Piece, Shape, whole
+
+
+def uncovered(shapes: Mapping[str, Shape], pieces: Iterable[Piece]) -> list[str]:
+    """The tensors in `shapes` with an element that is in none of the pieces."""
+    boxes: dict[str, list[Box]] = {name: [] for name in shapes}
+    for piece in pieces:
+        if piece.name in boxes:
+            boxes[piece.name].append(piece[1:3])
+    covers = cache(_covers)  # every layer and expert is cut alike
+    return [name for name, shape in shapes.items() if not boxes[name] or not covers(shape, *boxes[name])]
+
+
+def _covers(shape: Shape, *boxes: Box) -> bool:
+    left = [] if 0 in shape else whole("", shape).pieces
+    for offset, extent in sorted(set(boxes)):
+        left = [rest for piece in left for rest in split(piece, offset, extent)[1]]
+    return not left
