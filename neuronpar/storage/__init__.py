@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from neuronpar.errors import CheckpointError
 from neuronpar.plan.stores import File, Reader, Writer
 from neuronpar.storage.local import Local
-from neuronpar.storage.overlap import map_io
+from neuronpar.storage.overlap import map_io, stop_if_abandoned
 from neuronpar.storage.paths import basename, inside, is_remote, join, parent
 
 if TYPE_CHECKING:
@@ -48,11 +48,17 @@ _LOCAL = Local()
 
 
 def _backend(path: str) -> Local | Remote:
+    stop_if_abandoned()
     if not is_remote(path):
         return _LOCAL
-    from neuronpar.storage.remote import connect
+    from neuronpar.storage.remote import Remote, connect
 
-    return connect(path)
+    fs = connect(path)
+    if not hasattr(fs, "call_s3"):
+        return Remote(fs)
+    from neuronpar.storage.s3 import S3
+
+    return S3(fs)
 
 
 def exists(path: str) -> bool:
@@ -84,6 +90,7 @@ def open_store(path: str) -> File | Reader:
 
 def read_ranges(store: File | Reader, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """Reads each (offset, size), in as few requests as suit the store."""
+    stop_if_abandoned()
     for offset, size in ranges:
         if offset < 0 or size < 0 or offset + size > store.size:
             raise CheckpointError(
@@ -122,7 +129,7 @@ def makedirs(path: str) -> None:
     _backend(path).makedirs(path)
 
 
-def sink(path: str, size: int | None = None) -> str | Callable[[], Writer]:
+def sink(path: str, size: int) -> str | Callable[[], Writer]:
     """What the engine writes to. `size`, the file's final size, lets an upload choose its part size."""
     return _backend(path).sink(path, size)
 

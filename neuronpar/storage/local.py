@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Literal
 
 from neuronpar.errors import CheckpointError, OutputError
@@ -54,7 +55,7 @@ def _fsync(descriptor: int) -> None:
 
 
 class Local:
-    """The functions of `neuronpar.formats.storage` say what each method does."""
+    """The functions of `neuronpar.storage` say what each method does."""
 
     def kind(self, path: str) -> Kind | None:
         status = _stat(path)
@@ -132,7 +133,7 @@ class Local:
         except OSError as error:
             raise _unwritable(f"create the folder {path}", error) from error
 
-    def sink(self, path: str, size: int | None) -> str:
+    def sink(self, path: str, size: int) -> str:
         return path
 
     def write_bytes(self, path: str, data: bytes, flush: bool) -> None:
@@ -152,8 +153,6 @@ class Local:
             finally:
                 os.close(descriptor)
         except OSError as error:
-            from contextlib import suppress
-
             with suppress(OSError):  # a marker file that failed must not be taken for one that did not
                 os.unlink(path)
             raise _unwritable(f"write {path}", error) from error

@@ -2,71 +2,69 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 THREADS = 32
-_SLOW_SECONDS = 0.0005  # a wait for one item that is worth a thread
-_SLOW_IN_A_ROW = 3  # a busy CPU also makes us wait, but not for every item
+_BATCH = 1024  # items handed to the pool at a time, since each holds a future
 
 
-def map_io(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`[function(item) for item in items]`, on threads once the calls prove to wait for storage.
+class _Worker(threading.local):
+    threads = THREADS  # a map within a map gets a share, which keeps threads and open files bounded
+    ended: tuple[threading.Event, ...] = ()  # one for each map that this thread works for
 
-    With headers in the page cache, threads would only fight over the GIL. Either way, the error raised
-    is that of the first item that fails.
+
+_worker = _Worker()
+
+
+def map_io(function: Callable[[T], R], items: Iterable[T], sample: str | None = None) -> list[R]:
+    """`[function(item) for item in items]`, on threads. The error raised is that of the first item that fails.
+
+    `sample` is one of the files to be read. If the page cache holds it, threads would only fight over the
+    GIL, so there are none. If a thread cannot start, an item may be done twice.
     """
     todo = list(items)
     results: list[R] = []
-    slow = 0
-    idle = time.perf_counter() - time.thread_time()
-    for item in todo:
-        if slow == _SLOW_IN_A_ROW:
-            return results + map_threads(function, todo[len(results) :])
-        results.append(function(item))
-        before, idle = idle, time.perf_counter() - time.thread_time()
-        slow = slow + 1 if idle - before > _SLOW_SECONDS else 0
-    return results
+    threads = min(_worker.threads, len(todo))
+    if threads > 1 and not (sample and _is_cached(sample)):
+        from concurrent.futures import ThreadPoolExecutor
 
-
-def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """An ordered map in which the caller works too, so it finishes even if no thread can start."""
-    import threading
-
-    results: dict[int, R] = {}
-    failures: dict[int, BaseException] = {}
-    turns = iter(range(len(items)))
-    lock = threading.Lock()
-
-    def work() -> None:
-        while True:
-            with lock:
-                index = None if failures else next(turns, None)
-            if index is None:
-                return
-            try:
-                results[index] = function(items[index])
-            except BaseException as error:
-                failures[index if isinstance(error, Exception) else -1] = error
-
-    # A map within a map stays on its thread, which keeps threads and open files bounded.
-    nested = threading.current_thread().name == __name__
-    threads = []
-    for _ in range(0 if nested else min(THREADS, len(items)) - 1):
-        thread = threading.Thread(target=work, name=__name__, daemon=True)
+        ended = threading.Event()
+        state = {"threads": _worker.threads // threads, "ended": (*_worker.ended, ended)}
+        pool = ThreadPoolExecutor(threads, initializer=lambda: vars(_worker).update(state))
         try:
-            thread.start()
-        except RuntimeError:
-            break
-        threads.append(thread)
-    work()
-    if -1 not in failures:  # Ctrl-C does not wait for a stalled request
-        for thread in threads:
-            thread.join()
-    if failures:
-        raise failures[min(failures)]
-    return [results[index] for index in range(len(items))]
+            for start in range(0, len(todo), _BATCH):
+                try:
+                    batch = pool.map(function, todo[start : start + _BATCH])
+                except RuntimeError:  # no thread can start
+                    break
+                results += batch
+        finally:
+            ended.set()
+            pool.shutdown(cancel_futures=True)
+    return results + [function(item) for item in todo[len(results) :]]
+
+
+def stop_if_abandoned() -> None:
+    """Ends an item of a map that has failed or was interrupted, which may have had a thousand files to go."""
+    if _worker.ended and any(event.is_set() for event in _worker.ended):
+        from concurrent.futures import CancelledError
+
+        raise CancelledError
+
+
+def _is_cached(path: str) -> bool:
+    """False also for a URL, and where the system will not say, as outside Linux."""
+    with suppress(OSError, AttributeError, NotImplementedError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.preadv(descriptor, [bytearray(1)], 0, os.RWF_NOWAIT) > 0
+        finally:
+            os.close(descriptor)
+    return False

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from neuronpar.errors import CheckpointError
 from neuronpar.plan.stores import Reader
-from neuronpar.storage.overlap import map_threads
-from neuronpar.storage.retry import attempt
+from neuronpar.storage.overlap import map_io
 
 REQUEST_SIZE = 8 << 20
 _GAP = 16 << 10  # unwanted bytes that cost less than a request of their own
 _SMALL = 256 << 10
 _MOST_AHEAD = 1 << 20
 
-# Bytes fetched ahead, as (reader, offset, data). One list for all readers bounds their memory.
+# Bytes fetched ahead, as (reader, offset, data). fsspec's caches are per file, so their sum has no bound.
 _ahead: deque[tuple[RangedReader, int, bytearray]] = deque(maxlen=16)
 
 
 class RangedReader:
-    """A remote object. `fetch(offset, buffer)` makes one request and returns the count that it filled."""
+    """A remote object. `fetch(start, end)` makes one request, whose answer may be short."""
 
     request_size = REQUEST_SIZE
 
-    def __init__(self, name: str, size: int, fetch: Callable[[int, memoryview], int]) -> None:
+    def __init__(self, name: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self.name = name
         self.size = size
         self._fetch = fetch
@@ -57,17 +55,23 @@ class RangedReader:
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            count = attempt(partial(self._fetch, offset, buffer), CheckpointError, f"read {self.name}")
-            if not count:
+            data = self._fetch(offset, offset + len(buffer))
+            if len(data) > len(buffer):
+                raise CheckpointError(
+                    f"cannot read {self.name}: the server ignores the range of bytes asked for"
+                )
+            if not data:
                 raise CheckpointError(
                     f"{self.name} shrank while it was read: it had {self.size} bytes, "
                     f"and now has none at byte {offset}"
                 )
-            offset, buffer = offset + count, buffer[count:]
+            buffer[: len(data)] = data
+            offset, buffer = offset + len(data), buffer[len(data) :]
 
 
 def read_ranges(reader: Reader, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """Merges neighbouring ranges into requests, and makes those at the same time."""
+    # fsspec 2024.2's merge_offset_ranges loses bytes of nested ranges, and cat_ranges checks no ETag.
     requests: list[tuple[int, list[int]]] = []  # the start, and the ranges that it serves
     end = 0
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
@@ -87,5 +91,5 @@ def read_ranges(reader: Reader, ranges: Sequence[tuple[int, int]]) -> list[bytes
             offset, size = ranges[index]
             results[index] = bytes(data[offset - start : offset - start + size])
 
-    map_threads(serve, requests)
+    map_io(serve, requests)
     return results

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from neuronpar.errors import CheckpointError, OutputError
+from neuronpar.errors import CheckpointError, NeuronparError, OutputError
 from neuronpar.plan.stores import Writer
 from neuronpar.storage.local import Kind
-from neuronpar.storage.overlap import THREADS, map_threads
+from neuronpar.storage.overlap import THREADS, map_io
 from neuronpar.storage.ranged import RangedReader
-from neuronpar.storage.retry import attempt
 
 _VERSION_FIELDS = (
     "ETag",
@@ -26,8 +25,19 @@ _VERSION_FIELDS = (
 )
 
 
-def connect(url: str) -> Remote:
-    """The backend of a URL. fsspec keeps one connection for each store and process."""
+@contextmanager
+def reported(failure: type[NeuronparError], action: str) -> Iterator[None]:
+    """Turns a driver's error into a `failure` that says "cannot `action`" and why. Drivers retry by themselves."""
+    try:
+        yield
+    except (NeuronparError, MemoryError):
+        raise
+    except Exception as error:
+        raise failure(f"cannot {action}: {type(error).__name__}: {error}") from error
+
+
+def connect(url: str) -> Any:
+    """The file system of a URL. fsspec keeps one connection for each store and process."""
     if "::" in url:
         raise CheckpointError(f"{url} is a chain of URLs, which is not supported; name the store directly")
     try:
@@ -38,22 +48,22 @@ def connect(url: str) -> Remote:
         if url.startswith("s3://"):  # botocore would keep requests to ten at a time
             own = conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {"max_pool_connections": 2 * THREADS, **own}
-        fs, _ = url_to_fs(url, **options)
+        return url_to_fs(url, **options)[0]
     except ImportError as error:
         raise CheckpointError(
             f"{url} needs fsspec and its driver for that store ({error}); for s3://, install neuronpar[s3]"
         ) from error
     except Exception as error:
         raise CheckpointError(f"cannot open {url}: {error}") from error
-    if hasattr(fs, "call_s3"):
-        from neuronpar.storage.s3 import S3
-
-        return S3(fs)
-    return Remote(fs)
 
 
-def _version(info: dict[str, Any]) -> str:
-    return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
+def file_info(url: str, info: dict[str, Any] | None) -> dict[str, Any]:
+    """`info`, if it is that of a file."""
+    if info is None:
+        raise CheckpointError(f"{url} is missing")
+    if info["type"] != "file" or info.get("size") is None:
+        raise CheckpointError(f"{url} is not a regular file of known size")
+    return info
 
 
 class Remote:
@@ -67,22 +77,9 @@ class Remote:
 
     def _look(self, url: str, call: Callable[[str], Any]) -> Any:
         """The answer to a question about a path, or None if there is no such path."""
-
-        def ask() -> Any:
-            try:
-                return call(self.path(url))
-            except (FileNotFoundError, NotADirectoryError):
-                return None
-
-        return attempt(ask, CheckpointError, f"read {url}")
-
-    def _file_info(self, url: str) -> dict[str, Any]:
-        info: dict[str, Any] | None = self._look(url, self.fs.info)
-        if info is None:
-            raise CheckpointError(f"{url} is missing")
-        if info["type"] != "file" or info.get("size") is None:
-            raise CheckpointError(f"{url} is not a regular file of known size")
-        return info
+        with reported(CheckpointError, f"read {url}"), suppress(FileNotFoundError, NotADirectoryError):
+            return call(self.path(url))
+        return None
 
     def _below(self, url: str, names: list[str] | None) -> Iterator[str]:
         prefix = self.path(url) + "/"
@@ -107,41 +104,35 @@ class Remote:
         return self._below(url, self._look(url, self.fs.find))
 
     def open_store(self, url: str) -> RangedReader:
-        info = self._file_info(url)
-        return RangedReader(url, info["size"], partial(self.fetch, self.path(url), _version(info)))
+        def fetch(start: int, end: int) -> Any:
+            with reported(CheckpointError, f"read {url}"):
+                return self.fs.cat_file(self.path(url), start=start, end=end)
 
-    def fetch(self, path: str, version: str, offset: int, buffer: memoryview) -> int:
-        """Makes one request, and returns how many bytes of `buffer` it filled."""
-        data = self.fs.cat_file(path, start=offset, end=offset + len(buffer))
-        if len(data) > len(buffer):
-            raise NotImplementedError("the server does not honour requests for a range of bytes")
-        buffer[: len(data)] = data
-        return len(data)
+        return RangedReader(url, file_info(url, self._look(url, self.fs.info))["size"], fetch)
 
     def stamp(self, url: str) -> str:
-        info = self._file_info(url)
-        return f"{info['size']}:{_version(info)}"
+        info = file_info(url, self._look(url, self.fs.info))
+        version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
+        return f"{info['size']}:{version}"
 
     def makedirs(self, url: str) -> None:
-        attempt(
-            lambda: self.fs.makedirs(self.path(url), exist_ok=True), OutputError, f"create the folder {url}"
-        )
+        with reported(OutputError, f"create the folder {url}"):
+            self.fs.makedirs(self.path(url), exist_ok=True)
 
-    def sink(self, url: str, size: int | None) -> Callable[[], Writer]:
+    def sink(self, url: str, size: int) -> Callable[[], Writer]:
         return partial(_Stream, self, url)
 
     def write_bytes(self, url: str, data: bytes, flush: bool) -> None:
-        attempt(lambda: self.fs.pipe_file(self.path(url), data), OutputError, f"write {url}")
+        with reported(OutputError, f"write {url}"):
+            self.fs.pipe_file(self.path(url), data)
 
     def _remove_file(self, path: str) -> None:
-        def remove() -> None:
-            with suppress(FileNotFoundError):  # an earlier try may have worked unheard
-                self.fs.rm_file(path)
-
-        attempt(remove, OutputError, f"remove {self.fs.unstrip_protocol(path)}")
+        # A try of the driver's may have worked unheard.
+        with reported(OutputError, f"remove {self.fs.unstrip_protocol(path)}"), suppress(FileNotFoundError):
+            self.fs.rm_file(path)
 
     def remove(self, url: str) -> None:
-        map_threads(self._remove_file, self._look(url, self.fs.find) or [])
+        map_io(self._remove_file, self._look(url, self.fs.find) or [])
         self.remove_folders(url)
 
     def remove_folders(self, url: str) -> None:
@@ -161,11 +152,11 @@ class Remote:
                 self.makedirs(folder)
 
         def copy(move: tuple[str, str]) -> None:
-            paths = tuple(map(self.path, move))
-            attempt(lambda: self.fs.cp_file(*paths), OutputError, f"rename {move[0]} to {move[1]}")
+            with reported(OutputError, f"rename {move[0]} to {move[1]}"):
+                self.fs.cp_file(*map(self.path, move))
 
         if self.path(old) != self.path(new):
-            map_threads(copy, moves)
+            map_io(copy, moves)
             self.remove(old)
 
     def flush_folder(self, url: str) -> None:
@@ -181,14 +172,17 @@ class _Stream:
     def __init__(self, remote: Remote, url: str) -> None:
         self.name = url
         self._remote = remote
-        self._file = attempt(lambda: remote.fs.open(remote.path(url), "wb"), OutputError, f"write {url}")
+        with reported(OutputError, f"write {url}"):
+            self._file = remote.fs.open(remote.path(url), "wb")
 
     def write(self, data: memoryview) -> None:
-        attempt(lambda: self._file.write(data), OutputError, f"write {self.name}", tries=1)
+        with reported(OutputError, f"write {self.name}"):
+            self._file.write(data)
 
     def close(self) -> None:
         try:
-            attempt(self._file.close, OutputError, f"write {self.name}", tries=1)
+            with reported(OutputError, f"write {self.name}"):
+                self._file.close()
         except BaseException:
             self.abort()
             raise

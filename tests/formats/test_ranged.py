@@ -6,37 +6,25 @@ import pytest
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError
-from neuronpar.storage import retry
 from neuronpar.storage.ranged import RangedReader
 
 DATA = random.Random(0).randbytes(1 << 20)
 
 
 class Store:
-    def __init__(self, faults=(), most=None, data=DATA):
-        self.faults, self.most, self.data = list(faults), most, data
+    def __init__(self, most=None, data=DATA):
+        self.most, self.data = most, data
         self.requests = []
         self.reader = RangedReader("store://object", len(DATA), self.fetch)
 
-    def fetch(self, offset, buffer):
-        self.requests.append(len(buffer))
-        if self.faults:
-            raise self.faults.pop()
-        data = self.data[offset : offset + len(buffer)][: self.most]
-        buffer[: len(data)] = data
-        return len(data)
+    def fetch(self, start, end):
+        self.requests.append(end - start)
+        return self.data[start:end][: self.most]
 
     def read(self, offset, size):
         buffer = bytearray(size)
         self.reader.read_into(offset, memoryview(buffer))
         return buffer
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    pauses = []
-    monkeypatch.setattr(retry.time, "sleep", pauses.append)
-    return pauses
 
 
 def test_neighbouring_ranges_share_a_request():
@@ -68,17 +56,7 @@ def test_case_55_object_shrinks():
         Store(data=DATA[:50]).read(0, 100)
 
 
-def test_passing_faults_are_retried_with_growing_pauses(pauses):
-    assert Store([ConnectionResetError(), TimeoutError(), Exception("503")]).read(0, 9) == DATA[:9]
-    assert len(pauses) == 3 and pauses == sorted(pauses)
-
-
-def test_retries_end(pauses):
-    with pytest.raises(CheckpointError, match="store://object after 5 tries: OSError: down"):
-        Store([OSError("down")] * 5).read(0, 9)
-
-
-def test_lasting_faults_are_not_retried(pauses):
-    with pytest.raises(CheckpointError, match="denied"):
-        Store([PermissionError("denied")]).read(0, 9)
-    assert not pauses
+def test_a_server_that_ignores_ranges():
+    reader = RangedReader("store://object", len(DATA), lambda start, end: DATA)
+    with pytest.raises(CheckpointError, match="store://object: the server ignores the range"):
+        storage.read_range(reader, 5, 9)

@@ -1,6 +1,7 @@
 """Every backend keeps one contract; S3 is also checked through another client."""
 
 import random
+import re
 import sys
 import threading
 
@@ -9,7 +10,6 @@ import pytest
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, OutputError
 from neuronpar.formats import distcp, safetensors, xser
-from neuronpar.storage import retry
 from tests.formats.files import content, entry, write, write_all
 
 MIB = 1 << 20
@@ -132,14 +132,12 @@ def test_a_chain_of_urls():
 
 
 def test_part_sizes_keep_to_the_limits_of_s3():
-    pytest.importorskip("fsspec")
+    pytest.importorskip("s3fs")
     from neuronpar.storage.s3 import part_size
 
     for size in (0, 50_000 * MIB, 50_000 * MIB + 1, 5 << 40):
-        assert 5 * MIB <= part_size(1, size) <= 5 << 30
-        assert 10_000 * part_size(1, size) >= size
-    unknown = [part_size(number, None) for number in range(1, 10_001)]
-    assert min(unknown) == 5 * MIB and max(unknown) <= 5 << 30 and sum(unknown) > 4 << 40
+        assert 5 * MIB <= part_size(size) <= 5 << 30
+        assert 10_000 * part_size(size) >= size
 
 
 def test_case_57_an_upload_replaces_the_old_object_only_when_whole(s3):
@@ -156,32 +154,56 @@ def test_case_57_an_upload_replaces_the_old_object_only_when_whole(s3):
     assert found["ETag"].endswith('-3"')
 
 
-@pytest.mark.parametrize("faults", [2, 5])
-def test_a_failing_part_is_retried_and_then_aborts_the_upload(s3, monkeypatch, faults):
-    from neuronpar.storage.s3 import S3
+def once(fault, wanted):
+    """A fault for the first request with `wanted` in its method and path."""
+    left = [fault]
+    return lambda method, path: left.pop() if left and wanted in f"{method} {path}" else None
 
-    call, left = S3.call, [ConnectionResetError("reset")] * faults
 
-    def flaky(self, method, path, **arguments):
-        if arguments.get("PartNumber") == 2 and left:
-            raise left.pop()
-        return call(self, method, path, **arguments)
+@pytest.mark.parametrize("fault", [500, 503, "drop", "cut"])
+def test_passing_faults_are_survived(s3, line, fault):
+    line.fault = once(fault, "partNumber=2")
+    storage.write_bytes(f"{s3.url}/file", LARGE)
+    line.fault = once(fault, "GET")
+    assert storage.read_bytes(f"{s3.url}/file", len(LARGE)) == LARGE
 
-    monkeypatch.setattr(S3, "call", flaky)
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 0)
-    if faults < retry.TRIES:
+
+@pytest.mark.parametrize(("status", "tries"), [(500, 2), (403, 1)])
+def test_a_read_that_keeps_failing_names_the_object_and_the_cause(s3, line, status, tries):
+    s3.put_object(Bucket=s3.name, Key="file", Body=b"data")
+    store = storage.open_store(f"{s3.url}/file")
+    line.log.clear()
+    line.fault = lambda *_: status
+    with pytest.raises(CheckpointError, match=f"cannot read {s3.url}/file: .*the line is down"):
+        storage.read_range(store, 0, 4)
+    assert len(line.log) == tries
+
+
+@pytest.mark.parametrize("broken", ["partNumber=1", "partNumber=3", r"POST .*uploadId"])
+def test_a_failed_upload_leaves_nothing(s3, line, broken):
+    line.fault = lambda method, path: 403 if re.search(broken, f"{method} {path}") else None
+    with pytest.raises(OutputError, match=f"cannot write {s3.url}/file: .*the line is down"):
         storage.write_bytes(f"{s3.url}/file", LARGE)
-        assert s3.get_object(Bucket=s3.name, Key="file")["Body"].read() == LARGE
-    else:
-        with pytest.raises(OutputError, match="file after 5 tries"):
-            storage.write_bytes(f"{s3.url}/file", LARGE)
-        assert not storage.exists(f"{s3.url}/file")
+    assert line.log[-1][0] == "DELETE"
+    assert not storage.exists(f"{s3.url}/file")
     assert "Uploads" not in s3.list_multipart_uploads(Bucket=s3.name)
 
 
-def test_a_writer_sends_its_own_parts_when_the_background_is_full(s3, monkeypatch):
+def test_the_parts_of_a_file_travel_together(s3, line):
+    together = threading.Barrier(3, timeout=10)
+
+    def meet(method, path):
+        if "partNumber" in path:
+            together.wait()
+
+    line.fault = meet
+    storage.write_bytes(f"{s3.url}/file", LARGE)
+    assert not together.broken
+
+
+def test_a_writer_waits_for_its_parts_when_the_background_is_full(s3, monkeypatch):
     monkeypatch.setattr("neuronpar.storage.s3._background", threading.Semaphore(0))
-    writer = storage.sink(f"{s3.url}/file")()
+    writer = storage.sink(f"{s3.url}/file", len(LARGE))()
     stream(writer, LARGE)
     (upload,) = s3.list_multipart_uploads(Bucket=s3.name)["Uploads"]
     parts = s3.list_parts(Bucket=s3.name, Key="file", UploadId=upload["UploadId"])["Parts"]

@@ -7,6 +7,7 @@ import pytest
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, OutputError
+from neuronpar.storage.overlap import THREADS
 
 
 def failing(code):
@@ -137,19 +138,52 @@ def test_free_space_of_a_path_to_come(tmp_path):
     assert storage.free_space(str(tmp_path / "not" / "yet")) > 0
 
 
-def test_map_io_stays_on_one_thread_when_nothing_waits(monkeypatch):
-    monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
-    assert set(storage.map_io(lambda _: threading.get_ident(), range(100))) == {threading.get_ident()}
+def test_map_io_stays_on_one_thread_for_cached_files(file):
+    try:
+        with open(file, "rb") as opened:
+            os.preadv(opened.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+    except (AttributeError, OSError):
+        pytest.skip("this file system does not say what is cached")
+    assert set(storage.map_io(lambda _: threading.get_ident(), range(100), file)) == {threading.get_ident()}
 
 
-def test_case_55_slow_reads_overlap():
+@pytest.mark.parametrize("where", ["unknown", "remote", errno.EAGAIN, errno.ENOTSUP])
+def test_case_55_slow_reads_overlap(file, monkeypatch, where):
+    monkeypatch.setattr(os, "preadv", failing(where))
+    sample = {"unknown": None, "remote": "memory://file"}.get(where, file)
     together = threading.Barrier(8, timeout=20)
+    assert sorted(storage.map_io(lambda _: together.wait(), range(8), sample)) == list(range(8))
 
-    def slow(item):
-        time.sleep(0.002) if item < 3 else together.wait()
-        return -item
 
-    assert storage.map_io(slow, range(11)) == [-item for item in range(11)]
+def test_map_io_keeps_the_order_of_many_items():
+    assert storage.map_io(str, range(2500)) == [str(item) for item in range(2500)]
+
+
+def test_maps_within_a_map_share_its_threads():
+    together, threads = threading.Barrier(THREADS, timeout=20), set()
+
+    def inner(_):
+        together.wait()
+        threads.add(threading.get_ident())
+
+    storage.map_io(lambda _: storage.map_io(inner, range(THREADS)), range(2))
+    assert len(threads) == THREADS
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_a_map_that_fails_does_not_wait_for_whole_items(file, error):
+    begun, deadline = threading.Barrier(2, timeout=20), time.monotonic() + 20
+
+    def work(item):
+        begun.wait()
+        if item == 0:
+            raise error
+        while time.monotonic() < deadline:
+            storage.exists(file)
+
+    with pytest.raises(error):
+        storage.map_io(work, range(2))
+    assert time.monotonic() < deadline
 
 
 def test_map_io_raises_the_first_items_error():

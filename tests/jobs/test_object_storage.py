@@ -5,7 +5,6 @@ import tempfile
 import pytest
 
 import neuronpar as npar
-from neuronpar.storage import retry
 from tests.support.folders import assert_same, load, snapshot
 
 MIB = 1 << 20
@@ -28,26 +27,9 @@ def objects(s3_server, bucket):
     return read
 
 
-@pytest.fixture
-def requests(bucket, monkeypatch):
-    """Each request's method, key and size. Those for a key that ends in one of `requests.broken` fail."""
-    from neuronpar.storage.s3 import S3
-
-    class Log(list):
-        broken = ()
-
-    log, call = Log(), S3.call
-
-    def logged(self, method, path, **arguments):
-        if path.endswith(log.broken):
-            raise ConnectionError("the line is down")
-        response = call(self, method, path, **arguments)
-        log.append((method, path, len(arguments.get("Body", b"")) or response.get("ContentLength", 0)))
-        return response
-
-    monkeypatch.setattr(S3, "call", logged)
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 0)
-    return log
+def down(name):
+    """A fault for every upload of a file of that name."""
+    return lambda method, path: 500 if method == "PUT" and path.endswith(name) else None
 
 
 @pytest.fixture(scope="module")
@@ -67,53 +49,55 @@ def test_there_and_back_gives_the_bytes_of_a_local_run(tiny_checkpoint, bucket, 
     assert npar.verify(f"{bucket}/back", f"{bucket}/run [1]/shards")
 
 
-def test_requests_are_large_and_nothing_is_kept_locally(large, bucket, requests, out, tmp_path, monkeypatch):
+def test_requests_are_large_and_nothing_is_kept_locally(large, bucket, line, out, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     size = (large / "model.safetensors").stat().st_size
     npar.convert(large, f"{bucket}/model")
-    parts = sorted(size for method, _, size in requests if method == "upload_part")
-    assert sum(parts) == size and parts[1] >= 5 * MIB
+    parts = sorted(size for _, path, size in line.log if "partNumber" in path)
+    assert size <= sum(parts) < 1.001 * size and parts[1] >= 5 * MIB
 
-    requests.clear()
+    line.log.clear()
     npar.convert(f"{bucket}/model", out, npar.Neuron(tp=2, xser=False))
-    reads = [size for method, _, size in requests if method == "get_object"]
+    reads = [size for method, path, size in line.log if method == "GET" and "?" not in path]
     assert len(reads) < 40 and sum(reads) < 1.05 * size, reads
     assert npar.verify(large, out)
 
-    requests.clear()
+    line.log.clear()
     where = npar.Neuron(tp=4), npar.Rank(tp=1)
     shard = npar.load_shard(f"{bucket}/model", *where)
-    assert sum(size for _, _, size in requests) < 1.1 * sum(x.nbytes for x in shard.values())
+    assert sum(size for _, path, size in line.log if "?" not in path) < 1.1 * sum(
+        x.nbytes for x in shard.values()
+    )
     assert_same(shard, npar.load_shard(large, *where))
 
 
-def test_an_upload_that_fails_is_not_readable_and_resumes(tiny_checkpoint, bucket, objects, requests, out):
+def test_an_upload_that_fails_is_not_readable_and_resumes(tiny_checkpoint, bucket, objects, line, out):
     model, parts = tiny_checkpoint(), npar.HuggingFace(max_file_size="12kB")
     npar.convert(model, out, parts)
-    requests.broken = max(name for name in snapshot(out) if "-of-" in name)
-    with pytest.raises(npar.OutputError, match=r"after 5 tries.*the line is down"):
+    line.fault = down(max(name for name in snapshot(out) if "-of-" in name))
+    with pytest.raises(npar.OutputError, match=r"out/model-.*the line is down"):
         npar.convert(model, f"{bucket}/out", parts, threads=1)
     assert "config.json" not in objects("out/")
     with pytest.raises(npar.CheckpointError, match="did not finish"):
         npar.inspect(f"{bucket}/out")
-    requests.broken = ()
+    line.fault = lambda *_: None
     assert npar.convert(model, f"{bucket}/out", parts, resume=True).resumed_files
     assert objects("out/") == snapshot(out)
 
 
 def test_what_is_replaced_survives_until_the_replacement_is_whole(
-    tiny_checkpoint, bucket, objects, requests, out
+    tiny_checkpoint, bucket, objects, line, out
 ):
     older, newer = tiny_checkpoint(seed=1), tiny_checkpoint()
     npar.convert(older, f"{bucket}/out", npar.HuggingFace(max_file_size="30kB"))
     before = objects("out/")
     with pytest.raises(npar.OutputError, match="already exists"):
         npar.convert(newer, f"{bucket}/out")
-    requests.broken = "model.safetensors"
+    line.fault = down("model.safetensors")
     with pytest.raises(npar.OutputError, match="the line is down"):
         npar.convert(newer, f"{bucket}/out", overwrite=True)
     assert objects("out/") == before
-    requests.broken = ()
+    line.fault = lambda *_: None
     npar.convert(newer, f"{bucket}/out", overwrite=True)
     assert objects("out/") == snapshot(newer)
     npar.convert(f"{bucket}/out", out)

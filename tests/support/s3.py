@@ -1,11 +1,15 @@
 """An S3 server on loopback, and settings that point every client at it and nowhere else."""
 
+import http.client
 import itertools
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 
 import pytest
@@ -25,6 +29,45 @@ def _wait_for(port, server):
         else:
             return
     pytest.fail("moto's server did not start")
+
+
+class _Relay(BaseHTTPRequestHandler):
+    """Passes a request on to moto, unless the server's `fault` gives a status, "drop" or "cut" for it."""
+
+    protocol_version = "HTTP/1.1"
+
+    def relay(self):
+        self.close_connection = True
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault(self.command, self.path)
+        if fault == "drop":
+            return
+        if isinstance(fault, int):
+            status, answer = fault, b"<Error><Code>Down</Code><Message>the line is down</Message></Error>"
+            headers = {"Content-Length": len(answer)}
+        else:
+            with closing(http.client.HTTPConnection("127.0.0.1", self.server.behind)) as moto:
+                moto.request(
+                    self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
+                )
+                response = moto.getresponse()
+                status, headers, answer = response.status, dict(response.getheaders()), response.read()
+        self.server.log.append((self.command, self.path, len(body) or len(answer)))
+        self.send_response_only(status)
+        for name, value in {**headers, "Connection": "close"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(answer[: len(answer) // 2] if fault == "cut" else answer)
+
+    do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = relay
+
+
+class _Line(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, behind):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.behind, self.log, self.fault = behind, [], lambda method, path: None
 
 
 def _forget_clients():
@@ -79,3 +122,18 @@ def bucket(s3_server):
     name = f"bucket-{next(_numbers)}"
     s3_server.create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def line(s3_server, monkeypatch):
+    """Stands between s3fs and the server, with a `log` of (method, path, bytes) and a `fault` to set."""
+    from fsspec.config import conf
+
+    with _Line(int(s3_server.meta.endpoint_url.rpartition(":")[2])) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setitem(conf, "s3", {"endpoint_url": f"http://127.0.0.1:{server.server_port}"})
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")  # the pauses of five take seconds
+        _forget_clients()
+        yield server
+        _forget_clients()
+        server.shutdown()
