@@ -25,7 +25,8 @@ def digest(parts: Iterable[bytes]) -> str:
 
 def stamp(contents: Contents) -> str:
     """Changes when any of the weight files does."""
-    stamps = zip(contents.files, storage.map_io(storage.stamp, contents.files), strict=True)
+    files = contents.files
+    stamps = zip(files, storage.map_io(storage.stamp, files, files[-1]), strict=True)
     return digest(os.fsencode(f"{path.removeprefix(contents.root)} {stamp}") for path, stamp in stamps)
 
 

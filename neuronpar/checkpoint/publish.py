@@ -30,7 +30,8 @@ def intact(names: Iterable[str], blueprint: Blueprint, destination: Destination)
         return storage.is_file(path) and storage.open_store(path).size == blueprint.files[name].size
 
     known = [name for name in names if name in blueprint.files]
-    return {name for name, ok in zip(known, storage.map_io(whole, known), strict=True) if ok}
+    sample = destination.path(known[-1]) if known else None
+    return {name for name, ok in zip(known, storage.map_io(whole, known, sample), strict=True) if ok}
 
 
 def publish(blueprint: Blueprint, destination: Destination, others_wrote: bool = True) -> None:

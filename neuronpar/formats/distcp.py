@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from neuronpar import storage
@@ -93,6 +94,7 @@ class Index:
         self._name = storage.join(folder, METADATA)
         self._places: dict[tuple[str, Shape | None], tuple[Any, ...]] = {}
         self._stores: dict[str, File | Reader] = {}
+        self._opening: dict[str, threading.Lock] = {}
         try:
             self._parse(pickles.loads(metadata, self._name, bounded=False), len(metadata))
         except (Malformed, MemoryError) as error:
@@ -129,6 +131,15 @@ class Index:
                 place.get("length"),
                 place.get("transform_descriptors"),
             )
+
+    def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
+        """`chunks` for several tensors at once."""
+        return storage.map_io(self.chunks, keys, self._sample)
+
+    @cached_property
+    def _sample(self) -> str | None:
+        files = (place[0] for place in reversed(self._places.values()) if type(place[0]) is str)
+        return next((storage.inside(self.folder, file) for file in files), None)
 
     @no_collection()
     def chunks(self, key: str) -> list[tuple[Shape, View]]:
@@ -183,8 +194,9 @@ class Index:
         items = {}
 
         def read_file(file: str) -> None:
-            if file not in self._stores:
-                self._stores[file] = storage.open_store(storage.inside(self.folder, file))
+            with self._opening.setdefault(file, threading.Lock()):  # opening a remote file is a request
+                if file not in self._stores:
+                    self._stores[file] = storage.open_store(storage.inside(self.folder, file))
             store, spans = self._stores[file], by_file[file]
             ends = iter(storage.read_ranges(store, [end for span in spans for end in ziparchive.ends(*span)]))
             for start, size in spans:
@@ -193,7 +205,7 @@ class Index:
                     name, store, start, size, next(ends), next(ends)
                 )
 
-        storage.map_io(read_file, by_file)
+        storage.map_io(read_file, by_file, self._sample)
         return [items[place] for place in places]
 
 

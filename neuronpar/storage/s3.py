@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from s3fs.utils import FileExpired  # type: ignore[import-untyped, import-not-found, unused-ignore]
+from s3fs.utils import FileExpired
 
 from neuronpar.errors import CheckpointError, OutputError
 from neuronpar.plan.stores import Writer

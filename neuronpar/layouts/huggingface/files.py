@@ -42,11 +42,9 @@ def read(path: str) -> WeightFiles:
         names = sorted(set(placed.values()))
         _require_all(folder, names)
     homes: dict[str, str] = {}
-    for file, (views, others) in zip(
-        names,
-        storage.map_io(lambda n: _read_file(storage.inside(folder, n), weights.format), names),
-        strict=True,
-    ):
+    paths = [storage.inside(folder, name) for name in names]
+    read = storage.map_io(lambda path: _read_file(path, weights.format), paths, paths[-1])
+    for file, (views, others) in zip(names, read, strict=True):
         weights.left_out.update((f"{name} in {file}", reason) for name, reason in others.items())
         for name, view in views.items():
             if placed.get(name, file) != file:

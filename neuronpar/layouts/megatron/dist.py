@@ -57,7 +57,7 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     found = [stored for stored in expected if stored.name in present]
     for stored in found:
         _require_whole(index, stored, model)
-    for stored, chunks in zip(found, storage.map_io(index.chunks, [s.name for s in found]), strict=True):
+    for stored, chunks in zip(found, index.chunks_of([stored.name for stored in found]), strict=True):
         _bind(binder, stored, chunks)
     for name, key, _, shape in expected:
         if name not in present:

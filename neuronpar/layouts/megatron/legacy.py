@@ -39,10 +39,10 @@ class RankState(NamedTuple):
 
 def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
     path = place.weights
-    folders = filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path))
-    files = sorted(
-        storage.map_io(lambda name: _read_file(path, name), folders), key=lambda file: file.numbers
-    )
+    folders = list(filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path)))
+    sample = storage.join(path, folders[-1], folder.RANK_FILE)
+    files = storage.map_io(lambda name: _read_file(path, name), folders, sample)
+    files.sort(key=lambda file: file.numbers)
     _require_one_save(path, files)
     has_head = any(names.HEAD in file.chunks[-1] for file in files)
     model, warnings = reading.find_model(hints, files[0].args, place.root, has_head)

@@ -47,7 +47,7 @@ class Shards:
         self.tp = max((stage.tp for stage in self.stages if stage.tp), default=self.tp)
         folder.require_grid(self.folder, self.files, self.tp, self.pp, self.ep)
         self._listed = frozenset().union(*(stage.owned or () for stage in self.stages))
-        self.views = storage.map_io(self._read_file, self.files)
+        self.views = storage.map_io(self._read_file, self.files, self.files[-1].path)
         if storage.exists(storage.join(self.tag, "optim")):
             self.left_out["optim/"] = OPTIMIZER
 
