@@ -6,9 +6,8 @@ from typing import Any
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
-from neuronpar.compat import state
 from neuronpar.compat.enums import AutocastBackend
-from neuronpar.compat.optimum_neuron import environment
+from neuronpar.compat.optimum_neuron import environment, partial_state
 from neuronpar.compat.optimum_neuron.config_base import EarlyConfig
 from neuronpar.compat.optimum_neuron.generations import V0_3
 from neuronpar.compat.optimum_neuron.mixin_base import BaseMixin
@@ -24,14 +23,14 @@ class TrainingNeuronConfig(EarlyConfig):
     transpose_nki_inputs: bool = True
 
 
-class NeuronPartialState(state.NeuronPartialState):
+class NeuronPartialState(partial_state.NeuronPartialState):
     """This process's rank and device. The first construction decides them."""
 
     _habits = V0_3
 
     def _rule_out_sagemaker(self, asked: bool | None) -> None:
         if asked is not None:
-            raise NotImplementedError(state.NO_SAGEMAKER)
+            raise NotImplementedError(partial_state.NO_SAGEMAKER)
         os.environ[environment.USE_SAGEMAKER] = "false"
         os.environ[environment.SAGEMAKER_TYPE] = "NO"
 
