@@ -93,17 +93,18 @@ def _config(
     place: Place, config: ConfigLike | None, fallback: ConfigLike | None, notes: list[str]
 ) -> tuple[dict[str, Any], list[str]]:
     """The model's config, which may be empty, and the folders that have its side files."""
-    own = storage.join(place.root, CONFIG)
-    has_own = storage.exists(own)
-    folders = [place.root] if has_own or not place.bare else []  # a lone file may lie among anything
-    if config is None and has_own:
+    folders = [*place.beside, place.root]
+    own = next(filter(storage.exists, (storage.join(folder, CONFIG) for folder in folders)), None)
+    if place.bare and not own:  # a lone file may lie among anything
+        folders = []
+    if config is None and own:
         return jsonfile.read(own), folders
     if (given := fallback if config is None else config) is not None:
         values, folder = load_config(given)
         return values, [*folders, folder] if folder else folders
     if (run := side_files.run_of(place.root)) and storage.exists(storage.join(run, CONFIG)):
         notes.append(f"the {CONFIG} is taken from {run}")
-        return load_config(run).values, [place.root]
+        return load_config(run).values, [*place.beside, place.root]
     return {}, folders
 
 

@@ -22,6 +22,9 @@ class Place(NamedTuple):
     weights: str
     adapter: str | None = None  # its name, if it is one
     bare: bool = False  # a file of tensors that shows no sign of any layout, so any other reading goes first
+    beside: tuple[
+        str, ...
+    ] = ()  # folders where the trainer keeps a config or tokenizer, which go before `root`'s
 
 
 class Hints(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from neuronpar.models.roles import Role
+from neuronpar.models.settings import Settings
 from neuronpar.models.table import Condition, Row
 
 LAYER = "model.layers.{layer}."
@@ -49,6 +50,20 @@ def gated(
         Row(f"{LAYER}{module}.{name}_proj.weight", role, bias, when)
         for name, role in zip(("gate", "up", "down"), roles, strict=True)
     )
+
+
+GATE_UP = (Role.EXPERT_GATE, Role.EXPERT_UP)
+_ROUTER = Row(LAYER + "mlp.gate.weight", Role.ROUTER)
+EXPERTS = (_ROUTER, *gated("mlp.experts.{expert}", (*GATE_UP, Role.EXPERT_DOWN)))
+FUSED_EXPERTS = (
+    _ROUTER,
+    Row(LAYER + "mlp.experts.gate_up_proj", GATE_UP),
+    Row(LAYER + "mlp.experts.down_proj", Role.EXPERT_DOWN),
+)
+
+
+def every_layer(settings: Settings, layer: int) -> bool:
+    return True
 
 
 def sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:

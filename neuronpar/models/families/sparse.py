@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from neuronpar.models.families.blocks import ENDS, LAYER, NORMS, attention, gated, head_norms, mlp, sizes
+from neuronpar.models.families.blocks import (
+    ENDS,
+    EXPERTS,
+    FUSED_EXPERTS,
+    GATE_UP,
+    LAYER,
+    NORMS,
+    attention,
+    every_layer,
+    gated,
+    head_norms,
+    mlp,
+    sizes,
+)
 from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
 from neuronpar.models.table import Family, Row
 
-_GATE_UP = (Role.EXPERT_GATE, Role.EXPERT_UP)
 _SHARED = (Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN)
-_ROUTER = Row(LAYER + "mlp.gate.weight", Role.ROUTER)
-_EXPERTS = (_ROUTER, *gated("mlp.experts.{expert}", (*_GATE_UP, Role.EXPERT_DOWN)))
-_FUSED_EXPERTS = (
-    _ROUTER,
-    Row(LAYER + "mlp.experts.gate_up_proj", _GATE_UP),
-    Row(LAYER + "mlp.experts.down_proj", Role.EXPERT_DOWN),
-)
 _BALANCED_EXPERTS = (
-    *_EXPERTS,
+    *EXPERTS,
     Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION),
     *gated("mlp.shared_experts", _SHARED, when="n_shared_experts"),
 )
-
-
-def _every_layer(settings: Settings, layer: int) -> bool:
-    return True
 
 
 def _by_step(settings: Settings, layer: int) -> bool:
@@ -58,8 +59,8 @@ MIXTRAL = Family(
         rope_theta=1e6, num_local_experts=8, num_experts_per_tok=2, sliding_window=None,
     ),
     keys={"num_experts": "num_local_experts", "moe_intermediate_size": "intermediate_size"},
-    sparse=_every_layer,
-    fused_experts=_FUSED_EXPERTS,
+    sparse=every_layer,
+    fused_experts=FUSED_EXPERTS,
     traits=frozenset({"softmax_after_top_k"}),
 )  # fmt: skip
 
@@ -71,7 +72,7 @@ _QWEN = {
 QWEN2_MOE = Family(
     "qwen2_moe", "Qwen2MoeForCausalLM",
     rows=(
-        *ENDS, *attention("qkv_bias", False), *mlp(), *_EXPERTS, *gated("mlp.shared_expert", _SHARED),
+        *ENDS, *attention("qkv_bias", False), *mlp(), *EXPERTS, *gated("mlp.shared_expert", _SHARED),
         Row(LAYER + "mlp.shared_expert_gate.weight", Role.SHARED_SCALE),
         *NORMS,
     ),
@@ -81,18 +82,18 @@ QWEN2_MOE = Family(
         sliding_window_pattern=2, max_window_layers=28,
     ),
     sparse=_by_step,
-    fused_experts=_FUSED_EXPERTS,
+    fused_experts=FUSED_EXPERTS,
 )  # fmt: skip
 
 QWEN3_MOE = Family(
     "qwen3_moe", "Qwen3MoeForCausalLM",
-    rows=(*ENDS, *attention(), *head_norms(), *mlp(), *_EXPERTS, *NORMS),
+    rows=(*ENDS, *attention(), *head_norms(), *mlp(), *EXPERTS, *NORMS),
     defaults=_QWEN | sizes(
         151936, 2048, 6144, 24, 32, num_key_value_heads=4, num_experts=128, num_experts_per_tok=8,
         moe_intermediate_size=768,
     ),
     sparse=_by_step,
-    fused_experts=_FUSED_EXPERTS,
+    fused_experts=FUSED_EXPERTS,
 )  # fmt: skip
 
 DEEPSEEK_V3 = Family(
@@ -117,7 +118,7 @@ DEEPSEEK_V3 = Family(
     ),
     keys={"num_experts": "n_routed_experts"},
     sparse=_after_dense_layers,
-    fused_experts=_FUSED_EXPERTS,
+    fused_experts=FUSED_EXPERTS,
     traits=frozenset({"sigmoid_router"}),
 )  # fmt: skip
 
@@ -132,7 +133,7 @@ GLM4_MOE = Family(
     ),
     keys=DEEPSEEK_V3.keys,
     sparse=_after_dense_layers,
-    fused_experts=_FUSED_EXPERTS,
+    fused_experts=FUSED_EXPERTS,
     traits=DEEPSEEK_V3.traits,
 )  # fmt: skip
 
@@ -143,7 +144,7 @@ GPT_OSS = Family(
         *attention(),
         Row(LAYER + "self_attn.sinks", Role.SINKS),
         Row(LAYER + "mlp.router.weight", Role.ROUTER, bias=True),
-        Row(LAYER + "mlp.experts.gate_up_proj", _GATE_UP, bias=True, transposed=True, interleaved=True),
+        Row(LAYER + "mlp.experts.gate_up_proj", GATE_UP, bias=True, transposed=True, interleaved=True),
         Row(LAYER + "mlp.experts.down_proj", Role.EXPERT_DOWN, bias=True, transposed=True),
         *NORMS,
     ),
@@ -157,7 +158,7 @@ GPT_OSS = Family(
         },
     ),
     keys=MIXTRAL.keys,
-    sparse=_every_layer,
+    sparse=every_layer,
     traits=frozenset({"softmax_after_top_k", "clamped_swiglu"}),
 )  # fmt: skip
 
@@ -168,7 +169,7 @@ LLAMA4 = Family(
         *attention(),
         *mlp("feed_forward"),
         Row(LAYER + "feed_forward.router.weight", Role.ROUTER),
-        Row(LAYER + "feed_forward.experts.gate_up_proj", _GATE_UP, transposed=True),
+        Row(LAYER + "feed_forward.experts.gate_up_proj", GATE_UP, transposed=True),
         Row(LAYER + "feed_forward.experts.down_proj", Role.EXPERT_DOWN, transposed=True),
         *gated("feed_forward.shared_expert", _SHARED),
         *NORMS,
