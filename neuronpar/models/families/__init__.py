@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from neuronpar.models.table import Family
 
-_MODULES = ("dense", "sparse")  # each has `FAMILIES`
+_MODULES = ("dense", "sparse", "olmoe")  # each has `FAMILIES`
 _FAMILIES = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
 
 
