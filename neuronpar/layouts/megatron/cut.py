@@ -88,6 +88,8 @@ class MegatronCutter:
             site: list(map(self._weight, placed))
             for site, placed in place(layout, model, rules, self._entire).items()
         }
+        for weights in sites.values():  # a norm has a second name, which `place` has not seen
+            layout.require_distinct(name for weight in weights for name in weight.spellings)
         self.first, self.last = sites["first"], sites["last"]
         self._unrouted = {kind: [one for one in sites[kind] if not one.routed] for kind in set(model.kinds)}
         self._routed = {kind: [one for one in sites[kind] if one.routed] for kind in set(model.kinds)}
