@@ -1,0 +1,201 @@
+"""Checkpoints of models that have no table, against torch, transformers, PEFT and diffusers."""
+
+import json
+
+import pytest
+
+import neuronpar as npar
+from neuronpar.models import families
+from tests.support.folders import edit_json, read_json
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers", minversion="5")
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::neuronpar.CheckpointWarning")]
+
+from safetensors.torch import save_file  # noqa: E402
+
+from tests.support.any_model import CAUSAL, OTHERS, assert_equal, build, reloaded, scrambled, stored  # noqa: E402
+
+
+def as_bf16(tensors):
+    def spared(name):
+        return name.endswith("e_score_correction_bias") or not tensors[name].is_floating_point()
+
+    return {name: tensor if spared(name) else tensor.bfloat16() for name, tensor in tensors.items()}
+
+
+def assert_cast_and_split(source, out, format="safetensors"):
+    expected = as_bf16(stored(source))
+    third = sum(tensor.nbytes for tensor in expected.values()) // 3
+    npar.convert(source, out, npar.HuggingFace(format, third), dtype="bf16", fsync=False)
+    assert_equal(stored(out), expected)
+    (index,) = out.glob("*.index.json")
+    placed = read_json(index)["weight_map"]
+    assert placed.keys() == expected.keys() and len(set(placed.values())) > 1
+
+
+def test_every_causal_model_is_cast_and_split(tmp_path):
+    """`pytest -s` lists the types that could not be built small."""
+    skipped, failed = {}, {}
+    for name in CAUSAL:
+        try:
+            build(name).save_pretrained(tmp_path / name)
+        except Exception as error:
+            skipped[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"
+            continue
+        try:
+            assert_cast_and_split(tmp_path / name, tmp_path / f"{name}.out")
+        except Exception as error:
+            failed[name] = error
+    print(f"built {len(CAUSAL) - len(skipped)} of {len(CAUSAL)}; skipped:", json.dumps(skipped, indent=1))
+    assert failed == {}
+    assert len(skipped) < 0.2 * len(CAUSAL) and skipped.keys().isdisjoint(families()), skipped
+
+
+@pytest.mark.parametrize("format", ["safetensors", "pytorch"])
+@pytest.mark.parametrize("name", OTHERS)
+def test_transformers_loads_other_kinds_of_model_once_cast_and_split(tmp_path, out, name, format):
+    model = build(name, OTHERS[name])
+    model.save_pretrained(tmp_path / name)
+    assert_cast_and_split(tmp_path / name, out, format)
+    assert_equal(reloaded(model, out).state_dict(), as_bf16(model.state_dict()))
+
+
+@pytest.mark.parametrize("format", ["safetensors", "pytorch"])
+def test_a_diffusion_model_keeps_diffusers_names(tmp_path, out, format):
+    source, config = tmp_path / "unet", {"_class_name": "UNet2DModel", "_diffusers_version": "0.35.0"}
+    source.mkdir()
+    tensors = {f"down_blocks.{i}.conv.weight": torch.randn(4, 4, 3, 3) for i in range(6)}
+    save_file(tensors, source / "diffusion_pytorch_model.safetensors")
+    (source / "config.json").write_text(json.dumps(config))
+    assert npar.inspect(source).model_type == "UNet2DModel"
+    assert_cast_and_split(source, out, format)
+    assert read_json(out / "config.json") == config
+    assert all(path.name.startswith(("diffusion_pytorch_model", "config")) for path in out.iterdir())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        npar.HuggingFace(max_file_size="20kB"),
+        npar.HuggingFace("pytorch"),
+        npar.HuggingFace("pytorch", "20kB"),
+    ],
+    ids=str,
+)
+def test_diffusers_loads_what_is_converted_or_saved(tmp_path, out, layout):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    model = scrambled(diffusers.UNet2DModel(8, block_out_channels=[8], norm_num_groups=2, **blocks), 0)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model.save_pretrained(tmp_path / "unet")
+    npar.convert(tmp_path / "unet", out, layout, dtype="bf16", fsync=False)
+    npar.load_into(scrambled(model, 1), tmp_path / "unet")
+    npar.save_shard(model, tmp_path / "saved", to=layout, dtype="bf16", fsync=False)
+    for folder in out, tmp_path / "saved":
+        loaded = diffusers.UNet2DModel.from_pretrained(folder, torch_dtype=torch.bfloat16)
+        assert_equal(loaded.state_dict(), as_bf16(expected))
+
+
+def odd_tensors():
+    generator = torch.Generator().manual_seed(0)
+    shapes = {
+        "conv.weight": (4, 3, 2, 2, 2),
+        "fc.weight": (6, 40),
+        "layer_scale": (6,),
+        "gain": (),
+        "none": (0, 3),
+    }
+    tensors = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    return tensors | {"bn.num_batches_tracked": torch.tensor(7), "mask": torch.tensor([True, False])}
+
+
+def write(form, tensors, folder):
+    """Returns the path that a user would give."""
+    folder.mkdir()
+    if form in ("unknown type", "no config"):
+        save_file(tensors, folder / "model.safetensors")
+        if form == "unknown type":
+            (folder / "config.json").write_text('{"model_type": "novel", "num_hidden_layers": [1, 2]}')
+        return folder
+    if form == "safetensors file":
+        save_file(tensors, folder / "ema.safetensors")
+        return folder / "ema.safetensors"
+    run = {"model": tensors, "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}}, "epoch": 3}
+    torch.save(run if form == "wrapped torch file" else tensors, folder / "last.pt")
+    return folder / "last.pt"
+
+
+FORMS = ["unknown type", "no config", "safetensors file", "torch file", "wrapped torch file"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_job_works_by_name(cli, tmp_path, out, form):
+    tensors = odd_tensors()
+    source = write(form, tensors, tmp_path / "source")
+    report = npar.inspect(source, fingerprint=True)
+    assert report.parameters == sum(tensor.numel() for tensor in tensors.values())
+    assert sorted(report.left_out) == (["epoch", "optimizer"] if form == "wrapped torch file" else [])
+    assert "fc.weight" in cli.ok("inspect", source, "--tensors").out
+    assert_equal(
+        {n: lazy[...] for n, lazy in npar.open_checkpoint(source, framework="torch").items()}, tensors
+    )
+    assert_equal(npar.load_shard(source, framework="torch"), tensors)
+
+    for format in ("safetensors", "pytorch"):
+        cli.convert(source, out, "--format", format, "--max-file-size", 400, "--overwrite")
+        assert_equal(stored(out), tensors)
+        assert (out / "config.json").exists() == (form == "unknown type")
+        assert npar.verify(source, out)
+        assert npar.inspect(out, fingerprint=True).fingerprint == report.fingerprint
+    cli.convert(source, tmp_path / "cast", "--dtype", "bf16")
+    assert_equal(stored(tmp_path / "cast"), as_bf16(tensors))
+
+    tensors["fc.weight"][2, 5] += 1
+    del tensors["gain"]
+    differences = npar.verify(source, write(form, tensors, tmp_path / "other")).differences
+    assert sorted(one.name for one in differences) == ["fc.weight", "gain"]
+
+
+@pytest.mark.parametrize("to", ["neuron", "megatron"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_layout_that_needs_roles_says_what_would_give_them(cli, tmp_path, out, form, to):
+    advice = ["'novel'", "register_family", "docs/models.md"] if form == "unknown type" else ["--config"]
+    cli.refuses(write(form, odd_tensors(), tmp_path / "source"), out, "--to", to, naming=[to, *advice])
+
+
+def test_a_config_that_has_a_table_is_still_checked(cli, tiny_checkpoint, out):
+    source = tiny_checkpoint()
+    edit_json(source / "config.json", intermediate_size=50)
+    cli.refuses(source, out, "--dtype", "fp16", naming=["intermediate_size=50"])
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize(
+    ("name", "auto", "options"),
+    [
+        ("t5", OTHERS["t5"], {"target_modules": ["q", "v", "wi", "wo"]}),
+        ("bert", OTHERS["bert"], {"target_modules": ["query", "dense"], "bias": "all", "use_rslora": True}),
+        ("bert", "AutoModelForSequenceClassification", {"target_modules": ["value"], "task_type": "SEQ_CLS"}),
+        ("whisper", OTHERS["whisper"], {"target_modules": ["conv1", "conv2", "k_proj", "fc1"]}),
+        ("openai-gpt", "AutoModelForCausalLM", {"target_modules": ["c_attn", "c_proj", "c_fc"]}),  # [in, out]
+        ("gpt_neox", "AutoModelForCausalLM", {"target_modules": "all-linear"}),
+        ("vit", "AutoModel", {"target_modules": "all-linear"}),
+        ("vit", "AutoModel", {"target_modules": ["projection"]}),
+        ("llava", "AutoModelForImageTextToText", {"target_modules": "all-linear"}),
+        ("qwen2_vl", "AutoModelForImageTextToText", {"target_modules": ["q_proj", "qkv"]}),
+    ],
+)
+def test_an_adapter_is_merged_as_peft_merges_it(tmp_path, out, name, auto, options, dora):
+    peft = pytest.importorskip("peft")
+    base = build(name, auto)
+    base.save_pretrained(tmp_path / "base")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, use_dora=dora, **options))
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.3)
+    adapted.save_pretrained(tmp_path / "adapter")
+    npar.convert(tmp_path / "base", out, merge_adapter=tmp_path / "adapter", fsync=False)
+    expected = adapted.merge_and_unload()
+    torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
