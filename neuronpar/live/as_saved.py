@@ -31,16 +31,35 @@ def as_saved(module: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Tensor
             if name == "cat":
                 axis = args[1] if args[1:] else (kwargs or {}).get("dim", 0)
                 trace.joins[_storage(result)] = result, args[0], axis % result.ndim
+            elif name == "reshape" and _storage(result) != _storage(args[0]):
+                # Merging axes that were swapped, as for rotary embeddings, joins runs of rows.
+                runs = [args[0]]
+                while runs[0].ndim > result.ndim:
+                    runs = [run for outer in runs for run in outer.unbind()]
+                if runs[0].shape[1:] == result.shape[1:]:
+                    trace.joins[_storage(result)] = result, runs, 0
             return result
 
+    unsharded = _in_its_own_classes(module)
     with Tracing():
-        saved = revert(module, dict(live)) if revert else live
+        saved = revert(unsharded, dict(live)) if revert else live
     pieces = defaultdict(list)
     for name, tensor in saved.items():
         for owner, piece in trace.pieces(name, tensor, (0,) * tensor.ndim):
             pieces[owner].append(piece)
     tensors = {name: Tensor(name, shape, pieces[name]) for name, shape in shapes.items() if name in pieces}
     return tensors, {name: tuple(tensor.shape) for name, tensor in saved.items()}
+
+
+def _in_its_own_classes(module: Any) -> Any:
+    """A shallow copy. transformers finds conversions by a module's class, which FSDP2 replaces with a subclass."""
+    kind, base = type(module), type(module).__bases__[-1]
+    twin = object.__new__(base if kind.__name__ == f"FSDP{base.__name__}" else kind)
+    children = {
+        name: _in_its_own_classes(child) for name, child in module._modules.items() if child is not None
+    }
+    vars(twin).update(vars(module), _modules=children)
+    return twin
 
 
 def _storage(tensor: Any) -> int:
