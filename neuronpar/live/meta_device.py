@@ -13,6 +13,8 @@ from neuronpar.live.state_dict import State, modules
 from neuronpar.live.tensor import Part, is_meta
 from neuronpar.ops.tensors import empty
 
+_NO_INDEX = -(1 << 31)
+
 
 def materialize(state: State, binding: Binding, device: Any) -> list[str]:
     """Replaces a binding's meta tensors with uninitialized ones, keeping ties and attributes.
@@ -71,16 +73,24 @@ def _recompute_buffers(state: State, device: Any) -> list[str]:
         # Initializing would also overwrite any parameter that has values.
         if old and initialize and all(is_meta(dtensor.local(p)) for p in module.parameters()):
             for key, buffer in old.items():
-                if buffer.is_floating_point():
+                if (mark := _unset(buffer)) is not None:
                     buffers[key] = buffer.new_full(
-                        buffer.shape, float("nan"), device="cpu" if device is None else device
+                        buffer.shape, mark, device="cpu" if device is None else device
                     )
             initialize(module)
         for key, buffer in old.items():
-            if is_meta(buffers[key]) or buffers[key].isnan().any():
+            new = buffers[key]
+            if is_meta(new) or new.isnan().any() or (_unset(new) == _NO_INDEX and (new == _NO_INDEX).any()):
                 buffers[key] = buffer
                 left.append(f"{type(module).__name__}.{key}")
     return left
+
+
+def _unset(buffer: Any) -> float | None:
+    """A value that no computed buffer of this type has, if there is one."""
+    if buffer.is_floating_point():
+        return float("nan")
+    return _NO_INDEX if str(buffer.dtype) in ("torch.int32", "torch.int64") else None
 
 
 def stale_buffers(state: State) -> list[str]:
