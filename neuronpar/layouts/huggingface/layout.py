@@ -70,10 +70,11 @@ class HuggingFace(OnDisk):
         if not model.has_table:
             return model
         spelling = names.spelling_of(model, stored)
-        if spelling is None and model.multimodal:
+        spelled = model.having(spelling=spelling or model.usual_spelling)
+        if model.multimodal and not (spelling and names.has_layers(spelled, stored)):
             # The table is its language model's, which this wrapper keeps under names that are not known here.
             return Model(model.config, table=False)
-        return model.having(spelling=spelling or model.usual_spelling)
+        return spelled
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         self.check(model)

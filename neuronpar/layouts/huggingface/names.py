@@ -30,6 +30,13 @@ def spelling_of(model: Model, names: Collection[str]) -> Spelling | None:
     return found._replace(fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes))
 
 
+def has_layers(model: Model, names: Collection[str]) -> bool:
+    """Whether any of the names is one that the table gives a tensor of a layer."""
+    return any(
+        one.name in names for one in tensors(model) if model.params[one.pieces[0].name].layer is not None
+    )
+
+
 def head_name(model: Model) -> str:
     return model.spelling.head + model.row(Role.HEAD).name
 
