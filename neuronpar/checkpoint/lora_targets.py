@@ -69,7 +69,10 @@ def _tensors(base: Model, names: Collection[str]) -> dict[str, Tensor]:
             if len(found) == len(names):
                 return {name: tensors[stored] for name, stored in found.items()}
             unknown = min(unknown, [name for name in names if name not in found], key=len)
-    raise CheckpointError(f"the adapter changes {listing(unknown)}, which the base does not have")
+    advice = ". If transformers renames them when it loads the base, save that with save_original_format=False first"
+    raise CheckpointError(
+        f"the adapter changes {listing(unknown)}, which the base does not have{'' if base.has_table else advice}"
+    )
 
 
 def _commonest_prefix(names: Collection[str]) -> str:

@@ -6,7 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-_LEVELS = re.compile(r"(?<![^.])(model|vision_model)\.")  # modules that wrap the rest in some releases
+_LEVELS = re.compile(
+    r"(?<![^.])(model|vision_model|language_model)\."
+)  # modules that wrap the rest in some releases
 _OLDER = {
     "LayerNorm.gamma": "LayerNorm.weight",
     "LayerNorm.beta": "LayerNorm.bias",
