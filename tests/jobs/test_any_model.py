@@ -93,7 +93,9 @@ def test_diffusers_loads_what_is_converted_or_saved(tmp_path, out, layout):
     npar.load_into(scrambled(model, 1), tmp_path / "unet")
     npar.save_shard(model, tmp_path / "saved", to=layout, dtype="bf16", fsync=False)
     for folder in out, tmp_path / "saved":
-        loaded = diffusers.UNet2DModel.from_pretrained(folder, torch_dtype=torch.bfloat16)
+        loaded = diffusers.UNet2DModel.from_pretrained(
+            folder, torch_dtype=torch.bfloat16, use_safetensors=layout.format == "safetensors"
+        )
         assert_equal(loaded.state_dict(), as_bf16(expected))
 
 
@@ -135,7 +137,9 @@ def test_every_job_works_by_name(cli, tmp_path, out, form):
     source = write(form, tensors, tmp_path / "source")
     report = npar.inspect(source, fingerprint=True)
     assert report.parameters == sum(tensor.numel() for tensor in tensors.values())
-    assert sorted(report.left_out) == (["epoch", "optimizer"] if form == "wrapped torch file" else [])
+    assert sorted(report.left_out) == (
+        ["epoch in last.pt", "optimizer in last.pt"] if form == "wrapped torch file" else []
+    )
     assert "fc.weight" in cli.ok("inspect", source, "--tensors").out
     assert_equal(
         {n: lazy[...] for n, lazy in npar.open_checkpoint(source, framework="torch").items()}, tensors
@@ -164,10 +168,33 @@ def test_a_layout_that_needs_roles_says_what_would_give_them(cli, tmp_path, out,
     cli.refuses(write(form, odd_tensors(), tmp_path / "source"), out, "--to", to, naming=[to, *advice])
 
 
+def test_a_wrapper_that_renames_its_language_models_layers_goes_by_name(tiny_checkpoint, out):
+    source = tiny_checkpoint()
+    config = read_json(source / "config.json")
+    edit_json(source / "config.json", *config, model_type="wrapper", text_config=config)
+    renamed = {
+        f"language_model.{n.replace('layers', 'blocks')}": x.clone() for n, x in stored(source).items()
+    }
+    save_file(renamed, source / "model.safetensors")
+    assert_cast_and_split(source, out)
+
+
 def test_a_config_that_has_a_table_is_still_checked(cli, tiny_checkpoint, out):
     source = tiny_checkpoint()
     edit_json(source / "config.json", intermediate_size=50)
     cli.refuses(source, out, "--dtype", "fp16", naming=["intermediate_size=50"])
+
+
+def trained(base, folder, **options):
+    """Saves a random adapter, and returns the model that PEFT merges it into."""
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options))
+    torch.manual_seed(0)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.3)
+    adapted.save_pretrained(folder)
+    return adapted.merge_and_unload()
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -176,26 +203,31 @@ def test_a_config_that_has_a_table_is_still_checked(cli, tiny_checkpoint, out):
     ("name", "auto", "options"),
     [
         ("t5", OTHERS["t5"], {"target_modules": ["q", "v", "wi", "wo"]}),
-        ("bert", OTHERS["bert"], {"target_modules": ["query", "dense"], "bias": "all", "use_rslora": True}),
+        ("bert", OTHERS["bert"], {"target_modules": ["query", "dense"], "use_rslora": True}),
+        ("bert", "AutoModel", {"target_modules": ["key"], "bias": "all"}),
         ("bert", "AutoModelForSequenceClassification", {"target_modules": ["value"], "task_type": "SEQ_CLS"}),
         ("whisper", OTHERS["whisper"], {"target_modules": ["conv1", "conv2", "k_proj", "fc1"]}),
         ("openai-gpt", "AutoModelForCausalLM", {"target_modules": ["c_attn", "c_proj", "c_fc"]}),  # [in, out]
         ("gpt_neox", "AutoModelForCausalLM", {"target_modules": "all-linear"}),
-        ("vit", "AutoModel", {"target_modules": "all-linear"}),
         ("vit", "AutoModel", {"target_modules": ["projection"]}),
         ("llava", "AutoModelForImageTextToText", {"target_modules": "all-linear"}),
         ("qwen2_vl", "AutoModelForImageTextToText", {"target_modules": ["q_proj", "qkv"]}),
     ],
 )
 def test_an_adapter_is_merged_as_peft_merges_it(tmp_path, out, name, auto, options, dora):
-    peft = pytest.importorskip("peft")
     base = build(name, auto)
     base.save_pretrained(tmp_path / "base")
-    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, use_dora=dora, **options))
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data.normal_(std=0.3)
-    adapted.save_pretrained(tmp_path / "adapter")
+    expected = trained(base, tmp_path / "adapter", use_dora=dora, **options)
     npar.convert(tmp_path / "base", out, merge_adapter=tmp_path / "adapter", fsync=False)
-    expected = adapted.merge_and_unload()
+    torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
+
+
+def test_an_adapter_of_renamed_modules_needs_the_base_under_those_names(cli, tmp_path, out):
+    base = build("vit", "AutoModel")
+    base.save_pretrained(tmp_path / "base")
+    base.save_pretrained(tmp_path / "renamed", save_original_format=False)
+    expected = trained(base, tmp_path / "adapter", target_modules="all-linear")
+    merge = "--merge-adapter", tmp_path / "adapter"
+    cli.refuses(tmp_path / "base", out, *merge, naming=["attention.k_proj", "save_original_format=False"])
+    cli.convert(tmp_path / "renamed", out, *merge)
     torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())

@@ -43,6 +43,9 @@ def test_load_into_gives_what_was_saved(out, name, as_in_memory):
         assert_equal(model.state_dict(), saved.state_dict())
         assert len(list(model.parameters())) == len(list(saved.parameters()))  # so the ties hold
         assert npar.verify_shards(model, out)
+    fresh = type(saved)(saved.config)
+    computed = {name: x for name, x in fresh.named_buffers() if name not in fresh.state_dict()}
+    assert_equal({name: model.get_buffer(name) for name in computed}, computed)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -50,7 +53,7 @@ def test_from_pretrained_loads_what_save_shard_wrote(tmp_path, out, name):
     model = build(name, MODELS[name])
     npar.save_shard(model, out, fsync=False)
     assert_equal(reloaded(model, out).state_dict(), model.state_dict())
-    model.save_pretrained(tmp_path / "theirs")
+    model.save_pretrained(tmp_path / "theirs", save_original_format=name != "llava")
     assert_equal(stored(out), stored(tmp_path / "theirs"))
 
 
@@ -109,7 +112,10 @@ def gathered(model):
 def _with_fsdp2(names, folder):
     for name in names:
         first, second = (build(name, MODELS[name], seed) for seed in (0, 1))
-        model = fully_shard(on_meta(first))
+        model = on_meta(first)
+        if name != "t5":  # whose stacks share their embedding
+            fully_shard(model.get_encoder() if name == "whisper" else model.model)
+        fully_shard(model)
         npar.load_into(model, folder / name)
         assert_equal(gathered(model), first.state_dict())
         assert npar.verify_shards(model, folder / name)

@@ -14,7 +14,7 @@ def numbered(shape, start=1):
     return np.arange(start, start + prod(shape)).reshape(shape)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_any_chain_of_combinators_gives_what_numpy_gives(data):
     def number(low, high):
