@@ -12,6 +12,7 @@ _EXPORTS = {
     "errors": ("NeuronparError", "CheckpointError", "LayoutError", "OutputError", "SyncError", "CheckpointWarning"),
     "jobs.convert": ("convert",),
     "jobs.verify": ("verify",),
+    "jobs.recover": ("recover",),
     "jobs.inspect": ("inspect",),
     "jobs.open_checkpoint": ("open_checkpoint",),
     "jobs.load_shard": ("load_shard",),

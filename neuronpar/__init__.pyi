@@ -28,6 +28,7 @@ from neuronpar.jobs.inspect import inspect
 from neuronpar.jobs.load_into import load_into
 from neuronpar.jobs.load_shard import load_shard
 from neuronpar.jobs.open_checkpoint import open_checkpoint
+from neuronpar.jobs.recover import recover
 from neuronpar.jobs.save_shard import save_shard
 from neuronpar.jobs.sync import Sync
 from neuronpar.jobs.verify import verify
@@ -102,6 +103,7 @@ __all__ = [
     "open_checkpoint",
     "pad_vocab",
     "patch",
+    "recover",
     "register_family",
     "replicate_kv",
     "save_shard",

@@ -14,6 +14,13 @@ def plain(name: str) -> str:
     return printable(name).replace("\n", "\\n")
 
 
+def quoted(word: str) -> str:
+    """A word of a command that a message suggests."""
+    import shlex
+
+    return shlex.quote(plain(word))
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Joins names for a message, cutting a long list short."""
     items = [plain(str(name)) for name in names]

@@ -57,7 +57,7 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
         )
     _require_whole(contents, layout, output)
     files, markers = dict(output.files), list(output.markers)
-    if config := {**contents.config, **output.config}:
+    if config := replace(contents, model=model.having(config={**model.config, **output.config})).config:
         markers.append(output.config_folder + model.config_name)
         files[markers[-1]] = Frame(jsonfile.dumps(config))
     files |= {name: Frame(data) for name, data in contents.side_files.items() if isinstance(data, bytes)}

@@ -22,7 +22,8 @@ def cast(contents: Contents, dtype: object) -> Contents:
     target, model = dtypes.parse(dtype), contents.model
     if target not in TARGETS:
         raise ValueError(f"cannot cast a model to {target}; use bf16, fp16 or fp32")
-    quantization.scales_of(model.config)  # which refuses a packed format
+    if quantization.any_quantized(contents.dtypes):
+        quantization.scales_of(model.config)  # which refuses a packed format
     quantization.refuse_packed(name for name, stored in contents.dtypes.items() if not stored.castable)
     used_up = set(map(quantization.scale_name, contents.scaled))
     quantized = any(stored.size == 1 and stored.name != "bool" for stored in contents.dtypes.values())
@@ -30,9 +31,8 @@ def cast(contents: Contents, dtype: object) -> Contents:
     for name, stored in contents.dtypes.items():
         param = model.params.get(name)
         spared = param.role is Role.ROUTER_CORRECTION if param else name.endswith("e_score_correction_bias")
-        if (
-            quantized or model.has_table
-        ) and not param:  # elsewhere such a name is a weight's, as `layer_scale`
+        # Elsewhere such a name is a weight's, as `layer_scale`.
+        if (quantized or model.has_table) and not param:
             spared = spared or name.endswith("_scale") or quantization.is_scale(name)
         types[name] = stored if spared or not stored.castable else target
         if types[name] is not stored and stored.size == 1 and name not in contents.scaled:

@@ -9,20 +9,22 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress, groupby
 
 from neuronpar import storage
-from neuronpar.checkpoint import manifest
-from neuronpar.errors import CheckpointError, OutputError, listing
-from neuronpar.formats import jsonfile
-from neuronpar.layouts import LAYOUTS
-from neuronpar.storage import side_files
+from neuronpar.checkpoint import journal
+from neuronpar.checkpoint.displaced import Displaced, displaced, within
+from neuronpar.errors import CheckpointError, OutputError, listing, quoted
+from neuronpar.formats import jsonfile, limits
 
 WORK = ".neuronpar-partial"
 _FLAG = "unfinished.json"
 _LIFTED = "finished"  # cancels the flag where no file can be removed
 _NEW, _OLD = "new", "old"
+_LOOKUP_CACHE = 65.0  # seconds; NFS may remember for 60 that a name was missing
 
 
 def _flagged(root: str) -> bool:
@@ -36,20 +38,26 @@ def require_finished(path: str) -> None:
 
 
 def unfinished(path: str) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is the output of a run that did not finish; run that again, with --resume to keep what it finished"
-    )
-
-
-def _top(name: str) -> str:
-    return name.partition("/")[0]
+    work = storage.join(path, WORK)
+    if storage.exists(storage.join(work, journal.HEAD)):
+        problem = "a conversion that did not finish; run that again, with --resume to keep what it finished"
+    else:
+        problem = "a save that did not finish; save again, or use an earlier checkpoint"
+    if storage.exists(storage.join(work, _OLD)):
+        problem += (
+            f". What it was replacing is whole, and `neuronpar recover {quoted(path)}` (neuronpar.recover in "
+            "Python) puts that back"
+        )
+    return CheckpointError(f"{path} is the output of {problem}")
 
 
 class Destination:
     """`names` are the files to come, relative to `root`, and `markers` those to appear last, in order.
 
-    With `beside`, the new files replace only what matches those patterns, and the rest of the folder is
-    not in their way: this is how shards are consolidated next to themselves.
+    They replace the files of their names and those that `parts` finds in the folder. All else stays, and with
+    `keep_others` is not in their way: this is how shards are consolidated next to themselves.
+
+    Only the rank that looks after the folder asks about it. On NFS, others would remember that it was missing.
     """
 
     def __init__(
@@ -60,7 +68,8 @@ class Destination:
         *,
         overwrite: bool,
         flush: bool,
-        beside: Sequence[str] | None = None,
+        parts: Callable[[str], Iterable[str]] = lambda root: (),
+        keep_others: bool = False,
     ) -> None:
         if re.match(r"[a-z][a-z0-9]+:/(?!/)", root):
             raise OutputError(
@@ -69,37 +78,47 @@ class Destination:
         self.root = root if storage.is_remote(root) else os.path.abspath(root)
         self.work = storage.join(self.root, WORK)
         self.flush = flush
-        self._names = list(names)
-        last = [_top(name) for name in markers]
-        self._entries = list(dict.fromkeys(reversed([*map(_top, self._names), *last])))[::-1]
-        self._overwrite = overwrite
-        self._beside = beside
+        self._names = [*(name for name in names if name not in markers), *markers]
+        self._markers = markers
+        self._overwrite, self._parts, self._keep_others = overwrite, parts, keep_others
         self._flag = storage.join(self.work, _FLAG)
-        self._created = not storage.exists(self.root)
+        self._created = False
         self.staging = storage.join(self.work, _NEW)
 
-    def check(self, sources: Iterable[str]) -> None:
+    def check(self, sources: Callable[[], Iterable[str]] = tuple) -> Displaced:
         """Refuses to replace anything without `overwrite`, and the source's own files even with it."""
         if not self._exists():
-            return
-        abandoned = self._read_flag()[1] if _flagged(self.root) else ()
-        replaced = [name for name in self._replaced() if name not in abandoned]
-        self._spare(sources, [*replaced, *abandoned])
+            return Displaced([], [], [])
+        aside, abandoned = self._read_flag() if _flagged(self.root) else ((), ())
+        found = self._displaced(abandoned)
+        old = list(dict.fromkeys([*aside, *found.old]))
+        if old or abandoned:
+            self._spare(sources(), {*old, *abandoned})
         # A file system's own folder is all that a freshly mounted disk holds.
-        present = [
-            name for name in storage.listdir(self.root) if name not in (WORK, "lost+found", *abandoned)
-        ]
-        if (in_the_way := present if self._beside is None else replaced) and not self._overwrite:
+        others = [] if self._keep_others else [name for name in found.staying if name != "lost+found"]
+        if (in_the_way := sorted({name.partition("/")[0] for name in old + others})) and not self._overwrite:
             raise OutputError(
                 f"{self.root} already exists and holds {listing(in_the_way, 4)}; choose another folder, or pass "
                 "--overwrite (overwrite=True in Python)"
             )
+        return found._replace(old=old)
+
+    def require_writable(self) -> None:
+        """For a dry run, which does not find that out by writing."""
+        folder = self.root
+        while not storage.is_remote(folder) and not os.path.lexists(folder):
+            folder = os.path.dirname(folder)
+        if not storage.is_remote(folder) and not (
+            os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
+        ):
+            raise OutputError(f"cannot write {self.root}: {folder} is read-only, or is not a folder")
 
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
         """Creates the folder, and keeps other runs on this machine out of it, or with `wait` in line."""
         if not self._exists():
             storage.makedirs(self.root)
+            self._created = True
         if storage.is_remote(self.root):
             yield
             return
@@ -119,24 +138,42 @@ class Destination:
 
     def prepare(self, keep: bool) -> None:
         """Readies `staging`. What an earlier run left is discarded unless `keep`."""
-        if _flagged(self.root) and (not keep or storage.exists(storage.join(self.work, _OLD))):
+        if self.is_publishing() or (not keep and _flagged(self.root)):
             self._undo()
         if not keep:
             storage.remove(self.work)
         storage.makedirs(self.work)
-        if _flagged(self.root) or self._must_write_in_place():
-            self._write_flag((), self._entries)
-        self.attach()
-        for folder in self._folders():
-            storage.makedirs(folder)
+        earlier = self._read_flag()[1] if _flagged(self.root) else []
+        if earlier or self._must_write_in_place():
+            self._write_flag((), list(dict.fromkeys([*earlier, *self._displaced(earlier).new])))
+        self.attach(self.is_in_place())
 
     def is_finished(self) -> bool:
         """False while the folder holds a mixture."""
         return not _flagged(self.root)
 
-    def attach(self) -> None:
-        """Finds where `prepare`, in this process or another, has put `staging`."""
-        self.staging = self.root if _flagged(self.root) else storage.join(self.work, _NEW)
+    def is_publishing(self) -> bool:
+        """Whether a run has begun to move its files up."""
+        return _flagged(self.root) and (
+            storage.exists(storage.join(self.work, _OLD)) or bool(self._read_flag()[0])
+        )
+
+    def is_in_place(self) -> bool:
+        """Whether `prepare`, in this process or another, has chosen to stage nothing."""
+        return _flagged(self.root)
+
+    def attach(self, in_place: bool, patient: bool = False) -> None:
+        """Every writer makes the folders for itself, since a mount of an object store shows it no empty ones."""
+        self.staging = self.root if in_place else storage.join(self.work, _NEW)
+        deadline = time.monotonic() + _LOOKUP_CACHE
+        for folder in (self.work, *self._folders()):
+            while not _made(folder, last_try=not patient or time.monotonic() > deadline):
+                time.sleep(0.25)
+
+    def refresh(self) -> None:
+        """Listing a folder makes NFS forget which names it has found missing there."""
+        for folder in () if storage.is_remote(self.root) else self._folders():
+            storage.listdir(folder)
 
     def path(self, name: str) -> str:
         return storage.join(self.staging, name)
@@ -145,13 +182,15 @@ class Destination:
         """Makes the staged files the folder's content, or leaves it as it was."""
         self._flush_folders(self._folders())
         if self.staging != self.root:
-            replaced = self._replaced()
-            storage.makedirs(storage.join(self.work, _OLD))
+            old, new, _ = self._displaced()
+            aside = storage.join(self.work, _OLD)
+            storage.remove(aside)
+            storage.makedirs(aside)
             try:
-                self._write_flag(replaced, self._entries)
-                for old, new in self._moves(replaced, self._entries):
-                    storage.rename(old, new)
-                self._flush_folders([self.root])
+                self._write_flag(old, new)
+                self._move(old, self.root, aside)
+                self._move(new, self.staging, self.root)
+                self._flush_folders({storage.parent(storage.join(self.root, name)) for name in (*old, *new)})
                 storage.remove(self._flag)
             except BaseException:
                 with suppress(OutputError, CheckpointError):
@@ -167,12 +206,16 @@ class Destination:
             storage.remove(self.work)
             self._flush_folders([self.root, storage.parent(self.root)] if self._created else [self.root])
 
+    def restore(self) -> None:
+        """Puts the folder back as it was before any run that did not finish."""
+        if _flagged(self.root):
+            self._undo()
+        storage.remove(self.work)
+
     def discard(self) -> None:
         """Removes every trace of this run, as far as the storage allows."""
         with suppress(OutputError, CheckpointError):
-            if _flagged(self.root):
-                self._undo()
-            storage.remove(self.work)
+            self.restore()
             if self._created and not storage.listdir(self.root):
                 storage.remove(self.root)
 
@@ -182,31 +225,15 @@ class Destination:
             raise OutputError(f"{self.root} exists and is not a folder")
         return found
 
-    def _replaced(self) -> list[str]:
-        """What the new content displaces: the same names, and the parts of any earlier checkpoint."""
-        names = [name for name in storage.listdir(self.root) if name in self._entries or self._is_stale(name)]
-        # The old markers go first, as the new ones come last.
-        return sorted(names, key=lambda name: -self._entries.index(name) if name in self._entries else 1)
+    def _displaced(self, abandoned: Iterable[str] = ()) -> Displaced:
+        return displaced(self.root, self._names, self._parts(self.root), {WORK, *abandoned})
 
-    def _is_stale(self, name: str) -> bool:
-        if self._beside is not None:
-            return side_files.matches(name, self._beside)
-        if side_files.matches(name, side_files.LOADED):
-            # Two tokenizers' files must not mix, but one that nothing replaces is the user's to keep.
-            return any("tokenizer" in entry for entry in self._entries)
-        path = storage.join(self.root, name)
-        owners = (layout for layout in LAYOUTS.values() if side_files.matches(name, layout.owned))
-        owned = any(not storage.is_dir(path) or layout.locate(path) for layout in owners)
-        return owned or name in (manifest.MANIFEST, manifest.EXTRAS)
-
-    def _spare(self, sources: Iterable[str], doomed: Collection[str]) -> None:
-        if not doomed:
-            return
+    def _spare(self, sources: Iterable[str], doomed: set[str]) -> None:
         real = str if storage.is_remote(self.root) else os.path.realpath
         root = real(self.root).rstrip("/") + "/"
         for path in sources:
             for spelled in (real(path), storage.join(real(storage.parent(path)), storage.basename(path))):
-                if spelled.startswith(root) and _top(spelled[len(root) :]) in doomed:
+                if spelled.startswith(root) and within(spelled[len(root) :], doomed):
                     raise OutputError(
                         f"writing to {self.root} would replace {path}, which is part of the source; choose "
                         "another folder"
@@ -214,14 +241,14 @@ class Destination:
 
     def _must_write_in_place(self) -> bool:
         if storage.is_remote(self.root):  # where a rename is a copy
-            return not self._replaced()
+            return not self._displaced().old
         probe = storage.join(self.work, "probe")
         storage.remove(probe + "d")
         storage.makedirs(probe)
         try:
             storage.rename(probe, probe + "d")
         except OutputError as error:
-            if replaced := self._replaced():
+            if replaced := self._displaced().old:
                 raise OutputError(
                     f"{error}. Without renames, {listing(replaced, 4)} in {self.root} cannot be kept until the "
                     "replacement is whole; remove them first, or choose another folder"
@@ -229,23 +256,38 @@ class Destination:
             return True
         return False
 
-    def _moves(self, old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
-        aside, staged = storage.join(self.work, _OLD), storage.join(self.work, _NEW)
-        return [(storage.inside(self.root, name), storage.inside(aside, name)) for name in old] + [
-            (storage.inside(staged, name), storage.inside(self.root, name)) for name in new
-        ]
+    def _move(self, names: Sequence[str], source: str, target: str) -> None:
+        """In order, but for the many files of a store, which go together between the markers."""
+
+        def move(name: str) -> None:
+            if "/" in name:
+                storage.makedirs(storage.parent(storage.inside(target, name)))
+            storage.rename(storage.inside(source, name), storage.inside(target, name))
+
+        for together, run in groupby(names, lambda n: storage.is_remote(source) and n not in self._markers):
+            for batch in [list(run)] if together else ([name] for name in run):
+                storage.map_io(move, batch)
 
     def _undo(self) -> None:
+        """A move on a store may have been copied but not removed, so a name can be in both places."""
         old, new = self._read_flag()
-        if storage.exists(storage.join(self.work, _OLD)) or old:
-            for source, target in reversed(self._moves(old, new)):
-                if storage.exists(target) and not storage.exists(source):
-                    storage.rename(target, source)
-        else:
-            for name in reversed(new):
-                storage.remove(storage.inside(self.root, name))
+        aside, staged = storage.join(self.work, _OLD), storage.join(self.work, _NEW)
+
+        def having(folder: str, names: Sequence[str]) -> list[str]:
+            return list(
+                compress(names, storage.map_io(lambda n: storage.exists(storage.inside(folder, n)), names))
+            )
+
+        up = having(self.root, new[::-1])
+        if old or storage.exists(aside):
+            still_staged = set(having(staged, up))
+            self._move([name for name in up if name not in still_staged], self.root, staged)
+            up = list(still_staged.difference(old))
+        for name in up:
+            storage.remove(storage.inside(self.root, name))
+        self._move(having(aside, old[::-1]), aside, self.root)
         storage.remove(self._flag)
-        storage.remove(storage.join(self.work, _OLD))
+        storage.remove(aside)
 
     def _write_flag(self, old: Sequence[str], new: Sequence[str]) -> None:
         storage.remove(storage.join(self.work, _LIFTED))
@@ -253,8 +295,9 @@ class Destination:
         self._flush_folders([self.work, self.root])
 
     def _read_flag(self) -> tuple[list[str], list[str]]:
+        data = storage.read_bytes(self._flag, limits.JSON_BYTES)
         try:
-            flag = jsonfile.read(self._flag)
+            flag = jsonfile.loads(data, self._flag)
         except CheckpointError:  # cut short, so nothing was done after it
             return [], []
         return list(map(str, flag.get("old", ()))), list(map(str, flag.get("new", ())))
@@ -270,3 +313,13 @@ class Destination:
     def _flush_folders(self, folders: Iterable[str]) -> None:
         for folder in folders if self.flush else ():
             storage.flush_folder(folder)
+
+
+def _made(folder: str, last_try: bool) -> bool:
+    try:
+        storage.makedirs(folder)
+    except OutputError as error:
+        if last_try or not isinstance(error.__cause__, (FileNotFoundError, FileExistsError)):
+            raise
+        return False
+    return True

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.errors import CheckpointError, listing, plain, quoted
+from neuronpar.layouts import diagnosis
 from neuronpar.layouts.binder import layer_count, layer_of
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import amended
 from neuronpar.plan import Held
 
-_PREDICTION_LAYERS = "num_nextn_predict_layers"
-_TASK_HEADS = ("score.", "classifier.", "qa_outputs.", "v_head.")
+PREDICTION_LAYERS = "num_nextn_predict_layers"
+_TASK_HEADS = (
+    "score.",
+    "classifier.",
+    "pre_classifier.",
+    "classification_head.",
+    "qa_outputs.",
+    "v_head.",
+    "value_head.",
+    "reward_head.",
+)
 _LANGUAGE_MODEL = re.compile(r"(^|\.)language_model\.")
 
 
@@ -35,8 +46,12 @@ def taken_from(contents: Contents, original: Contents) -> Contents:
     contents.model.require_table("--extras-from")
     theirs.require_table("--extras-from", original.root)
     model = contents.model.having(spelling=theirs.spelling)
-    if count := theirs.settings[_PREDICTION_LAYERS]:
-        model = model.rebuilt(amended(model.config, **{_PREDICTION_LAYERS: count}))
+    if theirs.multimodal and not model.multimodal:
+        model = model.rebuilt(
+            {**theirs.config, "text_config": model.config, "tie_word_embeddings": model.tied}
+        )
+    if count := theirs.settings[PREDICTION_LAYERS]:
+        model = model.rebuilt(amended(model.config, **{PREDICTION_LAYERS: count}))
     contents = added(
         replace(contents, model=model), [one for one in original.held if one.name in theirs.extras]
     )
@@ -55,79 +70,125 @@ def dropped(contents: Contents, names: Collection[str], reason: str) -> Contents
     return contents.said(left_out=dict.fromkeys(sorted(names), reason))
 
 
-def settled(contents: Contents, drop: Collection[str]) -> Contents:
-    """Without the extras that match a pattern in `drop`. A table must allow those that stay."""
-    unwanted = {name for name in contents.model.extras if any(fnmatchcase(name, pattern) for pattern in drop)}
+def settled(contents: Contents, drop: Collection[str], carried: Collection[str]) -> Contents:
+    """Without the extras that match a pattern in `drop`. A table must allow those that stay.
+
+    `carried` are those that did not come from the layout's own files.
+    """
+    model = contents.model
+    unwanted = {name for name in model.extras if any(fnmatchcase(name, pattern) for pattern in drop)}
+    _require_no_scales(contents, unwanted)
     contents = dropped(contents, unwanted, "dropped on request")
     if not contents.model.shapes:
         raise CheckpointError(f"--drop leaves nothing of {contents.root}")
-    if contents.model.has_table:
-        _require_known(contents)
-        contents = _without_lost_layers(contents, unwanted)
+    if model.has_table:
+        contents = _known(contents, carried).said(warnings=_losses(contents.model, unwanted))
     return _with_scales(contents)
 
 
-def _is_prediction_layer(name: str, model: Model) -> bool:
+def is_head(name: str) -> bool:
+    return name.startswith(_TASK_HEADS)
+
+
+def is_prediction_layer(name: str, model: Model) -> bool:
     """Whether a tensor belongs to multi-token prediction, stored as `mtp.*` or as layers past the last."""
-    count = model.settings[_PREDICTION_LAYERS]
+    count = model.settings[PREDICTION_LAYERS]
     layer = layer_of(name)
     past_the_last = layer is not None and type(count) is int and 0 <= layer - model.layers < count
     return past_the_last or name.startswith(("mtp.", "model.mtp."))
 
 
-def _is_known(name: str, model: Model) -> bool:
-    if name.startswith(_TASK_HEADS) or _is_prediction_layer(name, model):
-        return True
-    # A tower or projector: beside the language model, not inside it.
-    inside = _LANGUAGE_MODEL.search(name) or name.startswith((model.spelling.body + "layers.", "lm_head."))
-    return model.multimodal and not inside
+def _is_inside(name: str, model: Model) -> bool:
+    """Whether a tensor lies within the language model, where it would take part in the forward pass."""
+    if is_head(name) or is_prediction_layer(name, model):
+        return False
+    tops = {row.name.removeprefix(model.body).partition(".")[0] + "." for row in model.family.rows}
+    body = (model.spelling.body,) if model.spelling.body and not model.multimodal else ()
+    own = (*body, *tops, *(model.spelling.body + top for top in tops))
+    return bool(_LANGUAGE_MODEL.search(name)) or name.startswith(own)
 
 
-def _require_known(contents: Contents) -> None:
-    model = contents.model
-    if unknown := [name for name in model.extras if not _is_known(name, model)]:
-        layers = layer_count([*unknown, *model.params], model)
-        pattern = plain(unknown[0]) if len(unknown) == 1 else "PATTERN"
-        advice = (
-            f". If the model works without them, leave them out with --drop '{pattern}' (drop= in Python)"
-        )
+def _require_no_scales(contents: Contents, unwanted: Collection[str]) -> None:
+    """What lies beside a quantized weight gives it its values."""
+    if not unwanted:
+        return
+    types = contents.dtypes
+    modules = {
+        name.rpartition(".")[0]
+        for name in types
+        if name not in unwanted and quantization.is_quantized(name, types[name])
+    }
+    if needed := sorted(name for name in unwanted if name.rpartition(".")[0] in modules):
         raise CheckpointError(
-            f"the checkpoint has tensors that a {model.model_type} model with "
-            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}{layers}. Check the "
-            f"config{'' if layers else advice}"
+            f"--drop would take {listing(needed, 4)} from quantized weights, which mean nothing without them"
         )
+
+
+def _losses(model: Model, unwanted: Collection[str]) -> list[str]:
+    """Warnings of what the model may not be the same without."""
+    warnings = []
+    if inside := sorted(name for name in unwanted if _is_inside(name, model)):
+        warnings.append(
+            f"without {listing(inside, 4)}, the model computes something else if it was trained with them"
+        )
+
+    def of_tower(names: Collection[str]) -> list[str]:
+        return sorted(
+            n for n in names if not (_is_inside(n, model) or is_head(n) or is_prediction_layer(n, model))
+        )
+
+    if model.multimodal and (lost := of_tower(unwanted)) and (kept := of_tower(model.extras)):
+        warnings.append(
+            f"the config still calls for {listing(lost, 2)}, since {listing(kept, 2)} stay. Drop those too for a "
+            "language model that loads by itself"
+        )
+    return warnings
+
+
+def _known(contents: Contents, carried: Collection[str]) -> Contents:
+    """Refuses the extras that lie within the language model, and speaks of those beside it that are not known."""
+    model = contents.model
     for one in contents.held:
         if model.extras.get(one.name, one.view.shape) != one.view.shape:
             raise CheckpointError(
                 f"the ranks' copies of {plain(one.name)} differ in shape; leave it out with --drop"
             )
+    others = [name for name in model.extras if not is_head(name) and not is_prediction_layer(name, model)]
+    # A sharded layout has its own names for what is inside, and may have cut the rest.
+    whole = others if contents.layout.by_name else carried
+    if unknown := [n for n in others if _is_inside(n, model) or not (model.multimodal or n in whole)]:
+        diagnosis.refuse_what_is_known({one.name: one.view for one in contents.held if one.name in unknown})
+        raise CheckpointError(
+            f"the checkpoint has tensors that a {model.model_type} model with "
+            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}"
+            + _advice(contents, unknown)
+        )
+    if others and not model.multimodal:
+        warning = f"{listing(others)} lies beside the {model.model_type} model, like a head, and is carried as it is"
+        return contents.said(warnings=[warning])
+    return contents
 
 
-def _without_lost_layers(contents: Contents, unwanted: Collection[str]) -> Contents:
-    """Corrects a config that promises prediction layers which were dropped, or which a trainer never had."""
+def _advice(contents: Contents, unknown: Sequence[str]) -> str:
     model = contents.model
-    if not model.settings[_PREDICTION_LAYERS] or any(
-        _is_prediction_layer(name, model) for name in model.extras
-    ):
-        return contents
-    if contents.layout.by_name and not any(_is_prediction_layer(name, model) for name in unwanted):
-        return contents
-    note = (
-        f"there are no multi-token prediction layers, so {_PREDICTION_LAYERS} is set to 0; "
-        "--extras-from ORIGINAL restores them"
-    )
-    return replace(contents, model=model.rebuilt(amended(model.config, **{_PREDICTION_LAYERS: 0}))).said(
-        notes=[note]
+    types = {name: dtype for name, dtype in contents.dtypes.items() if name in model.params}
+    if quantization.any_quantized(types) and not quantization.block_scales(model.config):
+        return ". Its weights are quantized and need these; give the config with its quantization_config"
+    if layers := layer_count([*unknown, *model.params], model):
+        return f"{layers}. Check the config"
+    if change := diagnosis.config_that_fits(model, unknown):
+        return f". A config with {change} has such tensors; give the one that belongs to these weights with --config"
+    pattern = quoted(glob.escape(unknown[0])) if len(unknown) == 1 else "PATTERN"
+    return (
+        ". If the forward pass uses them, this is another architecture and needs a model_type of its own. If it "
+        f"does not, leave them out with --drop {pattern} (drop= in Python)"
     )
 
 
 def _with_scales(contents: Contents) -> Contents:
     """Joins each FP8 extra to its scales, which are another extra."""
     model = contents.model
-    try:
-        scales = quantization.scales_of(model.config)
-    except quantization.Packed:  # with no table, such tensors are still copied
-        return contents
+    scales = quantization.block_scales(model.config)
     if scales is None:
         return contents
     views = {one.name: one.view for one in contents.held if one.name in model.extras}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from neuronpar import storage
-from neuronpar.checkpoint import destination
+from neuronpar.checkpoint import destination, runs
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import LAYOUTS, OnDisk
 from neuronpar.layouts.disk import Place
-from neuronpar.storage import hub, side_files
+from neuronpar.storage import hub
 
 PathLike = str | os.PathLike[str]
 
@@ -21,6 +22,10 @@ class Found(NamedTuple):
     notes: list[str]  # on any choice that had to be made
 
 
+class _NoWeights(CheckpointError):
+    """A folder holds no checkpoint at all."""
+
+
 def find(source: PathLike, sharded: bool = False) -> Found:
     """With `sharded`, Hugging Face's files are passed over."""
     path = hub.resolve(source)
@@ -29,9 +34,9 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     wanted = [one for one in every if not (sharded and one.layout.name == "hf")]
     known = sorted((one for one in wanted if not one.place.bare), key=lambda one: bool(one.place.adapter))
     names = storage.listdir(path) if storage.is_dir(path) else []
-    numbered = sorted((int(match[1]), name) for name in names if (match := side_files.STEP.fullmatch(name)))
-    steps = [name for _, name in numbered]
-    if known or (wanted and not steps):
+    steps = runs.steps(path, names)
+    inner = [] if known or steps else _inner(path, names, sharded)
+    if known or (wanted and not steps and not inner):
         first, *others = known or wanted
         destination.require_finished(first.place.root)
         for layout, place, _ in others:
@@ -49,11 +54,25 @@ def find(source: PathLike, sharded: bool = False) -> Found:
                 f"{error}. Earlier checkpoints there: {listing(earlier[::-1]) or 'none'}"
             ) from None
         return found._replace(notes=[f"reading {latest}, the latest checkpoint in {path}", *found.notes])
-    if every:
-        raise CheckpointError(
-            f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it"
+    if inner:
+        (name, found), *rest = inner
+        notes = [f"reading {name}/ in {path}", *found.notes]
+        passed = [*(name for name, _ in rest), *(name for name in ("critic", "value") if name in names)]
+        return found._replace(
+            notes=notes + [f"there are also weights in {name}/, not read" for name in passed]
         )
+    if every:
+        raise _NoWeights(f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it")
     if destination.WORK in names:
         raise destination.unfinished(path)
     advice = f"; it has {listing(names)}. If one of those holds the weights, give its path" if names else ""
-    raise CheckpointError(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
+    raise _NoWeights(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
+
+
+def _inner(path: str, names: list[str], sharded: bool) -> list[tuple[str, Found]]:
+    """The checkpoints in the folders that trainers put between a run or a step and its weights."""
+    found = []
+    for name in runs.inner(path, names):
+        with suppress(_NoWeights):
+            found.append((name, find(storage.join(path, name), sharded)))
+    return found

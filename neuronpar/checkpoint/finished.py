@@ -9,6 +9,7 @@ from neuronpar import storage
 from neuronpar.checkpoint.blueprint import Blueprint
 from neuronpar.checkpoint.destination import Destination
 from neuronpar.checkpoint.journal import Progress
+from neuronpar.checkpoint.publish import copies
 from neuronpar.errors import OutputError
 from neuronpar.layouts.contents import Contents
 from neuronpar.plan import Limits
@@ -49,11 +50,20 @@ def already_written(
     paths = {name: storage.join(destination.root, name) for name in (*files, *blueprint.copies)}
 
     def looks_finished() -> bool:
-        return (
-            destination.is_finished()
-            and all(map(storage.is_file, paths.values()))
-            and all(storage.open_store(paths[name]).size == frame.size for name, frame in files.items())
-        )
+        source, copied = copies(blueprint)
+        if not destination.is_finished() or not all(map(storage.is_file, paths.values())):
+            return False
+        if any(
+            storage.open_store(paths[name]).size != frame.size for name, frame in (files | copied).items()
+        ):
+            return False
+        try:
+            source.write(
+                [(partial(_Comparer, paths[name]), frame) for name, frame in copied.items()], flush=False
+            )
+        except _Differs:
+            return False
+        return True
 
     def compare() -> list[str] | None:
         own = team.share({name: frame.size for name, frame in files.items()})

@@ -12,7 +12,7 @@ from neuronpar.errors import CheckpointError, OutputError
 from neuronpar.formats import jsonfile
 
 VERSION = 1
-_HEAD = "journal.json"
+HEAD = "journal.json"
 _BATCH = "finished-"
 _INTERVAL = 0.25  # seconds
 
@@ -45,11 +45,11 @@ class Journal:
 
     def start(self, identity: Mapping[str, Any]) -> None:
         head = jsonfile.dumps({"format_version": VERSION, **identity})
-        storage.write_bytes(storage.join(self._folder, _HEAD), head, self._flush)
+        storage.write_bytes(storage.join(self._folder, HEAD), head, self._flush)
 
     def matches(self, identity: Mapping[str, Any]) -> bool:
         """False if nothing was started. Raises OutputError if something else was."""
-        path = storage.join(self._folder, _HEAD)
+        path = storage.join(self._folder, HEAD)
         try:
             head = jsonfile.read(path)
         except CheckpointError:
@@ -67,11 +67,11 @@ class Journal:
 
     def void(self) -> None:
         """Makes sure that nothing is resumed from this run."""
-        storage.remove(storage.join(self._folder, _HEAD))
+        storage.remove(storage.join(self._folder, HEAD))
 
     def is_worth_keeping(self) -> bool:
         names = storage.listdir(self._folder)
-        return _HEAD in names and any(name.startswith(_BATCH) for name in names)
+        return HEAD in names and any(name.startswith(_BATCH) for name in names)
 
     def read(self) -> Progress:
         def batch(name: str) -> Mapping[str, Any]:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
 import numpy
 
 from neuronpar import dtypes, ops
-from neuronpar.checkpoint import lora_targets
+from neuronpar.checkpoint import lora_modules, lora_names, lora_targets
 from neuronpar.checkpoint.boxes import read_box
 from neuronpar.checkpoint.cast import cast
-from neuronpar.checkpoint.lora_settings import require_mergeable, scale_of
+from neuronpar.checkpoint.lora_settings import require_mergeable
 from neuronpar.checkpoint.lora_targets import Change
-from neuronpar.checkpoint.tie import untied
-from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.contents import Contents, without
-from neuronpar.plan import Entry, Limits, Piece, View, held_whole, row_major, whole
+from neuronpar.models import quantization
+from neuronpar.plan import Entry, Held, Limits, Piece, Shape, View, row_major, whole
+from neuronpar.plan.compose import box, put
+from neuronpar.storage import side_files
 
 _ROWS_AT_A_TIME = 256
 
@@ -33,98 +34,153 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
     if not adapter.model.is_adapter:
         raise CheckpointError(f"{adapter.root} is a model, not a LoRA adapter; {order}")
     require_mergeable(adapter)
-    if base.scaled and dtype is None:
+    if quantization.any_quantized(base.dtypes) and (dtype is None or not base.scaled):
+        quantization.scales_of(base.model.config)  # which refuses a packed format by name
         raise CheckpointError(
             "an adapter cannot be folded into FP8 weights; dequantize them with --dtype bf16"
         )
-    changes = lora_targets.changes(base.model, adapter.model)
-    if base.model.tied and any(one.tensor.pieces[0].name == base.model.embedding.name for one in changes):
-        note = "the adapter changes the embedding or the head alone, so they are no longer tied"
-        base = untied(base).said(warnings=[note])
-        changes = lora_targets.changes(base.model, adapter.model)
-    base = cast(base, dtype)
-    factor = lru_cache(maxsize=16)(lambda name: _rows(adapter, name, range(adapter.model.shapes[name][0])))
-    computed = {}
-    for change in changes:
-        for piece in change.tensor.pieces:
-            store = _Computed(
-                piece, base.dtypes[piece.name], _computation(piece, change, base, adapter, factor)
+    base, targets = lora_modules.fitted(base, adapter, lora_names.parts_of(adapter.model))
+    found, every = lora_names.base_tensors(base.model, targets)
+    if unknown := [name for name in targets if name not in found]:
+        message = f"the adapter changes {listing(unknown)}, which the base does not have"
+        if not base.model.has_table:
+            message += (
+                ". If transformers renames them on loading, save the base with save_original_format=False"
             )
-            view = View(store, 0, store.dtype, piece.extent, row_major(piece.extent, store.dtype.size))
-            computed[piece.name] = held_whole(piece.name, view)
-    own_tokenizer = adapter.side_files if "tokenizer_config.json" in adapter.side_files else {}
+        raise CheckpointError(message)
+    changes = lora_targets.changes(base.model, adapter.model, targets, found)
+    base = cast(base, dtype)
+    factor = lru_cache(maxsize=16)(
+        lambda name: _rows(adapter, name, (), range(adapter.model.shapes[name][0]))
+    )
+    held = [
+        _Sheet(piece, change, base, adapter, factor).held()
+        for change in changes
+        for piece in _matrices(change)
+    ]
+    own = {name: path for name, path in adapter.side_files.items() if name != "README.md"}
+    beside = side_files.combined([own, base.side_files])
     return replace(
         base,
-        held=[*without(base.held, computed), *computed.values()],
+        held=[*without(base.held, {one.pieces[0].name for one in held}), *held],
         files=[*base.files, *adapter.files],
-        side_files={**base.side_files, **own_tokenizer},
+        side_files=beside,
     ).said(
-        notes=[f"folded the adapter in {adapter.root} into {len(changes)} tensors"],
-        warnings=[*adapter.warnings, *lora_targets.tie_warning(base.model, changes)],
+        left_out=adapter.left_out,
+        notes=[*adapter.notes, f"folded the adapter in {adapter.root} into {len(changes)} tensors"],
+        warnings=[
+            *adapter.warnings,
+            *side_files.passed_over([own], beside),
+            *lora_names.shortfall(adapter.model, found, every),
+        ],
     )
 
 
-def _computation(
-    piece: Piece, change: Change, base: Contents, adapter: Contents, factor: Callable[[str], Any]
-) -> Callable[[range], Any]:
-    """A function from a run of the logical tensor's rows to their merged values, as a matrix of float32."""
-    down, up, saved = change.down, change.up, change.saved
-    scale = numpy.float32(
-        scale_of(adapter.config, change.module, adapter.model.shapes[down][0]) if down else 0
-    )
-    first = piece.at[piece.axes[0]]  # where the piece starts among the rows of a fused layer
-
-    def summed(rows: range) -> Any:
-        own = slice(first + rows.start, first + rows.stop)
-        if saved and piece.axes[0]:  # stored transposed
-            values = factor(saved).T[own].copy()
+def _matrices(change: Change) -> Iterator[Piece]:
+    """The tensor's pieces, with a stack of experts taken apart."""
+    for piece in change.tensor.pieces:
+        if change.experts and len(piece.extent) == 3:
+            for expert in range(change.experts):
+                yield piece._replace(offset=(expert, 0, 0), extent=put(piece.extent, 0, 1), at=(expert, 0, 0))
         else:
-            values = (
-                _rows(adapter, saved, range(own.start, own.stop)) if saved else _rows(base, piece.name, rows)
-            )
-        if down and up:
-            left, right = (factor(down).T, factor(up).T) if change.by_input else (factor(up), factor(down))
-            values += (left[own] @ right) * scale
-        return values
-
-    @cache
-    def column_norms() -> Any:
-        rows = range(piece.extent[0])
-        runs = (rows[start : start + _ROWS_AT_A_TIME] for start in rows[::_ROWS_AT_A_TIME])
-        return sum(numpy.square(summed(run)).sum(axis=0) for run in runs) ** 0.5
-
-    def with_magnitude(rows: range) -> Any:
-        values, magnitude = summed(rows), factor(str(change.magnitude)).reshape(-1)
-        if change.by_input:
-            return values * (magnitude / column_norms())
-        return (
-            values
-            * (magnitude[first + rows.start : first + rows.stop] / numpy.linalg.norm(values, axis=1))[:, None]
-        )
-
-    return with_magnitude if change.magnitude else summed
+            yield piece
 
 
-def _rows(contents: Contents, name: str, rows: range) -> Any:
-    shape = contents.model.shapes[name]
-    entry = Entry(name, dtypes.FLOAT32, shape, whole(name, shape).pieces)
-    offset, extent = (rows.start, *[0] * (len(shape) - 1)), (len(rows), *shape[1:])
-    return read_box(contents, entry, offset, extent, "numpy", Limits(threads=1)).reshape(len(rows), -1)
+class _Sheet:
+    """A store whose bytes are the merged rows of a logical tensor, or of one expert's part of it."""
 
-
-class _Computed:
-    """A store whose bytes are a logical tensor's merged rows."""
-
-    def __init__(self, piece: Piece, dtype: DType, compute: Callable[[range], Any]) -> None:
+    def __init__(
+        self, piece: Piece, change: Change, base: Contents, adapter: Contents, factor: Callable[[str], Any]
+    ) -> None:
         self.name = piece.name
-        self.dtype = dtype
-        self.size = prod(piece.extent) * dtype.size
-        self._row = self.size // piece.extent[0]
-        self._compute = compute
+        self._piece, self._change, self._base, self._adapter, self._factor = (
+            piece,
+            change,
+            base,
+            adapter,
+            factor,
+        )
+        self._dtype = base.dtypes[piece.name]
+        self._lead = piece.offset[:1] if change.experts and len(piece.extent) == 3 else ()
+        self._count = piece.extent[len(self._lead)]
+        self.size = prod(piece.extent) * self._dtype.size
+        # Whether the logical rows run down the stored matrix, and where they lie in it.
+        axis = piece.axes[len(self._lead)]
+        self._upright = axis == bool(change.experts) or len(change.tensor.shape) > 2 + bool(change.experts)
+        self._first, self._step = piece.at[axis], piece.steps[len(self._lead)]
+
+    def held(self) -> Held:
+        extent = self._piece.extent
+        view = View(self, 0, self._dtype, extent, row_major(extent, self._dtype.size))
+        return Held(self.name, view, box(self.name, self._piece.offset, extent).pieces)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        first, skip = divmod(offset, self._row)
-        values = self._compute(range(first, -(-(offset + len(buffer)) // self._row)))
-        rounded = numpy.empty(values.shape, self.dtype.numpy())
+        row = self.size // self._count
+        first, skip = divmod(offset, row)
+        rows = range(first, -(-(offset + len(buffer)) // row))
+        values = self._summed(rows)
+        if name := self._change.parts.get("lora_magnitude_vector"):
+            magnitude = self._factor(name).reshape(-1)
+            if self._rows_are_inputs:
+                values *= magnitude / self._column_norms
+            else:
+                values *= (magnitude[self._among_stored(rows)] / numpy.linalg.norm(values, axis=1))[:, None]
+        rounded = numpy.empty(values.shape, self._dtype.numpy())
         ops.copy(rounded, values)
         buffer[:] = rounded.reshape(-1).view(numpy.uint8)[skip : skip + len(buffer)].data
+
+    @property
+    def _rows_are_inputs(self) -> bool:
+        return self._change.by_input == self._upright
+
+    def _among_stored(self, rows: range) -> slice:
+        return slice(self._first + rows.start * self._step, self._first + rows.stop * self._step, self._step)
+
+    def _summed(self, rows: range) -> Any:
+        """As a matrix of float32."""
+        change, own = self._change, self._among_stored(rows)
+        values, scale = self._start(rows), numpy.float32(change.scale)
+        if change.factors:
+            down, up = map(self._factor, change.factors)
+            if change.experts:  # A is [experts, rank, in] and B is [out, rank, experts]
+                expert = self._piece.at[0]
+                down, up = numpy.split(down, change.experts)[expert], up[:, expert :: change.experts]
+            left, right = (down.T, up.T) if self._rows_are_inputs else (up, down)
+            values += (left[own] @ right) * scale
+        if name := change.parts.get("lora_bias"):
+            values += self._factor(name)[own] * scale
+        for row, token in enumerate(change.tokens):
+            if token in rows:
+                values[token - rows.start] = self._factor(change.parts["trainable_tokens_delta"])[row]
+        return values
+
+    def _start(self, rows: range) -> Any:
+        """The base's rows, or those of the tensor that the adapter saved in its place."""
+        saved, piece = self._change.parts.get("saved"), self._piece
+        if not saved:
+            return _rows(self._base, piece.name, self._lead, rows)
+        if len(piece.extent) == len(self._change.tensor.shape) and self._upright and self._step == 1:
+            return _rows(
+                self._adapter, saved, self._lead, range(self._first + rows.start, self._first + rows.stop)
+            )
+        index = [slice(at, at + 1) for at in piece.at]
+        for axis, step, count in zip(piece.axes, piece.steps, piece.extent, strict=True):
+            index[axis] = slice(piece.at[axis], piece.at[axis] + step * count, step)
+        stored = self._factor(saved).reshape(self._change.tensor.shape)[tuple(index)]
+        logical = numpy.moveaxis(stored, piece.axes, range(len(piece.axes)))
+        return logical.reshape(self._count, -1)[rows.start : rows.stop].copy()
+
+    @cached_property
+    def _column_norms(self) -> Any:
+        rows = range(self._count)
+        runs = (rows[start : start + _ROWS_AT_A_TIME] for start in rows[::_ROWS_AT_A_TIME])
+        return sum(numpy.square(self._summed(run)).sum(axis=0) for run in runs) ** 0.5
+
+
+def _rows(contents: Contents, name: str, lead: Shape, rows: range) -> Any:
+    """A run of rows, at the index `lead` of the axes before them."""
+    shape = contents.model.shapes[name]
+    entry = Entry(name, dtypes.FLOAT32, shape, whole(name, shape).pieces)
+    rest = shape[len(lead) + 1 :]
+    offset, extent = (*lead, rows.start, *[0] * len(rest)), (*[1] * len(lead), len(rows), *rest)
+    return read_box(contents, entry, offset, extent, "numpy", Limits(threads=1)).reshape(len(rows), -1)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.checkpoint import extras, manifest
+from neuronpar.checkpoint import extras, manifest, runs
 from neuronpar.checkpoint.find import PathLike, find
-from neuronpar.errors import CheckpointError, NoConfig, require_choice
+from neuronpar.checkpoint.loadable import unquantized
+from neuronpar.checkpoint.tie import settle_tie
+from neuronpar.checkpoint.unread import with_unread
+from neuronpar.errors import CheckpointError, NoConfig, plain, require_choice
 from neuronpar.formats import jsonfile
 from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.tokenizers import token_count
@@ -18,10 +23,25 @@ from neuronpar.layouts import LAYOUTS
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.models import Model, quantization
-from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, ConfigLike, family_of, load_config, text_part
-from neuronpar.models.table import NO_TABLE
-from neuronpar.plan import held_whole
+from neuronpar.models.config import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    ConfigLike,
+    load_config,
+    settings_of,
+    text_part,
+)
+from neuronpar.plan import Limits, held_whole
 from neuronpar.storage import side_files
+
+_HEADS = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+)
 
 
 def open_model(source: PathLike, config: ConfigLike | None = None, **options: Any) -> Contents:
@@ -48,35 +68,86 @@ def open_contents(
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
     layout, place, notes = find(source)
+    place = place._replace(beside=(*place.beside, *runs.beside(place.root)))
+    warnings: list[str]
     if place.adapter:
-        values, folders = _adapter_config(place.root, fallback_config), [place.root]
+        values, folders, warnings = _adapter_config(place.root, fallback_config), [place.root], []
     else:
-        values, folders = _config(place, config, fallback_config, notes)
-    if family_of(values)[0] is not NO_TABLE:
-        quantization.scales_of(
-            values
-        )  # refuses packed formats by name, before their shapes can confuse a reader
+        values, folders, warnings = _config(place, config, fallback_config, notes)
     recorded, kept_aside = ({}, {}) if layout.by_name else manifest.read(place.root)
     vocab_size = _vocab_size(None if config is None else values, fallback_config)
-    beside = side_files.find(folders)
+    beside = _side_files(folders, place.root, warnings)
     with no_collection():
         contents = layout.read(place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside)))
     model = (
         contents.model.having(base=config) if place.adapter else manifest.spelled(contents.model, recorded)
     )
-    contents = replace(contents, model=model, root=place.root, told=told, replicas=replicas)
-    contents = extras.added(contents, [held_whole(*one) for one in kept_aside.items()])
+    contents = replace(
+        contents, model=model, root=place.root, told=told, replicas=replicas, side_files=beside
+    )
+    contents = _truly_quantized(extras.added(contents, [held_whole(*one) for one in kept_aside.items()]))
     if extras_from is not None:
         contents = extras.taken_from(contents, open_model(extras_from))
-    contents = extras.settled(contents, [drop] if isinstance(drop, str) else drop)
-    files = dict.fromkeys(held.view.store.name for held in (*contents.held, *contents.head_copies))
-    return replace(
+    carried = {*kept_aside, *contents.model.extras.keys() - model.extras.keys()}
+    stores = dict.fromkeys(held.view.store.name for held in (*contents.held, *contents.head_copies))
+    stores.update(dict.fromkeys(view.store.name for view in contents.unmerged.values()))
+    contents = extras.settled(contents, [drop] if isinstance(drop, str) else drop, carried)
+    contents = replace(
         contents,
-        files=list(files),
-        side_files=beside,
+        files=list(stores),
         notes=[*notes, *contents.notes],
-        warnings=[*contents.warnings, *_retyped(values, model)],
+        warnings=[*warnings, *contents.warnings, *_retyped(values, model)],
     )
+    if contents.unmerged:
+        contents = _with_own_adapter(contents)
+    if place.root not in folders:
+        return contents
+    return with_unread(contents, [place.weights, *place.beside, *layout.own_names(place)])
+
+
+def _truly_quantized(contents: Contents) -> Contents:
+    """The tensors decide whether the model is quantized, and a table needs to know how."""
+    contents = unquantized(contents)
+    if contents.model.has_table:
+        quantization.scales_of(contents.model.config)  # which refuses a packed format by name
+    return contents
+
+
+def _with_own_adapter(contents: Contents) -> Contents:
+    """A whole PEFT model's state dict, with its LoRA factors folded in."""
+    from neuronpar.checkpoint.lora import merged  # only this needs NumPy
+
+    path = storage.join(contents.root, ADAPTER_CONFIG)
+    if not storage.exists(path):
+        raise CheckpointError(
+            f"{contents.root} holds a PEFT model's whole state dict, with LoRA factors that are not merged, such as "
+            f"{plain(next(iter(contents.unmerged)))}. Merging needs their lora_alpha: put the run's {ADAPTER_CONFIG} "
+            "beside them, as LoraConfig.save_pretrained writes it"
+        )
+    shapes = {name: view.shape for name, view in contents.unmerged.items()}
+    adapter = Contents(
+        model=Model(jsonfile.read(path), table=False).having(extras=shapes, library="peft"),
+        layout=contents.layout,
+        held=[held_whole(*one) for one in contents.unmerged.items()],
+        root=contents.root,
+        files=[path],
+    )
+    return merged(settle_tie(replace(contents, unmerged={}), Limits()), adapter, None)
+
+
+def _side_files(folders: Sequence[str], root: str, warnings: list[str]) -> dict[str, str]:
+    """Many scripts save the tokenizer once, beside the checkpoints. That goes before another model's."""
+    groups = [side_files.in_folder(folder) for folder in folders]
+    own = folders.index(root) + 1 if root in folders else 0
+    for folder in runs.around(root) if own and not side_files.has_vocabulary(chain(*groups[:own])) else ():
+        loaded = {
+            name: path for name, path in side_files.in_folder(folder).items() if side_files.is_loaded(name)
+        }
+        groups.insert(own, loaded)
+        own += 1
+    found = side_files.combined(groups)
+    warnings += side_files.passed_over(groups[:own], found)
+    return found
 
 
 def _told(source_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,21 +162,38 @@ def _told(source_options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _config(
     place: Place, config: ConfigLike | None, fallback: ConfigLike | None, notes: list[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """The model's config, which may be empty, and the folders that have its side files."""
+) -> tuple[dict[str, Any], list[str], list[str]]:
+    """The model's config, which may be empty; the folders that have its side files; and warnings."""
+
+    def first_in(folders: Iterable[str]) -> str | None:
+        return next(filter(storage.exists, (storage.join(folder, CONFIG) for folder in folders)), None)
+
     folders = [*place.beside, place.root]
-    own = next(filter(storage.exists, (storage.join(folder, CONFIG) for folder in folders)), None)
+    own = first_in(folders)
     if place.bare and not own:  # a lone file may lie among anything
         folders = []
     if config is None and own:
-        return jsonfile.read(own), folders
+        return jsonfile.read(own), folders, []
     if (given := fallback if config is None else config) is not None:
         values, folder = load_config(given)
-        return values, [*folders, folder] if folder else folders
-    if (run := side_files.run_of(place.root)) and storage.exists(storage.join(run, CONFIG)):
-        notes.append(f"the {CONFIG} is taken from {run}")
-        return load_config(run).values, [*place.beside, place.root]
-    return {}, folders
+        return values, [*folders, folder] if folder else folders, _contradicted(own, values) if own else []
+    if outer := first_in(runs.around(place.root)):
+        notes.append(f"the {CONFIG} is taken from {storage.parent(outer)}")
+        return jsonfile.read(outer), [*place.beside, place.root], []
+    return {}, folders, []
+
+
+def _contradicted(own: str, given: Mapping[str, Any]) -> list[str]:
+    """With other heads, tensors of the same shapes are cut elsewhere and compute something else."""
+    with suppress(CheckpointError):  # a config is often given because the checkpoint's own is broken
+        theirs, ours = (settings_of(config) for config in (jsonfile.read(own), given))
+        if differing := [key for key in _HEADS if None is not theirs[key] != ours[key]]:
+            return [
+                f"the config that was given has {ours.explain(*differing)}, but {own} has "
+                f"{theirs.explain(*differing)}. The given one is used; if the model was trained with its own, the "
+                "result is wrong"
+            ]
+    return []
 
 
 def _adapter_config(root: str, fallback: object) -> dict[str, Any]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from neuronpar import storage
 from neuronpar.checkpoint.blueprint import Blueprint, beside, draw
 from neuronpar.checkpoint.destination import Destination
+from neuronpar.checkpoint.displaced import Displaced, earlier_checkpoint, remarks
 from neuronpar.checkpoint.finished import already_written
 from neuronpar.checkpoint.identity import identity, stamp
 from neuronpar.checkpoint.journal import Journal, Progress
+from neuronpar.checkpoint.loadable import loadable
+from neuronpar.checkpoint.manifest import MANIFEST
 from neuronpar.checkpoint.publish import intact, publish, require_space
 from neuronpar.checkpoint.replicas import require_agreement
 from neuronpar.errors import Inconsistent, NeuronparError, OutputError, overflow_warning
@@ -36,23 +39,35 @@ class Target:
     path: str
     layout: OnDisk
     overwrite: bool = False
-    keep_others: bool = (
-        False  # the folder may have other content, and only weights of this layout are replaced
-    )
+    keep_others: bool = False  # only weights of this layout are replaced, and the rest is not in the way
     keep_config: bool = False  # the folder's own config and side files stay
+    config_as_given: bool = False  # even if it calls for what the tensors lack
     resume: bool = False
     dry_run: bool = False
     fsync: bool = True
     limits: Limits = field(default_factory=Limits)
 
+    def blueprint(self, contents: Contents) -> Blueprint:
+        if self.config_as_given:
+            return draw(contents, self.layout)
+        contents = loadable(contents)
+        drawn = draw(contents, self.layout)
+        drawn = replace(
+            drawn, notes=[*contents.notes, *drawn.notes], warnings=[*contents.warnings, *drawn.warnings]
+        )
+        return beside(drawn, contents, self.path) if self.keep_config else drawn
+
     def destination(self, contents: Contents, blueprint: Blueprint) -> Destination:
+        names, adapter = [*blueprint.copies, *blueprint.files], contents.model.is_adapter
+        own = partial(self.layout.parts, adapter=adapter)
         return Destination(
             self.path,
-            [*blueprint.copies, *blueprint.files],
+            names,
             blueprint.markers,
             overwrite=self.overwrite,
             flush=self.fsync,
-            beside=self.layout.replaces(contents.model) if self.keep_others else None,
+            parts=own if self.keep_others else partial(earlier_checkpoint, names=names, adapter=adapter),
+            keep_others=self.keep_others,
         )
 
 
@@ -62,6 +77,7 @@ class Written(NamedTuple):
     bytes: int
     own_bytes: int  # that this rank wrote
     resumed_files: int
+    replaced: list[str]
     notes: list[str]
     warnings: list[str]  # of the output, and alike on all ranks
 
@@ -70,22 +86,29 @@ def write(contents: Contents, target: Target, team: Team, dealer: Dealer | None 
     """Every rank of `team` calls this. After a failure, files that were made from files stay hidden for a resume."""
 
     def plan() -> _Run:
-        blueprint = draw(contents, target.layout)
-        if target.keep_config:
-            blueprint = beside(blueprint, contents, target.path)
+        blueprint = target.blueprint(contents)
         return _Run(contents, target, team, dealer, blueprint, target.destination(contents, blueprint))
 
     run = team.run(plan)
     blueprint, nbytes = run.blueprint, run.blueprint.nbytes()
     warnings, kept = list(blueprint.warnings), Progress(set(), set())
     if target.dry_run:
-        warnings += team.run(lambda: run.rehearse(nbytes))
+        warnings += run.rehearse(nbytes)
     else:
         kept = run.run()
     warnings += overflow_warning(sorted(kept.overflowed), contents.cast_to)
     count = len(blueprint.files) + len(blueprint.copies)
+    root = run.destination.root
+    notes, stale = remarks(root, run.displaced, contents.model.is_adapter, target.keep_others)
     return Written(
-        run.destination.root, count, nbytes, run.written, len(kept.files), [*blueprint.notes], warnings
+        root,
+        count,
+        nbytes,
+        run.written,
+        len(kept.files),
+        run.displaced.old,
+        [*blueprint.notes, *notes],
+        warnings + stale,
     )
 
 
@@ -100,10 +123,15 @@ class _Run:
     blueprint: Blueprint
     destination: Destination
     written: int = 0
+    displaced: Displaced = field(default_factory=lambda: Displaced([], [], []))
 
     def rehearse(self, nbytes: int) -> list[str]:
-        _ = self.contents.source  # which checks that every tensor is there
-        self.destination.check(self._sources())
+        self.team.run(lambda: self.contents.source)  # which checks that every tensor is there
+        self.displaced = Displaced(*self.team.lead(lambda: tuple(self.destination.check(self._sources))))
+        self.team.lead(self.destination.require_writable)
+        return self.team.lead(lambda: self._space_warning(nbytes))
+
+    def _space_warning(self, nbytes: int) -> list[str]:
         try:
             require_space(self.destination.root, nbytes)
         except OutputError as error:
@@ -115,16 +143,17 @@ class _Run:
         team, resume = self.team, False
         if self.contents.files:
             team.require_same({**team.run(lambda: self._identity), "destination": self.target.path})
-            resume = any(
-                team.gather(self.target.resume)
-            )  # a launcher's restart may have told only some ranks
+            # A launcher's restart may have told only some ranks.
+            resume = any(team.gather(self.target.resume))
         if resume and (
             done := already_written(self.contents, self.blueprint, self.destination, self._limits, team)
         ):
             return done
         with ExitStack() as cleanup:
             earlier = team.lead(lambda: self._begin(cleanup, resume))
-            team.run(self.destination.attach)
+            in_place, *displaced = team.lead(lambda: (self.destination.is_in_place(), *self.displaced))
+            self.displaced = Displaced(*displaced)
+            team.run(lambda: self.destination.attach(in_place, patient=True) if team.rank else None)
             names = [n for n, frame in self.blueprint.files.items() if frame.slots and n not in earlier.files]
             source = self._source_for(names, earlier.files)
             if self.contents.files:
@@ -154,13 +183,18 @@ class _Run:
     def _sources(self) -> list[str]:
         """The files that must survive. A trainer may save over the folder that it took its side files from."""
         contents = self.contents
-        config = storage.join(contents.root, contents.model.config_name)
-        return [*contents.files, *self.blueprint.copies.values(), config] if contents.files else []
+        if not contents.files:
+            return []
+        own = [contents.model.config_name, MANIFEST]
+        if isinstance(contents.layout, OnDisk):
+            own += contents.layout.parts(contents.root, contents.model.is_adapter)
+        described = (storage.join(contents.root, name) for name in own)
+        return [*contents.files, *self.blueprint.copies.values(), *described]
 
     def _begin(self, cleanup: ExitStack, resume: bool) -> Progress:
         destination, files = self.destination, self.blueprint.files
         cleanup.enter_context(destination.locked(wait=not self.contents.files))
-        destination.check(self._sources())
+        self.displaced = destination.check(self._sources)
         resuming = resume and self._journal.matches(self._identity)
         cleanup.push(lambda failed, *_: self._clean_up() if failed else None)
         destination.prepare(keep=resuming)

@@ -16,6 +16,13 @@ from neuronpar.errors import CheckpointWarning, printable
 def run(given: dict[str, Any]) -> int:
     options = dict(given)
     command = options.pop("command")
+    if command == "recover":
+        from neuronpar.jobs.recover import recover
+
+        print(
+            "the unfinished write is undone" if recover(**options) else "no write was left unfinished there"
+        )
+        return 0
     as_json, quiet, tensors = (options.pop(name, False) for name in ("json", "quiet", "tensors"))
     speaks = command == "inspect" or launch.adopt(options, resumes=command != "verify") == 0
     status = 0

@@ -74,6 +74,9 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
     verify.add_argument("b", metavar="B", help="likewise")
     _reading(verify)
     _running(verify)
+
+    recover = command("recover", "put a folder back as it was before a write that was killed", "run/latest")
+    recover.add_argument("path", metavar="DIR", help="the folder or URL that was being written")
     if with_layouts:
         from neuronpar.cli import layout_options
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from neuronpar import storage
 from neuronpar.checkpoint.cast import cast
@@ -35,6 +35,7 @@ class Conversion(Report):
     dry_run: bool
     seconds: float = 0.0
     resumed_files: int = 0
+    replaced: list[str] = field(default_factory=list)  # the files and folders in `path` that go
 
 
 def convert(
@@ -117,6 +118,7 @@ def convert(
         dry_run=dry_run,
         seconds=time.perf_counter() - started,
         resumed_files=written.resumed_files,
+        replaced=written.replaced,
         left_out=dict(contents.left_out),
         notes=[*contents.notes, *written.notes],
         warnings=[*contents.warnings, *written.warnings],

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
+from weakref import WeakValueDictionary
 
 from neuronpar import dtypes
 from neuronpar.checkpoint.find import PathLike
@@ -27,7 +28,11 @@ from neuronpar.plan.budget import make_limits
 from neuronpar.ranks import gloo
 from neuronpar.ranks.joining import join
 from neuronpar.ranks.team import Team
-from neuronpar.storage import side_files
+from neuronpar.storage import is_remote, side_files
+
+# The last background save to each folder, until it ends. The next save there waits for it, and so wins.
+_latest: WeakValueDictionary[str, Future[Saved]] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_latest.clear)
 
 
 def save_shard(
@@ -119,13 +124,20 @@ def save_shard(
         team.close()
         raise
 
+    folder = (
+        save.target.path.rstrip("/") if is_remote(save.target.path) else os.path.realpath(save.target.path)
+    )
+    earlier = [future for future in [_latest.get(folder)] if future]
+
     def finish() -> Saved:
         with team:
+            wait(earlier)
+            earlier.clear()
             apart = team.size == 1 and len(save.layout.ranks(save.model)) > 1
             return save_alone(save) if apart else save_together(save, team)
 
     if async_save:
-        return _in_background(finish, save.target.path)
+        return _in_background(finish, folder)
     saved = finish()
     warn(saved.warnings)
     return saved
@@ -148,7 +160,7 @@ def _in_background(finish: Callable[[], Saved], dst: str) -> Future[Saved]:
             warn(future.result().warnings)
 
     pool = ThreadPoolExecutor(1, "neuronpar-save")
-    future = pool.submit(finish)
+    future = _latest[dst] = pool.submit(finish)
     future.add_done_callback(report)
     pool.shutdown(wait=False)
     return future

@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable, Mapping
 
 from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.layouts import diagnosis
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import SplitBlock
+from neuronpar.models.roles import BY_TOKENS
 from neuronpar.plan import Held, Tensor, View, held_whole
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})\.")
@@ -37,7 +39,7 @@ class Binder:
         self.unclaimed: dict[str, list[View]] = {}
         self._held: list[Held] = []
         self._head_copies: list[Held] = []
-        self._scales = quantization.scales_of(model.config) if model.has_table else None
+        self._scales = quantization.block_scales(model.config) if model.has_table else None
         self._scaled: dict[str, None] = {}
         self._embedding: str | None = None
         self._missing: list[str] = []
@@ -74,7 +76,7 @@ class Binder:
     def finish(self) -> Contents:
         model, unclaimed = self.model, self.unclaimed
         if self._missing:
-            quantization.refuse_packed(unclaimed)
+            diagnosis.refuse_what_is_known({name: views[0] for name, views in unclaimed.items()})
             instead = f". Stored but not expected: {listing(unclaimed, 4)}" if unclaimed else ""
             counts = ["num_hidden_layers", "num_experts"] if model.experts else ["num_hidden_layers"]
             logical = (piece.name for held in self._held for piece in held.pieces)
@@ -101,18 +103,29 @@ class Binder:
         self._embedding = self._embedding or tensor.name
         return tensor.name != self._embedding
 
-    def _misshapen(self, tensor: Tensor, view: View, found: Iterable[str]) -> CheckpointError:
-        quantization.refuse_packed(found)
+    def _misshapen(self, tensor: Tensor, view: View, found: Mapping[str, View]) -> CheckpointError:
+        diagnosis.refuse_what_is_known(found)
+        name, advice = tensor.pieces[0].name, "Check that the config belongs to these weights"
+        if len(view.shape) == 1 < len(tensor.shape):
+            advice = "It is flat, as when one rank of FSDP saves its own parameters without gathering them"
+        elif (
+            self.model.params[name].role in BY_TOKENS
+            and view.shape[1:] == tensor.shape[1:]
+            and self._layout.by_name
+        ):
+            advice = (
+                f"If the vocabulary was resized in training, set vocab_size to {view.shape[0]} in the config"
+            )
         return CheckpointError(
             f"{tensor.name} in {plain(view.store.name)} has the shape {list(view.shape)}, but the config "
-            f"({self.model.explain(tensor.pieces[0].name)}) gives {list(tensor.shape)} in the layout "
-            f"{self._layout}. Check that the config belongs to these weights"
+            f"({self.model.explain(name)}) gives {list(tensor.shape)} in the layout {self._layout}. {advice}"
         )
 
     def _with_scales(self, tensor: Tensor, view: View, factors: View | None, suffix: str) -> View:
         if self._scales is None:
             if factors is None:
                 return view
+            quantization.scales_of(self.model.config)  # which refuses other kinds of scales by name
             raise CheckpointError(
                 f"{tensor.name} is FP8 with scales, but the config has no quantization_config to give their "
                 "weight_block_size; pass the original config with --config"

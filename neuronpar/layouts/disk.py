@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from neuronpar import storage
 from neuronpar.layouts.base import Layout, Option
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, Tensor
+from neuronpar.storage.side_files import matches
 
 OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
 
@@ -60,8 +63,10 @@ EntriesOf = Callable[[Tensor], Sequence[Entry]]
 class OnDisk(Layout):
     """A layout that checkpoints are written in."""
 
-    # The top-level names, as glob patterns, that a checkpoint of this layout consists of.
-    owned: ClassVar[tuple[str, ...]]
+    # The top-level names, as glob patterns, that a checkpoint of this layout consists of, and a regular expression
+    # for the paths of its files within those that are folders.
+    owned: ClassVar[tuple[str, ...]] = ()
+    owned_within: ClassVar[str] = ".*"
     holds_companions: ClassVar[bool] = True
     # What a reader may need to be told. The jobs take each with `source_` in front of its name.
     source_options: ClassVar[Mapping[str, Option]] = {}
@@ -80,6 +85,23 @@ class OnDisk(Layout):
     def read(cls, place: Place, hints: Hints) -> Contents:
         """Reads the headers, or raises CheckpointError."""
 
-    def replaces(self, model: Model) -> Sequence[str]:
-        """The patterns of the names that an earlier output for such a model may have left in a folder."""
-        return self.owned
+    @classmethod
+    def own_names(cls, place: Place) -> list[str]:
+        """The names in the root that belong to the checkpoint, whether or not they hold tensors."""
+        return [name for name in storage.listdir(place.root) if matches(name, cls.owned)]
+
+    @classmethod
+    def parts(cls, root: str, adapter: bool) -> list[str]:
+        """The files in `root` that this layout's model, or else its adapter, consists of. Only these are replaced."""
+        return [] if adapter else files_matching(root, cls.owned, cls.owned_within)
+
+
+def files_matching(root: str, owned: Sequence[str], within: str) -> list[str]:
+    """The files whose names match `owned` and, in the folders that do, those whose paths there match `within`."""
+    found, pattern = [], re.compile(within)
+    for name in storage.listdir(root):
+        if matches(name, owned):
+            path = storage.join(root, name)
+            inner = filter(pattern.fullmatch, storage.walk(path))
+            found += [f"{name}/{one}" for one in inner] if storage.is_dir(path) else [name]
+    return found

@@ -54,7 +54,7 @@ def as_saved(module: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Tensor
 def _in_its_own_classes(module: Any) -> Any:
     """A shallow copy. transformers finds conversions by a module's class, which FSDP2 replaces with a subclass."""
     kind, base = type(module), type(module).__bases__[-1]
-    twin = object.__new__(base if kind.__name__ == f"FSDP{base.__name__}" else kind)
+    twin: Any = object.__new__(base if kind.__name__ == f"FSDP{base.__name__}" else kind)
     children = {
         name: _in_its_own_classes(child) for name, child in module._modules.items() if child is not None
     }

@@ -75,7 +75,7 @@ class Binding:
         self._offered = model.extras if stored else None
         self._given = model.having(extras={}, companions={})
         self._written, self._ignored, self._saving = written, matcher(ignore), saving
-        self._scales = quantization.scales_of(model.config) if model.has_table else None
+        self._scales = quantization.block_scales(model.config) if model.has_table else None
         self._checked_config: Any = None
         self._expected: dict[Spelling, list[Tensor]] = {}
 
@@ -104,6 +104,10 @@ class Binding:
             except (TypeError, ValueError) as error:
                 problems["unusable"].append(f"{tensor.name} ({error})")
         self.parts = list(parts.values())
+        if self.model.has_table and quantization.any_quantized(
+            {part.name: part.dtype for part in self.parts}
+        ):
+            quantization.scales_of(self.model.config)  # which refuses a packed format by name
         if self._written:
             problems["unusable"] += [
                 f"{b.name} (it shares memory with {a.name}, but the model gives them different values)"

@@ -13,8 +13,9 @@ from math import prod
 from typing import Any
 
 from neuronpar import dtypes, storage
-from neuronpar.checkpoint.blueprint import Blueprint, draw
+from neuronpar.checkpoint.blueprint import Blueprint
 from neuronpar.checkpoint.destination import Destination
+from neuronpar.checkpoint.displaced import remarks
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.publish import publish, require_space
 from neuronpar.errors import LayoutError, OutputError, listing, overflow_warning
@@ -29,6 +30,10 @@ from neuronpar.plan import Entry, Frame, Held, Shape, Source
 
 _SETTINGS = "ranks.json"
 _VERSION = "1"  # of what ranks leave for one another
+_NO_SAVE_ID = (
+    "these ranks share no process group, so pass a save_id, such as the step. Without one, a restarted job could "
+    "complete an abandoned save with weights from two steps"
+)
 
 
 def save_alone(save: Save) -> Saved:
@@ -48,7 +53,8 @@ def save_alone(save: Save) -> Saved:
         save, blueprint, shapes, saving.first_holders(holdings, save.tolerated.names), own
     )
     with destination.locked(wait=True):
-        _enter(save, destination, save.settings | {"version": _VERSION})
+        displaced = destination.check()
+        _enter(save, destination, len(ranks))
         outputs = {destination.path(name): blueprint.files[name] for name in files}
         if spilled:
             outputs[_path(destination, own, "safetensors")] = _spill_frame(spilled, inventory)
@@ -63,13 +69,20 @@ def save_alone(save: Save) -> Saved:
         "prints": save.prints(fingerprints.Grid(box for boxes in holdings for box in boxes)),
     }
     with destination.locked(wait=True):
+        if differing := _disagreement(save, destination):
+            raise OutputError(
+                f"another save has taken the place of this one in {destination.root}: {differing}"
+            )
         storage.write_bytes(_path(destination, own, "json"), jsonfile.dumps(receipt), save.target.fsync)
-        present = set(storage.listdir(destination.work))
-        waiting = [
-            r for i, r in enumerate(ranks) if storage.basename(_path(destination, i, "json")) not in present
-        ]
+        waiting = [ranks[index] for index in _waiting(destination, len(ranks))]
+        notes, stale = ([], []) if waiting else remarks(destination.root, displaced, False, False)
         saved = Saved(
-            path=destination.root, complete=False, bytes=written, waiting_for=waiting, warnings=warnings
+            path=destination.root,
+            complete=False,
+            bytes=written,
+            waiting_for=waiting,
+            notes=notes,
+            warnings=[*warnings, *stale, *([_NO_SAVE_ID] if save.save_id is None else [])],
         )
         if waiting:
             return saved
@@ -82,7 +95,7 @@ def save_alone(save: Save) -> Saved:
 
 def _plan(save: Save, inventory: Inventory) -> tuple[Blueprint, dict[str, Shape], Destination]:
     contents = save.contents(inventory)
-    blueprint = draw(contents, save.target.layout)
+    blueprint = save.target.blueprint(contents)
     return blueprint, contents.model.shapes, save.target.destination(contents, blueprint)
 
 
@@ -127,7 +140,7 @@ def _portion(
     names = set(shapes)
     files: list[str] = []
     # Which tensors share a Hugging Face file, and which have scales, depends on types that were guessed.
-    if not (save.target.layout.by_name or quantization.scales_of(save.model.config)):
+    if not (save.target.layout.by_name or quantization.block_scales(save.model.config)):
         modelled = [[box for box in boxes if box.name in save.model.params] for boxes in holdings]
         writers, shared = saving.divide(blueprint, modelled, shapes)
         files = [name for name, writer in writers.items() if writer == own and name not in shared]
@@ -136,25 +149,47 @@ def _portion(
     return files, [box for box in dict.fromkeys(holdings[own]) if box.name in names and box not in earlier]
 
 
-def _enter(save: Save, destination: Destination, settings: Mapping[str, str]) -> None:
-    """Joins the save that is under way in the destination, or starts one."""
-    destination.check(())
+def _waiting(destination: Destination, count: int) -> list[int]:
+    present = set(storage.listdir(destination.work))
+    return [
+        index for index in range(count) if storage.basename(_path(destination, index, "json")) not in present
+    ]
+
+
+def _settings(save: Save) -> dict[str, str]:
+    return save.settings | {"version": _VERSION}
+
+
+def _disagreement(save: Save, destination: Destination) -> str:
+    """How the save that is under way in the destination differs from this one."""
     path = storage.join(destination.work, _SETTINGS)
-    if storage.exists(path):
-        differing = saving.disagreement(settings, jsonfile.read(path))
+    return saving.disagreement(_settings(save), jsonfile.read(path)) if storage.exists(path) else "it is gone"
+
+
+def _enter(save: Save, destination: Destination, count: int) -> None:
+    """Joins the save that is under way in the destination, or starts one.
+
+    One that every rank has been to was killed while it published. Joining it would publish its weights.
+    """
+    path = storage.join(destination.work, _SETTINGS)
+    begun = _SETTINGS in storage.listdir(destination.work) and storage.open_store(path).size
+    if begun and _waiting(destination, count) and not destination.is_publishing():
+        differing = _disagreement(save, destination)
         if not differing:
-            destination.attach()
+            destination.attach(destination.is_in_place())
             return
         if not save.target.overwrite:
             raise OutputError(
                 f"other ranks have begun a different save in {destination.root}: {differing}. If that one was "
                 "abandoned, pass overwrite=True"
             )
+    storage.remove(path)  # first, so that nobody joins what is half removed
     destination.prepare(keep=False)
-    storage.write_bytes(path, jsonfile.dumps(settings), save.target.fsync)
+    storage.write_bytes(path, jsonfile.dumps(_settings(save)), save.target.fsync)
 
 
 def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved) -> Saved:
+    storage.remove(storage.join(first.work, _SETTINGS))  # from here on, nobody joins
     receipts = [jsonfile.read(_path(first, index, "json")) for index in range(len(ranks))]
     drifted = saving.differing(
         save,
@@ -188,7 +223,7 @@ def _finish(save: Save, ranks: Sequence[Rank], first: Destination, saved: Saved)
         saved,
         complete=True,
         bytes=saved.bytes + written,
-        notes=list(blueprint.notes),
+        notes=[*blueprint.notes, *saved.notes],
         warnings=[*blueprint.warnings, *saved.warnings, *warnings, *saving.drift_warning(save, drifted)],
     )
 

@@ -98,7 +98,7 @@ class Save:
                 raise LayoutError(
                     "FP8 weights are saved as they are; leave dtype out, and convert the result"
                 )
-            if model.has_table and (scales := quantization.scales_of(model.config)):
+            if model.has_table and (scales := quantization.block_scales(model.config)):
                 model = model.accompanied(scales, [name for name in scaled if name in model.params])
         # A loader believes the config, which may be from before the model was cast.
         floats = (types[name].name for name in model.shapes if types[name].castable and types[name].size > 1)

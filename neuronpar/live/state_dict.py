@@ -10,6 +10,7 @@ from fnmatch import translate
 from typing import Any, NamedTuple
 
 from neuronpar.errors import LayoutError, plain, warn
+from neuronpar.layouts import wrappers
 from neuronpar.live import trainers
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
@@ -18,7 +19,7 @@ from neuronpar.models.config import ConfigLike
 State = Any
 
 # DistributedDataParallel and Float16Module wrap a whole model; the others may wrap any module.
-_WRAPPERS = re.compile(r"^(module\.)+|\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(rf"^(module\.)+|{wrappers.ANYWHERE}")
 
 
 class Home(NamedTuple):

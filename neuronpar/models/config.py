@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from neuronpar import storage
 from neuronpar.formats import jsonfile
 from neuronpar.models.families import families
+from neuronpar.models.settings import Settings
 from neuronpar.models.table import NO_TABLE, Family
 from neuronpar.storage import hub
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
 ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id
 
 
@@ -85,3 +87,28 @@ def amended(config: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
             }
             result[key] = amended(nested, **stated)
     return result
+
+
+def with_vocab_size(config: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """A tower's own `vocab_size` stays."""
+    text = text_part(config)
+    keys: dict[str, Any] = {"vocab_size": size} if text is config or "vocab_size" in config else {}
+    return (
+        {**config, **keys}
+        if text is config
+        else {**config, **keys, "text_config": {**text, "vocab_size": size}}
+    )
+
+
+def labels(count: int) -> dict[str, Any]:
+    """The keys that give a classification head its number of rows."""
+    names = [f"LABEL_{i}" for i in range(count)]
+    return {
+        "id2label": {str(i): n for i, n in enumerate(names)},
+        "label2id": {n: i for i, n in enumerate(names)},
+    }
+
+
+def settings_of(config: Mapping[str, Any]) -> Settings:
+    family, text = family_of(config)
+    return Settings(text, family.keys, family.defaults)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from neuronpar.errors import CheckpointError, LayoutError, NoConfig, NoTable, plain
-from neuronpar.models import params
+from neuronpar.models import params, quantization
 from neuronpar.models.companions import Companion
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, ConfigLike, family_of, load_config, with_true_type
 from neuronpar.models.families import families
@@ -124,6 +124,8 @@ class Model:
             return
         if self.is_adapter:
             raise LayoutError(f"{layout} cannot hold an adapter; fold it into its base with --merge-adapter")
+        if family_of(self.config)[0] is not NO_TABLE:
+            quantization.scales_of(self.config)  # which refuses a packed format by name
         if not self.config:
             raise NoConfig(
                 f"{root} has no config.json, and {layout} needs to know the model. Give its config with --config "

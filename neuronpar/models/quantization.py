@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError, plain
+from neuronpar.errors import CheckpointError, NoTable, plain
 from neuronpar.models.companions import Companion
 from neuronpar.models.config import text_part
 from neuronpar.plan import Scale, View
@@ -18,6 +18,8 @@ _PACKED = {
     "bitsandbytes": (".absmax", ".quant_map", ".SCB"),
     "compressed-tensors": (".weight_packed",),
 }
+_PACKED_ENDINGS = tuple(ending for endings in _PACKED.values() for ending in endings)
+_WEIGHTS = (".weight", ".W_q", ".codes", "._data", "_qdata")
 
 
 def is_fp8(dtype: DType) -> bool:
@@ -32,9 +34,31 @@ def is_scale(name: str) -> bool:
     return name.endswith(_SUFFIX)
 
 
+def stated(config: Mapping[str, Any]) -> Any:
+    return config.get("quantization_config") or text_part(config).get("quantization_config")
+
+
+def is_quantized(name: str, dtype: DType) -> bool:
+    """Whether a tensor is a weight that means nothing without its scales, or holds packed ones."""
+    narrow = dtype.size == 1 and dtype.name != "bool" and not name.endswith(("bias", "mask"))
+    return narrow or name.endswith(_PACKED_ENDINGS) or ("int" in dtype.name and name.endswith(_WEIGHTS))
+
+
+def any_quantized(types: Mapping[str, DType]) -> bool:
+    return any(is_quantized(name, dtype) or is_scale(name) for name, dtype in types.items())
+
+
+def block_scales(config: Mapping[str, Any]) -> Companion | None:
+    """`scales_of`, for a reader that leaves it to the tensors whether another method's entry is true."""
+    try:
+        return scales_of(config)
+    except Packed:
+        return None
+
+
 def scales_of(config: Mapping[str, Any]) -> Companion | None:
     """The scales of a block-scaled FP8 model, or None for a plain one. Other methods are refused."""
-    settings = config.get("quantization_config") or text_part(config).get("quantization_config")
+    settings = stated(config)
     if not settings:
         return None
     if not isinstance(settings, Mapping):
@@ -67,13 +91,13 @@ def scaled(name: str, view: View, factors: View | None, block: tuple[int, ...]) 
     return view._replace(scale=Scale(factors, (block[0], block[1])))
 
 
-class Packed(CheckpointError):
+class Packed(NoTable):
     """The weights are quantized in a way that only their own library can undo."""
 
     def __str__(self) -> str:
         return (
             f"this model is quantized with {super().__str__()}, whose weights cannot be cut or cast as ordinary "
-            "matrices. Of quantized formats only block-scaled FP8 is supported; dequantize the model first"
+            "matrices. Of quantized formats only block-scaled FP8 can; dequantize the model first"
         )
 
 

@@ -89,9 +89,13 @@ class _Watched(Settings):
 def older_rope_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys to add so that transformers 4, which ignores `rope_parameters`, reads the same settings."""
     rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" not in rope:  # none, or one set per kind of layer, which the older keys cannot express
+    local = {}
+    if isinstance(rope.get("full_attention"), Mapping):  # Gemma 3 has a set for each kind of layer
+        local = {"rope_local_base_freq": (rope.get("sliding_attention") or {}).get("rope_theta")}
+        rope = dict(rope["full_attention"])
+    if "rope_theta" not in rope:
         return {}
     older = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     if rope.get("rope_type", "default") != "default":
         older["rope_scaling"] = rope
-    return {key: value for key, value in older.items() if config.get(key) is None}
+    return {key: value for key, value in (older | local).items() if config.get(key) is None and value}

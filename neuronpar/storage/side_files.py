@@ -2,49 +2,112 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from neuronpar import storage
+from neuronpar.errors import listing
 
-# What transformers reads. One of these left from another model would change how a new one behaves.
-LOADED = (
-    "generation_config.json", "*tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*",
-    "merges.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken", "*processor_config.json",
-    "chat_template.*", "*.jinja", "additional_chat_templates",
+T = TypeVar("T")
+
+_VOCABULARIES = (
+    "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model",
+    "sentencepiece.bpe.model", "sentencepiece.model", "spm.model", "tiktoken.model", "qwen.tiktoken", "source.spm",
 )  # fmt: skip
-PATTERNS = (*LOADED, "*.py", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*")
-STEP = re.compile(r"(?:checkpoint|step)[-_](\d+)")  # a checkpoint's name in a run folder
+_TOKENIZER = (
+    *_VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
+    "target.spm", "bpe.codes", "normalizer.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+_TEMPLATES = "additional_chat_templates"
+_SETTINGS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+# Tokenizers of models' own making have other names. Users' files may too, so these are copied but never removed.
+_OTHER_TOKENIZERS = ("*tokenizer*", "vocab.*", "*.model", "*.spm", "*.tiktoken", "chat_template.*", "*.jinja")
+HEADS = ("value_head.safetensors", "value_head.bin", "sparse_linear.pt", "colbert_linear.pt", "spk_dict.pt")
+PATTERNS = (
+    *_TOKENIZER, *_OTHER_TOKENIZERS, *_SETTINGS, *HEADS, "*processor_config.json", "modules.json",
+    "config_sentence_transformers.json", "sentence_*_config.json", "quantize_config.json", "quant_config.json",
+    "hf_quant_config.json", "*.py", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*",
+)  # fmt: skip
+_FOLDERS = (_TEMPLATES, "custom_generate", "*_tokenizer", "[0-9]_[A-Z]*", "[0-9][0-9]_[A-Z]*")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def run_of(folder: str) -> str | None:
-    """The run folder, if this is one of its checkpoints."""
-    return storage.parent(folder) if STEP.fullmatch(storage.basename(folder)) else None
+def is_tokenizer(name: str) -> bool:
+    if "/" in name:
+        return name.startswith(_TEMPLATES + "/")
+    return name in _TOKENIZER or (matches(name, _OTHER_TOKENIZERS) and not name.endswith(".py"))
+
+
+def is_loaded(name: str) -> bool:
+    """Whether transformers reads a file of that name."""
+    return is_tokenizer(name) or name in _SETTINGS
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    """Whether these files make a tokenizer. One for bytes or characters has only its config."""
+    return any(name in (*_VOCABULARIES, "tokenizer_config.json") for name in names)
+
+
+def loaded_in(folder: str) -> list[str]:
+    """The files there that transformers reads by their exact names, and that would mix with another model's."""
+    templates = storage.listdir(storage.join(folder, _TEMPLATES))
+    exact = [name for name in storage.listdir(folder) if name in (*_TOKENIZER, *_SETTINGS)]
+    return exact + [f"{_TEMPLATES}/{name}" for name in templates if name.endswith(".jinja")]
 
 
 def find(folders: Sequence[str]) -> dict[str, str]:
-    """Each side file's path by its relative name. The first folder that has a name supplies it."""
-    found = _matching(folders, PATTERNS)
-    if not any("tokenizer" in name for name in found):  # many scripts save it once, beside the checkpoints
-        return _matching(filter(None, map(run_of, folders)), LOADED) | found
+    """Each side file's path by its relative name, as `combined` chooses among the folders."""
+    return combined([in_folder(folder) for folder in folders])
+
+
+def combined(groups: Sequence[Mapping[str, T]]) -> dict[str, T]:
+    """The first group that has a name supplies it, but all of the tokenizer comes from one.
+
+    That is the first with a whole tokenizer. A config alone is all that some have, and part of what others do.
+    """
+
+    def wholeness(group: Mapping[str, T]) -> tuple[bool, bool, bool]:
+        return any(n in _VOCABULARIES for n in group), has_vocabulary(group), any(map(is_tokenizer, group))
+
+    chosen = max(groups, key=wholeness, default={})
+    found: dict[str, T] = {}
+    for group in groups:
+        for name, value in group.items():
+            if group is chosen or not is_tokenizer(name):
+                found.setdefault(name, value)
     return found
 
 
-def _matching(folders: Iterable[str], patterns: Sequence[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for folder in folders:
-        for name in sorted(storage.listdir(folder)):
-            if name.startswith(".") or not matches(name, patterns):
-                continue
-            path = storage.join(folder, name)
-            if not storage.is_dir(path):
-                found.setdefault(name, path)
-            elif name in LOADED:
-                for inner in sorted(storage.walk(path)):
-                    found.setdefault(f"{name}/{inner}", storage.join(path, inner))
+def passed_over(groups: Sequence[Mapping[str, object]], found: Mapping[str, object]) -> list[str]:
+    """A warning if the first tokenizer files among a checkpoint's own `groups` are not the ones `found`."""
+    first = next((own for group in groups if (own := [v for n, v in group.items() if is_tokenizer(n)])), [])
+    lost = [path for path in first if path not in found.values()]
+    source = next((path for name, path in found.items() if has_vocabulary([name])), "")
+    return (
+        [f"{listing(lost)} is not a whole tokenizer, so all of it is taken from beside {source}"]
+        if lost
+        else []
+    )
+
+
+def in_folder(folder: str) -> dict[str, str]:
+    found = {}
+    for name in storage.listdir(folder):
+        path = storage.join(folder, name)
+        if name.startswith(".") or not matches(name, (*PATTERNS, *_FOLDERS)):
+            continue
+        if not storage.is_dir(path):
+            found[name] = path
+        elif matches(name, _FOLDERS):
+            inner = (one for one in storage.walk(path) if "__pycache__" not in one)
+            found.update((f"{name}/{one}", storage.join(path, one)) for one in inner)
     return found

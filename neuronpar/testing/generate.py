@@ -100,5 +100,9 @@ def generate(
         for name, param in built.params.items()
     ]
     contents = cast(Contents(model=built, layout=HuggingFace(), held=held), dtype)
-    write(contents, Target(path=os.fspath(folder), layout=on_disk(layout or "hf"), fsync=False), Team())
+    write(
+        contents,
+        Target(path=os.fspath(folder), layout=on_disk(layout or "hf"), config_as_given=True, fsync=False),
+        Team(),
+    )
     return os.fspath(folder)

@@ -66,7 +66,10 @@ def test_case_20_nested_text_config(cli, tiny_checkpoint, tmp_path, body, head):
     assert (
         "vision_tower.patch.weight" in cli.convert(model, tmp_path / "blind", "--drop", "vision_tower.*").err
     )
-    assert_same(load(tmp_path / "blind"), full)
+    assert_same(load(tmp_path / "blind"), load(text))
+    assert read_json(tmp_path / "blind/config.json") == config
+    cli.convert(tmp_path / "blind", tmp_path / "seeing", "--extras-from", model)
+    assert_same(load(tmp_path / "seeing"), full | tower)
     cli.convert(tmp_path / "plain", tmp_path / "restored", "--config", model, "--extras-from", model)
     assert_same(load(tmp_path / "restored"), full | tower)
 

@@ -69,8 +69,9 @@ def test_case_28_tied_stages_that_drifted_apart(cli, tiny_checkpoint, tmp_path, 
 
 def test_case_29_no_head_or_another_head(cli, tiny_checkpoint, tmp_path, out):
     model = tiny_checkpoint()
-    full = edit_weights(model, {HEAD: None, "score.weight": np.ones((1, 32), BF16)})
+    edit_weights(model, {HEAD: None})
     cli.refuses(model, out, naming=[HEAD])
+    full = edit_weights(model, {"score.weight": np.ones((1, 32), BF16)})
     edit_json(model / "config.json", architectures=["LlamaForSequenceClassification"])
     cli.convert(model, tmp_path / "shards", *neuron(tp=2))
     cli.convert(tmp_path / "shards", out)
@@ -238,7 +239,13 @@ def test_case_41_cut_through_an_fp8_block(cli, tiny_checkpoint, tmp_path, out):
 def test_case_42_packed_quantization(cli, tiny_checkpoint, out, method):
     model = tiny_checkpoint()
     edit_json(model / "config.json", quantization_config={"quant_method": method})
-    cli.refuses(model, out, naming=[method])
+    packed = edit_weights(model, {UP: np.zeros((48, 16), "u1"), UP + "_scale": np.ones((48, 1), "f4")})
+    for options in (["--dtype", "bf16"], neuron(), ["--to", "megatron"]):
+        cli.refuses(model, out, *options, naming=[method])
+    cli.refuses(model, out, "--drop", "*_scale", naming=[UP + "_scale", "quantized"])
+    cli.convert(model, out, "--max-file-size", "20kB")
+    assert_same(load(out), packed)
+    assert read_json(out / "config.json") == read_json(model / "config.json")
 
 
 def test_case_42_packed_weights_under_a_plain_config(cli, tiny_checkpoint, out):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from neuronpar import storage
@@ -15,6 +16,7 @@ from neuronpar.compat.synchronizer import hf_files
 from neuronpar.compat.synchronizer.base import BaseSynchronizer
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.formats import jsonfile
+from neuronpar.layouts import Megatron
 from neuronpar.layouts.megatron.folder import BACKENDS, RELEASE, TRACKER
 from neuronpar.models.config import CONFIG
 from neuronpar.plan import Frame
@@ -32,15 +34,17 @@ def save(team: Team, sync: BaseSynchronizer, root: str) -> None:
     files = {CONFIG: Frame(jsonfile.dumps(hf_files.config_of(folder))), TRACKER: Frame(RELEASE.encode())}
     blueprint = Blueprint(files, side_files.find([folder]), list(files), (), ())
     names = [*blueprint.copies, RELEASE, *files]
-    destination = Destination(root, names, blueprint.markers, overwrite=True, flush=True, beside=())
+    parts = partial(Megatron.parts, adapter=False)
+    destination = Destination(root, names, blueprint.markers, overwrite=True, flush=True, parts=parts)
 
-    def begin() -> None:
+    def begin() -> bool:
         cleanup.enter_context(destination.locked())
         cleanup.push(lambda failed, *_: destination.discard() if failed else None)
         destination.prepare(keep=False)
+        return destination.is_in_place()
 
     def stage() -> None:
-        destination.attach()
+        destination.attach(in_place, patient=True)
         storage.makedirs(_iteration_folder(destination.staging, iteration))
         if sync._uses_megatron_training:
             _save_with_training(sync, destination.staging, iteration)
@@ -53,7 +57,7 @@ def save(team: Team, sync: BaseSynchronizer, root: str) -> None:
         publish(blueprint, destination)
 
     with ExitStack() as cleanup:
-        team.lead(begin)
+        in_place = team.lead(begin)
         team.run(stage)
         team.lead(finish)
 

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from neuronpar import storage
+from neuronpar.errors import CheckpointError
+from neuronpar.formats import jsonfile
 from neuronpar.layouts.disk import Place
+from neuronpar.models.config import CONFIG, WEIGHTS_KEY
 from neuronpar.models.model import Library
 
 INDEX = ".index.json"
 ENDINGS = {"safetensors": ".safetensors", "pytorch": ".bin"}
 DIFFUSERS = "diffusion_pytorch_model"
+_USUAL = re.compile(
+    rf"(model|pytorch_model|{DIFFUSERS})(-\d+-of-\d+)?\.(safetensors|bin)|"
+    rf"(model|pytorch_model|{DIFFUSERS})\.(safetensors|bin){re.escape(INDEX)}"
+)
 _TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _TRAINER_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_args", "random_states")
 
@@ -21,6 +30,14 @@ def single(library: Library, format: str) -> str:
     return {"diffusers": DIFFUSERS, "peft": "adapter_model"}.get(library, transformers) + ENDINGS[format]
 
 
+def named_by_config(folder: str) -> str | None:
+    """The weight file that the folder's config tells transformers to take before any other."""
+    with suppress(CheckpointError):  # a config that is needed is read, and reported, elsewhere
+        name = jsonfile.read(storage.join(folder, CONFIG)).get(WEIGHTS_KEY)
+        return name if isinstance(name, str) else None
+    return None
+
+
 def choose(names: Sequence[str]) -> list[str]:
     """Which of a folder's files to start from, in the order of preference that the libraries have."""
     owners: tuple[Library, ...] = ("transformers", "diffusers")
@@ -29,11 +46,28 @@ def choose(names: Sequence[str]) -> list[str]:
         for start in (name, name + INDEX):
             if start in names:
                 return [start]
+    if parts := [name for name in names if _USUAL.fullmatch(name)]:
+        return [name for name in parts if name.endswith(".safetensors")] or parts
     for ending in ENDINGS.values():
         for stem in ("model", "pytorch_model-", DIFFUSERS):
             if parts := sorted(name for name in names if name.startswith(stem) and name.endswith(ending)):
                 return parts
     return []
+
+
+def parts(root: str, adapter: bool) -> list[str]:
+    """The files that have the libraries' names, and those that their indexes and the config name."""
+    names = storage.listdir(root)
+    if adapter:
+        return [name for name in names if name in (single("peft", format) for format in ENDINGS)]
+    named = named_by_config(root)
+    found = [name for name in names if _USUAL.fullmatch(name) or name == named]
+    for index in [name for name in found if name.endswith(INDEX)]:
+        with suppress(CheckpointError, AttributeError, TypeError):  # a damaged index names nothing
+            found += {*jsonfile.read(storage.join(root, index)).get("weight_map", {}).values()}.intersection(
+                names
+            )
+    return found
 
 
 def locate(path: str) -> list[Place]:
@@ -50,7 +84,11 @@ def locate(path: str) -> list[Place]:
             )
         return [Place(folder, path, bare=True)]
     names = storage.listdir(path)
-    places = [Place(path, path)] if choose(names) else []
+    if CONFIG in names and (named := named_by_config(path)):
+        places = [Place(path, storage.inside(path, named))]
+    else:
+        # A name such as model_ema.safetensors serves only where there is nothing else.
+        places = [Place(path, path, bare=not _USUAL.fullmatch(start)) for start in choose(names)[:1]]
     places += [
         Place(path, storage.join(path, name), adapter="default") for name in adapters if name in names
     ][:1]

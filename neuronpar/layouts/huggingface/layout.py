@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from neuronpar.errors import CheckpointError, LayoutError, listing
+from neuronpar import storage
+from neuronpar.errors import LayoutError
 from neuronpar.layouts.base import Rank, option
-from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
-from neuronpar.layouts.huggingface import files, folder, names
+from neuronpar.layouts.huggingface import files, folder, names, read
 from neuronpar.models import Model, Role
 from neuronpar.plan import Tensor, whole
 from neuronpar.units import parse_size
@@ -35,9 +35,6 @@ class HuggingFace(OnDisk):
 
     name: ClassVar[str] = "hf"
     by_name: ClassVar[bool] = True
-    owned: ClassVar[tuple[str, ...]] = (
-        "model*.safetensors*", "mtp*.safetensors", "pytorch_model*.bin*", "diffusion_pytorch_model*",
-    )  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,10 +81,13 @@ class HuggingFace(OnDisk):
         frames, start = files.frames(entries, folder.single(model.library, self.format), limit)
         return Output(frames, [start])
 
-    def replaces(self, model: Model) -> Sequence[str]:
-        return (
-            [folder.single("peft", format) for format in folder.ENDINGS] if model.is_adapter else self.owned
-        )
+    @classmethod
+    def own_names(cls, place: Place) -> list[str]:
+        return folder.choose(storage.listdir(place.root)) if place.weights == place.root else []
+
+    @classmethod
+    def parts(cls, root: str, adapter: bool) -> list[str]:
+        return folder.parts(root, adapter)
 
     @classmethod
     def locate(cls, path: str) -> list[Place]:
@@ -95,30 +95,4 @@ class HuggingFace(OnDisk):
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
-        found = files.read(place.weights)
-        views = found.views
-        model = cls().spelled(Model(hints.config, table=not place.adapter), {*views, *found.absent})
-        if place.adapter or found.start.startswith(folder.DIFFUSERS):
-            model = model.having(library="peft" if place.adapter else "diffusers")
-        if model.has_table and not model.causal and names.head_name(model) in views:
-            model = model.rebuilt(model.config, with_head=True)
-        tensors = cls().tensors(model, Rank())
-        needed = tensors[:-1] if model.tied_head else tensors
-        if model.tied_head and tensors[-1].name in views:
-            # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
-            views.setdefault(needed[0].name, views[tensors[-1].name])
-        absent = [t.name for t in needed if t.name in found.absent] if model.has_table else list(found.absent)
-        if absent:
-            raise CheckpointError(
-                f"the index in {place.root} places tensors in files that do not have them: "
-                f"{listing(f'{name} in {found.absent[name]}' for name in absent)}. Download or save the "
-                "checkpoint again"
-            )
-        binder = Binder(model, cls(found.format, experts="fused" if model.spelling.fused_experts else None))
-        binder.bind(tensors, views)
-        if found.absent:
-            unneeded = listing(f"{name} in {file}" for name, file in found.absent.items())
-            found.warnings.append(
-                f"the index names {unneeded}, which is not there; the model does not need it"
-            )
-        return binder.finish().said(left_out=found.left_out, warnings=found.warnings)
+        return read.read(cls, place, hints)

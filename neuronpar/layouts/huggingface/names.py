@@ -11,9 +11,16 @@ from neuronpar.plan.compose import concat, flatten, stack, transpose
 
 
 def spellings(model: Model) -> list[Spelling]:
-    """Alone, inside a multimodal model of either transformers generation, or saved with no head."""
+    """Alone, inside a multimodal model of either transformers generation, with no head, or under a QA head."""
     body = model.body
-    prefixes = ((body, ""), (body + WRAPPER, ""), (WRAPPER + body, WRAPPER), (WRAPPER, ""), ("", ""))
+    prefixes = (
+        (body, ""),
+        (body + WRAPPER, ""),
+        (WRAPPER + body, WRAPPER),
+        (WRAPPER, ""),
+        ("", ""),
+        ("transformer.", ""),
+    )
     return [Spelling(*prefix) for prefix in prefixes]
 
 

@@ -27,6 +27,9 @@ class Megatron(MegatronOptions, OnDisk):
     """
 
     owned: ClassVar[tuple[str, ...]] = (folder.RELEASE, folder.TRACKER)
+    owned_within: ClassVar[str] = (
+        r"\.metadata|metadata\.json|common\.pt|__\d+_\d+\.distcp|mp_rank_[\d_]+/model_optim_rng\.pt"
+    )
     holds_companions: ClassVar[bool] = False
 
     def check(self, model: Model) -> None:

@@ -22,6 +22,11 @@ USER_CONTENT = "user_content.pt"
 _RANK = re.compile(
     r"(?:dp_rank_(\d{1,5})_)?(?:ep_rank_(\d{1,5})_)?tp_rank_(\d{1,5})_pp_rank_(\d{1,5})(?:\.pt)?"
 )
+# A checkpoint's own files, within any of its folders.
+PART = (
+    rf"({ADAPTER_SHARDS}/)?(({MODEL}/)?{_RANK.pattern}(\.info\.pt|\.tensors/tensor_\d+\.pt|/checkpoint\.pt)?"
+    rf"|mp_metadata_pp_rank_\d+\.(json|pt)|{STARTED}|{DONE})|adapter_config\.json"
+)
 
 
 class RankFile(NamedTuple):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from neuronpar.layouts.base import Option, Rank
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
+from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
 from neuronpar.layouts.neuron import cut, fit, folder, lora, read, write
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model
@@ -46,8 +46,9 @@ class Neuron(NeuronOptions, OnDisk):
         output = lora.output if model.is_adapter else write.output
         return output(self, model, entries_of)
 
-    def replaces(self, model: Model) -> Sequence[str]:
-        return [folder.DEFAULT_ADAPTER] if model.is_adapter else self.owned
+    @classmethod
+    def parts(cls, root: str, adapter: bool) -> list[str]:
+        return files_matching(root, [folder.DEFAULT_ADAPTER] if adapter else cls.owned, folder.PART)
 
     @classmethod
     def sizes(cls, model: Model) -> dict[str, list[int]]:

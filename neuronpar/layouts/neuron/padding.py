@@ -12,14 +12,18 @@ from neuronpar import storage
 from neuronpar.formats import jsonfile
 from neuronpar.layouts.disk import Hints
 from neuronpar.models import Model
-from neuronpar.models.config import CONFIG, text_part
+from neuronpar.models.config import CONFIG, text_part, with_vocab_size
 
 KEY = "neuronpar_vocab_padding"  # [true size, padded size]
 
 
 def config_keys(model: Model, rows: int) -> dict[str, Any]:
     """What to set in the config of an output with `rows` rows."""
-    return {**_with_size(model.config, rows), KEY: [model.vocab, rows]}
+    padded = with_vocab_size(model.config, rows)
+    return {
+        **{key: padded[key] for key in ("vocab_size", "text_config") if key in padded},
+        KEY: [model.vocab, rows],
+    }
 
 
 def note(model: Model, rows: int) -> str:
@@ -40,12 +44,5 @@ def trimmed(root: str, hints: Hints) -> tuple[Mapping[str, Any], int | None]:
     match own.get(KEY):
         case [int(true), int(padded)] if true < padded == text_part(own).get("vocab_size"):
             if wanted == true or (wanted is None and hints.tokens() <= true):
-                return {k: v for k, v in {**config, **_with_size(config, true)}.items() if k != KEY}, padded
+                return {k: v for k, v in with_vocab_size(config, true).items() if k != KEY}, padded
     return config, None
-
-
-def _with_size(config: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """The top-level keys that change with the vocabulary's size."""
-    text = text_part(config)
-    keys: dict[str, Any] = {"vocab_size": size} if text is config or "vocab_size" in config else {}
-    return keys if text is config else {**keys, "text_config": {**text, "vocab_size": size}}

@@ -13,6 +13,7 @@ from neuronpar.dtypes import BFLOAT16
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import xser
 from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
+from neuronpar.layouts import diagnosis
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder, layer_of
 from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift
@@ -117,6 +118,7 @@ class Shards:
 
 def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     shards = Shards(place)
+    diagnosis.refuse_what_is_known(shards.views[0])
     config, padded = padding.trimmed(place.root, hints)
     model = Model(config)
     model.require_table(neuron.name, place.root)

@@ -11,6 +11,7 @@ from neuronpar.layouts.neuron import folder, metadata, padding
 from neuronpar.layouts.neuron.cut import EXPERTS, NeuronCutter
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model
+from neuronpar.models.config import text_part
 from neuronpar.models.settings import older_rope_spelling
 from neuronpar.plan import Entry, Frame, Tensor
 
@@ -44,10 +45,12 @@ def output(layout: NeuronOptions, model: Model, entries_of: EntriesOf) -> Output
     if cutter.qkv_orders_differ:
         recorded["qkv_order"] = layout.qkv_order
     # The Neuron stack pins transformers 4.
-    config = {} if model.multimodal else older_rope_spelling(model.config)
+    config = older_rope_spelling(text := text_part(model.config))
+    if config and model.multimodal:
+        config = {"text_config": {**text, **config}}
     notes = _notes(layout, cutter)
     if (rows := layout.vocab_rows(model)) > model.vocab:
-        config |= padding.config_keys(model, rows)
+        config |= padding.config_keys(model.having(config={**model.config, **config}), rows)
         notes.append(padding.note(model, rows))
     warnings = _warnings(layout, model, blocked) if optimum else []
     if layout.names == "megatron" and cutter.multiplier > 1:

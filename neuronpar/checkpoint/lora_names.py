@@ -1,0 +1,135 @@
+"""Which of the base's tensors an adapter's stand for. It has the names in memory, which may not be those on disk."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from itertools import count, takewhile
+
+from neuronpar.checkpoint.extras import is_head
+from neuronpar.checkpoint.lora_settings import compiled, is_named, names_in
+from neuronpar.errors import listing
+from neuronpar.layouts import HuggingFace, Rank
+from neuronpar.layouts.huggingface.names import spellings
+from neuronpar.models import Model
+from neuronpar.models.renaming import matched
+from neuronpar.plan import Tensor
+from neuronpar.plan.compose import concat, stack
+
+_PREFIX = "base_model.model."
+_PART = re.compile(
+    r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\."
+    r"(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)(\.(?P<leaf>weight|bias))?"
+)
+_FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.(gate_proj|w1)\.weight")
+_EXPERT_NAMES = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
+
+Parts = dict[str, str]  # the adapter's tensors for one of the base's, by what each is
+
+
+def parts_of(adapter: Model) -> dict[str, Parts]:
+    """By the name of the base's tensor. A whole one that takes its place is "saved"."""
+    targets: dict[str, Parts] = {}
+    # PEFT saves a resized module that it also trained a second time, with the untrained original.
+    for stored in (
+        n for n in adapter.shapes if ".original_module." not in n and ".modules_to_save." not in n
+    ):
+        name = stored.removeprefix(_PREFIX).replace(".token_adapter.", ".")
+        match = _PART.fullmatch(name)
+        if not match:
+            target, part = name.replace(".base_layer.", "."), "saved"
+        elif match["leaf"] == "bias":
+            target, part = f"{match['module']}.bias", "lora_bias"
+        else:
+            leaf = _parameter(adapter, match["module"], match["depth"].count("."))
+            target, part = f"{match['module']}.{leaf}", match["part"]
+        # A second tensor for one part is kept under its own name, so that it is refused and not lost.
+        parts = targets.setdefault(target, {})
+        parts[stored if part in parts else part] = stored
+    return targets
+
+
+def _parameter(adapter: Model, module: str, depth: int) -> str:
+    """PEFT wraps a module once for each parameter that it adapts, so the first one's wrapper is the deepest."""
+    stated = (name.rpartition(".") for name in names_in(adapter.config, "target_parameters"))
+    leaves = {leaf for owner, _, leaf in stated if is_named(module, [owner or "experts"])}
+    outermost_first = sorted(leaves, key=lambda leaf: not leaf.startswith(("down", "w2")))
+    return outermost_first[depth] if depth < len(leaves) else "weight"
+
+
+def base_tensors(base: Model, names: Collection[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The base's tensor for each name that has one, and all of them, in the spelling that has the most."""
+    best: tuple[dict[str, Tensor], dict[str, Tensor]] = ({}, {})
+    # One of the two may be a model with a head, and have the other's names under a prefix.
+    prefixes = [
+        "",
+        *(_commonest_prefix(side) for side in (names, base.extras) if side and not base.has_table),
+    ]
+    for tensors in _forms(base):
+        for prefix in prefixes:
+            found = {name: tensors[stored] for name, stored in matched(names, tensors, prefix).items()}
+            if len(found) == len(names):
+                return found, tensors
+            best = max(best, (found, tensors), key=lambda one: len(one[0]))
+    return best
+
+
+def _forms(base: Model) -> Iterator[dict[str, Tensor]]:
+    if not base.has_table:
+        tensors = {one.name: one for one in HuggingFace().tensors(base, Rank())}
+        yield tensors | _fused_experts(tensors)
+        return
+    for spelling in dict.fromkeys((base.spelling._replace(fused_experts=False), *spellings(base))):
+        for fused in (False, True) if base.family.fused_experts else (False,):
+            model = base.having(spelling=spelling._replace(fused_experts=fused))
+            yield {one.name: one for one in HuggingFace().tensors(model, Rank())}
+
+
+def _fused_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Experts that are saved one by one, as transformers 5 holds them."""
+    fused = {}
+    for module, first in (match.groups() for name in tensors if (match := _FIRST_EXPERT.fullmatch(name))):
+        every = (
+            [tensors.get(f"{module}.{e}.{part}.weight") for part in _EXPERT_NAMES[first]] for e in count()
+        )
+        experts = [[one for one in expert if one] for expert in takewhile(all, every)]
+        if experts and len({tuple(one.shape for one in expert) for expert in experts}) == 1:
+            module = module.replace(".block_sparse_moe.", ".mlp.")
+            gate_up, down = f"{module}.gate_up_proj", f"{module}.down_proj"
+            fused[gate_up] = stack(gate_up, [concat(gate_up, expert[:2]) for expert in experts])
+            fused[down] = stack(down, [expert[2] for expert in experts])
+    return fused
+
+
+def _commonest_prefix(names: Collection[str]) -> str:
+    return Counter(name.partition(".")[0] for name in names).most_common(1)[0][0] + "."
+
+
+def shortfall(adapter: Model, found: Mapping[str, Tensor], every: Mapping[str, Tensor]) -> list[str]:
+    """A warning if the adapter's config targets more than it has tensors for."""
+    settings, changed = adapter.config, {tensor.pieces[0].name for tensor in found.values()}
+    pattern = compiled(stated) if isinstance(stated := settings.get("target_modules"), str) else None
+    targets, saved = names_in(settings, "target_modules"), names_in(settings, "modules_to_save")
+    layers = settings.get("layers_to_transform")
+    layers = [layers] if type(layers) is int else layers
+    lacking = []
+    for name, tensor in every.items():
+        module = name.removesuffix(".weight")
+        if tensor.pieces[0].name in changed or module == name or ".experts." in name or is_head(name):
+            continue
+        adapted = is_named(module, targets) or (pattern and pattern.fullmatch(module[-200:]))
+        layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
+        narrowed = settings.get("exclude_modules") or (
+            isinstance(layers, list) and layers and layer not in layers
+        )
+        if is_named(module, saved) or (adapted and len(tensor.shape) > 1 and not narrowed):
+            lacking.append(module)
+    lacking += [
+        n for n in names_in(settings, "target_parameters") if not any(is_named(one, [n]) for one in found)
+    ]
+    warning = (
+        f"the adapter's config calls for {listing(lacking, 4)}, but its file has nothing for them, so they stay as in "
+        "the base. Was it saved from only one rank or stage?"
+    )
+    return [warning] if lacking else []

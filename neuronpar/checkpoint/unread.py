@@ -1,0 +1,47 @@
+"""The files beside a checkpoint that are neither read nor copied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from neuronpar import storage
+from neuronpar.checkpoint import manifest
+from neuronpar.errors import listing
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.storage.side_files import is_tokenizer, matches
+
+_OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*")
+_TRAINER = (
+    "scheduler*", "scaler*", "rng_state*", "random_states*", "trainer_state.json", "training_args.*",
+    "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt",
+)  # fmt: skip
+_COPIES = (
+    "model.*", "model-*", "pytorch_model*", "diffusion_pytorch_model*", "adapter_model.*", "consolidated*", "original",
+    "metal", "tf_model*", "flax_model*", "rust_model*", "onnx", "openvino*", "coreml", "*.gguf", "*.onnx", "*.tflite",
+)  # fmt: skip
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_UNKNOWN = "it is not known to belong to the model"
+
+
+def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
+    """Lists what the checkpoint's folder has besides its weights, its side files and the `used` paths."""
+    root = contents.root.rstrip("/") + "/"
+    copied = [path for path in contents.side_files.values() if isinstance(path, str)]
+    taken = {path.removeprefix(root).partition("/")[0] for path in (*contents.files, *copied, *used)}
+    taken |= {contents.model.config_name, manifest.MANIFEST, "lost+found"}
+    taken.update(name.rstrip("/") for name in contents.left_out)
+    reasons = {name: _reason(name) for name in storage.listdir(root) if name not in taken and name[0] != "."}
+    weights = [name for name, why in reasons.items() if why is _UNKNOWN and name.endswith(_WEIGHTS)]
+    warning = f"{listing(weights)} in {contents.root} may hold weights too, and is not read or copied"
+    return contents.said(left_out=reasons, warnings=[warning] if weights else [])
+
+
+def _reason(name: str) -> str:
+    if matches(name, _OPTIMIZER):
+        return OPTIMIZER
+    if matches(name, _TRAINER):
+        return "it is the trainer's state, not the model's"
+    if matches(name, _COPIES):
+        return "it is another copy of the weights"
+    return "the tokenizer comes from another folder" if is_tokenizer(name) else _UNKNOWN

@@ -1,0 +1,22 @@
+"""Undoing a write that was killed."""
+
+from __future__ import annotations
+
+import os
+
+from neuronpar import storage
+from neuronpar.checkpoint.destination import WORK, Destination
+from neuronpar.checkpoint.find import PathLike
+
+
+def recover(path: PathLike) -> bool:
+    """Puts a folder back as it was before a save or conversion that did not finish. False if there was none.
+
+    Nothing else may be writing to the folder.
+    """
+    destination = Destination(os.fspath(path), (), (), overwrite=True, flush=True)
+    if not storage.exists(storage.join(destination.root, WORK)):
+        return False
+    with destination.locked():
+        destination.restore()
+    return True

@@ -1,0 +1,74 @@
+"""The names that wrappers leave in a saved state dict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+from neuronpar.errors import CheckpointError, listing, plain
+
+T = TypeVar("T")
+
+# torch.compile, FSDP and activation checkpointing may wrap any module. DDP and its like wrap a whole model.
+ANYWHERE = r"\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
+_PEFT = "base_model.model."
+_ADAPTER_NAME = re.compile(
+    r"\.(?:lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)"
+    r"(?P<name>\.(?!weight$|bias$|weight_[qkv]+$)[^.]+)"
+)
+
+
+def unwrapped(tensors: Mapping[str, T], prefix: str = "") -> tuple[dict[str, T], list[str]]:
+    """Without the wrappers' names, or a `prefix` that is one too; and a note if there were any."""
+    found = dict.fromkeys(re.findall(ANYWHERE, "\n".join(tensors)))
+    names = [re.sub(ANYWHERE, "", name) for name in tensors] if found else list(tensors)
+    outer = prefix
+    while names and not prefix and all(name.startswith(outer + "module.") for name in names):
+        outer += "module."
+    if not found and not outer:
+        return dict(tensors), []
+    note = f"the names are taken without {listing([*filter(None, [outer]), *found])}, which a wrapper added"
+    return _renamed(tensors, [name.removeprefix(outer) for name in names]), [note]
+
+
+def as_peft_saves(tensors: Mapping[str, T]) -> tuple[dict[str, T], list[str]]:
+    """An adapter's tensors without its own name, which they have in memory; and a note if they had it."""
+    tensors, notes = unwrapped(tensors)
+    matches = [_ADAPTER_NAME.search(name) for name in tensors]
+    adapters = sorted({match["name"][1:] for match in matches if match})
+    if adapters[1:]:
+        raise CheckpointError(
+            f"the file holds several adapters, {listing(adapters)}; save each with save_pretrained"
+        )
+    names = [
+        name[: match.start("name")] + name[match.end("name") :] if match else name
+        for name, match in zip(tensors, matches, strict=True)
+    ]
+    names = [name.replace(_PEFT + "module.", _PEFT) for name in names]
+    plain_names = set(names)
+    names = [n if (short := n.replace(".modules_to_save.", ".")) in plain_names else short for n in names]
+    names = [name.removesuffix(".weight") if "lora_magnitude_vector" in name else name for name in names]
+    notes += [f"the names are taken without the adapter's own, {plain(name)}" for name in adapters]
+    return _renamed(tensors, names), notes
+
+
+def holds_lora(names: Collection[str]) -> bool:
+    """Whether these are a PEFT model's tensors, the base's among the adapter's."""
+    return any(".base_layer." in name for name in names) and any(".lora_" in name for name in names)
+
+
+def base_and_adapter(tensors: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """A whole PEFT model's tensors as the base and the adapter would each be saved."""
+    adapter = {name: one for name, one in tensors.items() if _ADAPTER_NAME.search(name) or ".lora_" in name}
+    base = {name: one for name, one in tensors.items() if name not in adapter}
+    inner = r"^base_model\.model\.|\b(base_layer|original_module|token_adapter)\."
+    return _renamed(base, [re.sub(inner, "", name) for name in base]), as_peft_saves(adapter)[0]
+
+
+def _renamed(tensors: Mapping[str, T], names: list[str]) -> dict[str, T]:
+    renamed = dict(zip(names, tensors.values(), strict=True))
+    if len(renamed) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise CheckpointError(f"two tensors are both {plain(twice)}, but for the names that wrappers add")
+    return renamed
