@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from math import prod
@@ -19,7 +19,7 @@ from neuronpar.checkpoint.lora_targets import Change
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import quantization
-from neuronpar.plan import Entry, Held, Limits, Piece, Shape, View, row_major, whole
+from neuronpar.plan import Entry, Held, Limits, Piece, Shape, View, held_whole, row_major, whole
 from neuronpar.plan.compose import box, put
 from neuronpar.storage import side_files
 
@@ -58,6 +58,7 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         for change in changes
         for piece in _matrices(change)
     ]
+    held += _under_tied_names(base, changes, held)
     own = {name: path for name, path in adapter.side_files.items() if name != "README.md"}
     beside = side_files.combined([own, base.side_files])
     return replace(
@@ -74,6 +75,21 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
             *lora_names.shortfall(adapter.model, found, every),
         ],
     )
+
+
+def _under_tied_names(base: Contents, changes: Sequence[Change], held: Sequence[Held]) -> list[Held]:
+    """A torch file has a tied tensor's bytes under all of its names, and PEFT's merge changes them all."""
+    places = {
+        one.name: (one.view.store.name, one.view.offset, one.view.shape, one.view.strides)
+        for one in base.held
+        if one.name in base.model.extras
+    }
+    computed = {one.name: one.view for one in held}
+    adapted = (one.tensor.name for one in changes if one.factors and not one.experts)
+    views = {places[name]: computed[name] for name in adapted if name in places}
+    return [
+        held_whole(n, views[place]) for n, place in places.items() if place in views and n not in computed
+    ]
 
 
 def _matrices(change: Change) -> Iterator[Piece]:
