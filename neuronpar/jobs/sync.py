@@ -104,6 +104,7 @@ class Sync:
         self._planned = False
         self._in_place: set[Part] = set()
         self._spare: set[str] = set()  # a source's second names that no target wants
+        self._sent: set[str] = set()  # the logical tensors of all the sources
         self._courier: Courier | None = None
 
         def prepare() -> dict[str, object] | None:
@@ -162,15 +163,19 @@ class Sync:
         started = time.perf_counter()
 
         def side(label: str, end: _End, cast: dict[str, str]) -> survey.Side:
-            held = [part.held() for part in end.parts]
+            twins = end.binding.twins if end.binding else {}
+            shapes, held = survey.with_twins(
+                end.shapes, [part.held() for part in end.parts], twins, self._sent
+            )
             skipped = end.binding.skipped if end.binding else ()
-            return survey.survey(self._team, label, end.shapes, held, self._limits, cast, skipped)
+            return survey.survey(self._team, label, shapes, held, self._limits, cast, skipped)
 
         try:
             self._get_ready()
             target = side("the target", self._target, {})
             source = side("the source", self._source, target.dtypes)
-            return survey.compare(target._replace(skipped=target.skipped | self._spare), source, started)
+            skipped = target.skipped | (self._spare - target.shapes.keys())
+            return survey.compare(target._replace(skipped=skipped), source, started)
         finally:
             self._release()
 
@@ -232,6 +237,7 @@ class Sync:
         self._spare = {name for other in everyone for name in other.twins}.difference(
             *(one.wanted for one in everyone)
         )
+        self._sent = {name for other in everyone for name in other.sent}
         shapes = _agreed_shapes(everyone, self._spare)
         senders = [rank for rank, other in enumerate(everyone) if other.offers]
         receivers = [rank for rank, other in enumerate(everyone) if other.wanted]

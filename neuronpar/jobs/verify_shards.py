@@ -19,7 +19,7 @@ from neuronpar.layouts import Layout, Rank
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.live.bind import Binding
 from neuronpar.live.state_dict import State, model_of, own_config, own_position
-from neuronpar.live.survey import LIVE, Side, compare, survey
+from neuronpar.live.survey import LIVE, Side, compare, survey, with_twins
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Held, Limits, Shape
 from neuronpar.plan.budget import make_limits
@@ -71,7 +71,9 @@ def verify_shards(
     with join(group, timeout) as team:
         limits, contents, binding = team.run(prepare)
         held = [part.held() for part in binding.parts]
-        live = survey(team, LIVE, binding.model.shapes, held, limits, {}, binding.skipped)
+        offered = contents.model.shapes if contents else ()
+        shapes, held = with_twins(binding.model.shapes, held, binding.twins, offered)
+        live = survey(team, LIVE, shapes, held, limits, {}, binding.skipped)
         if contents is None:
             return compare(live, None, started)
         shapes, held = team.run(lambda: _portion(contents, live, team))

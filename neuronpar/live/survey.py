@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.checkpoint.reports import Mismatch, Verification
+from neuronpar.layouts.contents import renamed
 from neuronpar.live import fingerprints
 from neuronpar.plan import Held, Limits, Shape
 from neuronpar.ranks.team import Team
@@ -28,6 +29,18 @@ class Side(NamedTuple):
     @property
     def dtypes(self) -> dict[str, str]:
         return {name: total.dtype for name, total in self.totals.items()}
+
+
+def with_twins(
+    shapes: Mapping[str, Shape], held: Sequence[Held], twins: Mapping[str, str], wanted: Collection[str]
+) -> tuple[dict[str, Shape], list[Held]]:
+    """With tied tensors under those of their second names that the other side of a comparison has."""
+    shapes, every = dict(shapes), list(held)
+    for twin, name in twins.items():
+        if twin in wanted and twin not in shapes:
+            shapes[twin] = shapes[name]
+            every += renamed((one for one in held if one.pieces[0].name == name), twin)
+    return shapes, every
 
 
 def survey(
