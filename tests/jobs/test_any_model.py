@@ -179,6 +179,15 @@ def test_a_wrapper_that_renames_its_language_models_layers_goes_by_name(tiny_che
     assert_cast_and_split(source, out)
 
 
+def test_packed_weights_are_copied_but_not_cast(cli, tmp_path, out):
+    tensors = {"fc.qweight": torch.arange(8, dtype=torch.int32), "fc.scales": torch.rand(8)}
+    source = write("unknown type", tensors, tmp_path / "source")
+    edit_json(source / "config.json", quantization_config={"quant_method": "gptq"})
+    cli.refuses(source, out, "--dtype", "bf16", naming=["gptq"])
+    cli.convert(source, out, "--format", "pytorch")
+    assert_equal(stored(out), tensors)
+
+
 def test_a_config_that_has_a_table_is_still_checked(cli, tiny_checkpoint, out):
     source = tiny_checkpoint()
     edit_json(source / "config.json", intermediate_size=50)
@@ -230,4 +239,18 @@ def test_an_adapter_of_renamed_modules_needs_the_base_under_those_names(cli, tmp
     merge = "--merge-adapter", tmp_path / "adapter"
     cli.refuses(tmp_path / "base", out, *merge, naming=["attention.k_proj", "save_original_format=False"])
     cli.convert(tmp_path / "renamed", out, *merge)
+    torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_an_adapted_embedding_stays_tied(tmp_path, out, file):
+    """safetensors has one name for the tensor, and a torch file all four."""
+    base = build("t5", OTHERS["t5"])
+    base.save_pretrained(tmp_path / "base")
+    if file == "pytorch_model.bin":
+        (tmp_path / "base/model.safetensors").unlink()
+        torch.save(base.state_dict(), tmp_path / "base" / file)
+    expected = trained(base, tmp_path / "adapter", target_modules=["shared"])
+    with pytest.warns(npar.CheckpointWarning, match="tied to it changes too"):
+        npar.convert(tmp_path / "base", out, merge_adapter=tmp_path / "adapter", fsync=False)
     torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())

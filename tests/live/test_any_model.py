@@ -22,6 +22,7 @@ MODELS = {
     "jamba": "AutoModelForCausalLM",
     "qwen2_vl": "AutoModelForImageTextToText",
     "llava": "AutoModelForImageTextToText",  # a table for its language model only
+    "step3p7": "AutoModelForImageTextToText",  # rows that are reordered on disk
     "vit": "AutoModel",
 }
 
@@ -94,6 +95,20 @@ def test_tied_tensors_cannot_take_two_values(tmp_path):
     assert_equal(model.state_dict(), plain_module(0).state_dict())
 
 
+def test_verifying_notices_a_second_value_for_a_tied_tensor(tmp_path):
+    model = plain_module(0)
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for expected in [], ["3.weight"]:
+        save_file(state, tmp_path / "w.safetensors")
+        assert [
+            one.name for one in npar.verify_shards(model, tmp_path / "w.safetensors").differences
+        ] == expected
+        with npar.Sync(state, model) as sync:
+            sync()
+            assert [one.name for one in sync.verify().differences] == expected
+        state["3.weight"] += 1
+
+
 def test_a_missing_expert_stops_a_load_before_any_write(out):
     build("phimoe", seed=1).save_pretrained(out)
     tensors = stored(out)
@@ -130,7 +145,7 @@ def _with_fsdp2(names, folder):
 
 def test_fsdp2_loads_syncs_and_saves(tmp_path):
     """Three ranks divide neither the experts nor the rows evenly."""
-    names = ["t5", "whisper", "phimoe", "qwen2_vl"]
+    names = ["t5", "whisper", "phimoe", "qwen2_vl", "step3p7"]
     for name in names:
         build(name, MODELS[name]).save_pretrained(tmp_path / name)
     preload = ["torch.distributed.fsdp", *(f"transformers.models.{name}.modeling_{name}" for name in names)]

@@ -111,6 +111,21 @@ def test_no_cut_falls_inside_a_unit_or_across_a_section(monkeypatch, tiny_checkp
         npar.convert(source, out, layout(tp=4))
 
 
+@pytest.mark.parametrize(
+    "layout", [Neuron(tp=2, ep=2), Megatron(tp=2, ep=2), Megatron(tp=2, ep=2, format="torch")], ids=str
+)
+def test_a_custom_role_of_an_expert_goes_with_its_expert(monkeypatch, tiny_checkpoint, tmp_path, layout):
+    role = Custom("gain", "expert", {"neuron": "mlp.expert_mlps.gain.{}", "megatron": "gain.{}"})
+    row = Row(LAYER + "gains.{expert}.weight", role, shape=(8,), cut=Split(0))
+    source = tiny_checkpoint(like_llama(monkeypatch, row, base="mixtral"), num_hidden_layers=1)
+    shard = npar.load_shard(source, layout, Rank(tp=1, ep=1))
+    gains = np.vstack([array for name, array in shard.items() if "gain" in name])
+    np.testing.assert_array_equal(
+        gains, [load(source)[f"model.layers.0.gains.{e}.weight"][4:] for e in (2, 3)]
+    )
+    assert_returns(source, layout, tmp_path)
+
+
 def test_sections_must_add_up_to_their_axis(monkeypatch):
     row = Row(LAYER + "mixer.weight", custom("conv"), shape=(16,), cut=Split(0, sections=(8, 4)))
     with pytest.raises(npar.CheckpointError, match=r"mixer.weight has 16 on axis 0.*\[8, 4\]"):
