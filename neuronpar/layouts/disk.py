@@ -64,7 +64,7 @@ class OnDisk(Layout):
     """A layout that checkpoints are written in."""
 
     # The top-level names, as glob patterns, that a checkpoint of this layout consists of, and a regular expression
-    # for the paths of its files within those that are folders.
+    # for the paths of its files within those that are folders. A pattern that ends in a slash matches no file.
     owned: ClassVar[tuple[str, ...]] = ()
     owned_within: ClassVar[str] = ".*"
     holds_companions: ClassVar[bool] = True
@@ -88,7 +88,7 @@ class OnDisk(Layout):
     @classmethod
     def own_names(cls, place: Place) -> list[str]:
         """The names in the root that belong to the checkpoint, whether or not they hold tensors."""
-        return [name for name in storage.listdir(place.root) if matches(name, cls.owned)]
+        return [name for name in storage.listdir(place.root) if matches(name, _tops(cls.owned))]
 
     @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:
@@ -100,8 +100,12 @@ def files_matching(root: str, owned: Sequence[str], within: str) -> list[str]:
     """The files whose names match `owned` and, in the folders that do, those whose paths there match `within`."""
     found, pattern = [], re.compile(within)
     for name in storage.listdir(root):
-        if matches(name, owned):
-            path = storage.join(root, name)
-            inner = filter(pattern.fullmatch, storage.walk(path))
-            found += [f"{name}/{one}" for one in inner] if storage.is_dir(path) else [name]
+        if matches(name, _tops(owned)) and storage.is_dir(path := storage.join(root, name)):
+            found += [f"{name}/{one}" for one in storage.walk(path) if pattern.fullmatch(one)]
+        elif matches(name, owned):
+            found.append(name)
     return found
+
+
+def _tops(owned: Sequence[str]) -> list[str]:
+    return [pattern.removesuffix("/") for pattern in owned]

@@ -138,7 +138,7 @@ def test_a_fault_is_never_a_verdict_of_verify(tmp_path, call):
     ("options", "replacing", "forbidden"),
     [(PARTS, False, ()), (PARTS, True, ()), (PARTS, False, OBJECT_STORE), (("--to", "megatron"), False, ())],
 )
-def test_case_57_killed_at_every_moment(tmp_path, options, replacing, forbidden):
+def test_killed_at_every_moment(tmp_path, options, replacing, forbidden):
     job = Job(tmp_path, options, replacing)
     for nth in turns():
         job.reset()
@@ -182,7 +182,7 @@ def test_everything_is_flushed_before_the_output_counts(tmp_path):
     assert not record.calls
 
 
-def test_case_55_short_and_interrupted_reads_and_writes(tmp_path):
+def test_short_and_interrupted_reads_and_writes(tmp_path):
     job = Job(tmp_path)
     job.reset()
     with faulty(tmp_path, flaky=True):
@@ -191,7 +191,7 @@ def test_case_55_short_and_interrupted_reads_and_writes(tmp_path):
     assert job.is_whole()
 
 
-def test_case_55_slow_reads_are_large(tmp_path):
+def test_slow_reads_are_large(tmp_path):
     """One rank's columns are a read for each row where reads are quick, and a few where they are slow."""
     sizes = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 1}
     model, reads, shards = tiny_checkpoint(tmp_path / "model", **sizes), [], []
@@ -213,7 +213,7 @@ def test_case_55_slow_reads_are_large(tmp_path):
         (("--to", "megatron", "--tp", "2"), "latest_checkpointed_iteration.txt"),
     ],
 )
-def test_case_56_object_store_mount_as_output(tmp_path, options, index, forbidden):
+def test_object_store_mount_as_output(tmp_path, options, index, forbidden):
     job = Job(tmp_path, options)
     job.reset()
     with faulty(tmp_path, forbidden=forbidden) as record:

@@ -40,7 +40,7 @@ def assemble(index, key):
     [case for case in reference.cases("megatron") if case.name.endswith("-dist")],
     ids=lambda c: c.name,
 )
-def test_case_53_megatron_folders(case):
+def test_megatron_folders(case):
     (metadata,) = (case / "sharded").glob("*/.metadata")
     index = distcp.read(str(metadata.parent))
     expected = safetensors.read(str(case / "hf" / "model.safetensors"))
@@ -50,7 +50,7 @@ def test_case_53_megatron_folders(case):
     assert all(type(index.object(key)) is list for key in index.objects)
 
 
-def test_case_54_items_are_read_only_on_demand(folder):
+def test_items_are_read_only_on_demand(folder):
     os.remove(f"{folder}/__2_0.distcp")
     index = distcp.read(folder)
     assert index.tensors["w"] == (dtypes.FLOAT32, (4, 3), [((0, 0), (2, 3)), ((2, 0), (2, 3))])
@@ -60,7 +60,7 @@ def test_case_54_items_are_read_only_on_demand(folder):
         index.chunks("optimizer.step")
 
 
-def test_case_03_truncated_file(folder):
+def test_truncated_file(folder):
     os.truncate(f"{folder}/__1_0.distcp", 100)
     with pytest.raises(CheckpointError, match=r"__1_0\.distcp is truncated.* 100 bytes"):
         distcp.read(folder).chunks("w")

@@ -52,7 +52,7 @@ def test_wide_operands_and_memo_indices(protocol):
 
 
 @pytest.mark.parametrize("protocol", range(2, 6))
-def test_case_16_foreign_objects_become_records(protocol):
+def test_foreign_objects_become_records(protocol):
     args = argparse.Namespace(layers=2, stop=http.HTTPStatus.OK, queue=collections.deque([1, 2]))
     args.owner = args
     record = loads(pickle.dumps(args, protocol))
@@ -63,7 +63,7 @@ def test_case_16_foreign_objects_become_records(protocol):
     assert record.state["queue"].items == [1, 2]
 
 
-def test_case_16_nothing_is_imported_or_called(tmp_path, monkeypatch):
+def test_nothing_is_imported_or_called(tmp_path, monkeypatch):
     (tmp_path / "foreign_package.py").write_text("def make(): pass")
     monkeypatch.syspath_prepend(tmp_path)
     folder = str(tmp_path / "made")

@@ -47,11 +47,11 @@ def test_scattered_reads_fetch_nothing_extra():
     assert set(store.requests) == {1024}
 
 
-def test_case_55_short_answers_are_continued():
+def test_short_answers_are_continued():
     assert Store(most=7).read(3, 100) == DATA[3:103]
 
 
-def test_case_55_object_shrinks():
+def test_object_shrinks():
     with pytest.raises(CheckpointError, match="store://object shrank"):
         Store(data=DATA[:50]).read(0, 100)
 

@@ -140,7 +140,7 @@ def test_part_sizes_keep_to_the_limits_of_s3():
         assert 10_000 * part_size(size) >= size
 
 
-def test_case_57_an_upload_replaces_the_old_object_only_when_whole(s3):
+def test_an_upload_replaces_the_old_object_only_when_whole(s3):
     s3.put_object(Bucket=s3.name, Key="file", Body=b"old")
     for end, expected in (("abort", b"old"), ("close", LARGE)):
         writer = storage.sink(f"{s3.url}/file", len(LARGE))()

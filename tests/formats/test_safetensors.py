@@ -51,7 +51,7 @@ def test_reads_what_the_library_writes(path):
     assert all(view_bytes(views[name]) == arrays[name].tobytes() for name in list(arrays)[::31])
 
 
-def test_case_12_output_is_aligned_and_read_by_the_library(path):
+def test_output_is_aligned_and_read_by_the_library(path):
     kinds = ["uint8", "float32", "bfloat16", "float64", "float8_e4m3fn", "float32"]
     entries = [entry(f"é{i}", kind, (3,)) for i, kind in enumerate(kinds)]
     entries += [entry("scalar", "int64", ()), entry("empty", "float16", (0, 4))]
@@ -67,13 +67,13 @@ def test_case_12_output_is_aligned_and_read_by_the_library(path):
         assert file.metadata() == {"format": "pt"}
 
 
-def test_case_12_unaligned_data(path):
+def test_unaligned_data(path):
     header = json.dumps({"a": tensor("U8", [3], [0, 3]), "b": tensor("F32", [2], [3, 11])}).encode()
     views = read(path, packed(header + b" " * (1 - len(header) % 2), bytes(range(11))))
     assert view_bytes(views["b"]) == bytes(range(3, 11))
 
 
-def test_case_13_odd_but_legal_headers(path):
+def test_odd_but_legal_headers(path):
     header = {"late": tensor(offsets=[4, 12]), "none": tensor("F16", [0, 5], [4, 4])}
     header["scalar"] = tensor(shape=[], offsets=[0, 4])
     views = read(path, packed(json.dumps(header).encode() + b"   ", bytes(range(12))))
@@ -85,21 +85,21 @@ def test_case_13_odd_but_legal_headers(path):
     assert read(path, packed({})) == {}
 
 
-def test_case_03_truncated_file(path):
+def test_truncated_file(path):
     message = refusal(path, packed({"w": tensor(shape=[1024], offsets=[0, 4096])}, bytes(1000)))
     assert "truncated" in message and "4096" in message and "1000" in message
 
 
-def test_case_03_empty_file(path):
+def test_empty_file(path):
     assert "0 bytes" in refusal(path, b"")
 
 
-def test_case_04_git_lfs_pointer(path):
+def test_git_lfs_pointer(path):
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 4096\n"
     assert "git lfs pull" in refusal(path, pointer)
 
 
-def test_case_04_html_page(path):
+def test_html_page(path):
     assert "HTML" in refusal(path, b"\n<!DOCTYPE html>\n<html><body>401</body></html>")
 
 

@@ -57,7 +57,7 @@ def test_names_inside_a_folder():
     assert storage.inside("s3://b/f", "./sub/模型 [1]..bin") == "s3://b/f/sub/模型 [1]..bin"
 
 
-def test_case_01_links_are_read_but_never_written_through(tmp_path, file):
+def test_links_are_read_but_never_written_through(tmp_path, file):
     link = tmp_path / "model.safetensors"
     link.symlink_to("file")
     assert storage.read_bytes(storage.inside(str(tmp_path), link.name), 10) == b"0123456789"
@@ -66,7 +66,7 @@ def test_case_01_links_are_read_but_never_written_through(tmp_path, file):
     assert storage.read_bytes(file, 10) == b"0123456789"
 
 
-def test_case_02_dangling_link(tmp_path):
+def test_dangling_link(tmp_path):
     link = str(tmp_path / "part")
     os.symlink("../blobs/abc", link)
     assert (storage.exists(link), storage.is_file(link), storage.is_dir(link)) == (True, False, False)
@@ -90,20 +90,20 @@ def test_walk_follows_links_but_not_in_circles(tmp_path):
     assert storage.walk(str(tmp_path)) == ["a/x"]
 
 
-def test_case_55_short_reads(file, monkeypatch):
+def test_short_reads(file, monkeypatch):
     pread = os.pread
     monkeypatch.setattr(os, "pread", lambda fd, size, offset: pread(fd, min(size, 3), offset))
     assert storage.read_range(storage.open_store(file), 1, 8) == b"12345678"
 
 
-def test_case_55_file_shrinks(file):
+def test_file_shrinks(file):
     store = storage.open_store(file)
     os.truncate(file, 4)
     with pytest.raises(CheckpointError, match="file shrank"):
         storage.read_range(store, 2, 8)
 
 
-def test_case_55_failed_read_leaves_nothing_open(file, monkeypatch):
+def test_failed_read_leaves_nothing_open(file, monkeypatch):
     before = os.listdir("/dev/fd")
     monkeypatch.setattr(os, "pread", failing(errno.EIO))
     with pytest.raises(CheckpointError, match=f"{file}: Input/output"):
@@ -111,7 +111,7 @@ def test_case_55_failed_read_leaves_nothing_open(file, monkeypatch):
     assert os.listdir("/dev/fd") == before
 
 
-def test_case_56_mounts_without_fsync_and_with_short_writes(file, monkeypatch):
+def test_mounts_without_fsync_and_with_short_writes(file, monkeypatch):
     write = os.write
     monkeypatch.setattr(os, "write", lambda fd, data: write(fd, data[:2]))
     monkeypatch.setattr(os, "fsync", failing(errno.ENOSYS))
@@ -121,7 +121,7 @@ def test_case_56_mounts_without_fsync_and_with_short_writes(file, monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["write", "fsync"])
-def test_case_57_full_disk_leaves_no_marker(tmp_path, monkeypatch, call):
+def test_full_disk_leaves_no_marker(tmp_path, monkeypatch, call):
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="done: No space"):
         patch.setattr(os, call, failing(errno.ENOSPC))
         storage.write_bytes(str(tmp_path / "done"), b"1", True)
@@ -148,7 +148,7 @@ def test_map_io_stays_on_one_thread_for_cached_files(file):
 
 
 @pytest.mark.parametrize("where", ["unknown", "remote", errno.EAGAIN, errno.ENOTSUP])
-def test_case_55_slow_reads_overlap(file, monkeypatch, where):
+def test_slow_reads_overlap(file, monkeypatch, where):
     monkeypatch.setattr(os, "preadv", failing(where))
     sample = {"unknown": None, "remote": "memory://file"}.get(where, file)
     together = threading.Barrier(8, timeout=20)

@@ -181,7 +181,7 @@ class TestAgainstTorch:
         assert type(loaded["size"]) is torch.Size
 
     @pytest.mark.parametrize("protocol", [2, 4])
-    def test_case_15_shared_storage(self, torch, path, protocol):
+    def test_shared_storage(self, torch, path, protocol):
         base = torch.arange(48, dtype=torch.float32).reshape(6, 8)
         tagged = torch.nn.Parameter(base[1] + 1)
         tagged.tensor_model_parallel = True
@@ -222,12 +222,12 @@ class TestAgainstTorch:
         view = torchzip.read(str(path))
         assert (view.checksum, view_bytes(view)) == (None, tensor_bytes(torch.ones(3)))
 
-    def test_case_16_pre_zip_file(self, torch, path):
+    def test_pre_zip_file(self, torch, path):
         torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=False)
         with pytest.raises(CheckpointError, match="pre-zip"):
             torchzip.read(str(path))
 
-    def test_case_14_tensor_above_4_gib(self, torch, path):
+    def test_tensor_above_4_gib(self, torch, path):
         big, after = entry("hole", "int16", (2**31 + 3,)), entry("after")
         write(torchzip.frame([big, after], "model"), path)
         loaded = torch.load(str(path), weights_only=True, mmap=True)

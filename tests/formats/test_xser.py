@@ -32,7 +32,7 @@ def saved(tmp_path):
         ("legacy-0.0.21-tp2", "tp_rank_01_pp_rank_00"),
     ],
 )
-def test_case_52_upstream_files(case, pattern):
+def test_upstream_files(case, pattern):
     folder = reference.ROOT / "neuron" / case
     (path,) = (folder / "sharded").rglob(pattern)
     state = xser.read(str(path))

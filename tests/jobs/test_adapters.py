@@ -42,7 +42,7 @@ def adapter(tmp_path):
 
 @pytest.mark.parametrize("modules", [list(SHAPES), ["o_proj"], ["q_proj", "k_proj", "v_proj"]])
 @pytest.mark.parametrize("options", [["--tp", 4], ["--tp", 4, "--pp", 2, "--fuse-qkv"]])
-def test_case_43_lora_shards(cli, adapter, tiny_checkpoint, tmp_path, out, modules, options):
+def test_lora_shards(cli, adapter, tiny_checkpoint, tmp_path, out, modules, options):
     source = adapter(*modules)
     cli.convert(source, tmp_path / "shards", "--to", "neuron", "--config", tiny_checkpoint(), *options)
     cli.ok("consolidate", tmp_path / "shards", out)
@@ -50,7 +50,7 @@ def test_case_43_lora_shards(cli, adapter, tiny_checkpoint, tmp_path, out, modul
     assert read_json(out / "adapter_config.json") == read_json(source / "adapter_config.json")
 
 
-def test_case_44_lora_into_a_fused_layer(cli, adapter, tiny_checkpoint, tmp_path, out):
+def test_lora_into_a_fused_layer(cli, adapter, tiny_checkpoint, tmp_path, out):
     source = adapter("q_proj", "k_proj", "v_proj", shared_input=False)
     options = ("--to", "neuron", "--config", tiny_checkpoint())
     cli.refuses(source, out, *options, "--tp", 4, naming=["k_proj.lora_A", "Averaging", "--merge-adapter"])

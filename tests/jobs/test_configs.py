@@ -15,7 +15,7 @@ RANK = "shards/model/dp_rank_00_tp_rank_01_pp_rank_00.pt"
 
 
 @pytest.mark.parametrize(("key", "other"), [("dtype", "torch_dtype"), ("torch_dtype", "dtype")])
-def test_case_17_dtype_or_torch_dtype(cli, tiny_checkpoint, tmp_path, key, other):
+def test_dtype_or_torch_dtype(cli, tiny_checkpoint, tmp_path, key, other):
     model = tiny_checkpoint()
     edit_json(model / "config.json", other, **{key: "float32"})
     cli.convert(model, tmp_path / "same")
@@ -25,7 +25,7 @@ def test_case_17_dtype_or_torch_dtype(cli, tiny_checkpoint, tmp_path, key, other
     assert config["dtype"] == config["torch_dtype"] == "float16"
 
 
-def test_case_18_explicit_head_dim(cli, tiny_checkpoint, out):
+def test_explicit_head_dim(cli, tiny_checkpoint, out):
     model = tiny_checkpoint("qwen3", hidden_size=64, head_dim=32)
     cli.convert(model, out, *NEURON)
     name = "model.layers.0.self_attn.q_proj.weight"
@@ -33,7 +33,7 @@ def test_case_18_explicit_head_dim(cli, tiny_checkpoint, out):
     assert load_torch(out / RANK)[name].tobytes() == load(model)[name][64:].tobytes()
 
 
-def test_case_19_keys_absent_or_null():
+def test_keys_absent_or_null():
     assert Model({"model_type": "llama"}).kv_heads == 32
     assert Model({"model_type": "mistral"}).kv_heads == 8
     assert Model({"model_type": "mistral", "num_key_value_heads": None, "head_dim": None}).kv_heads == 32
@@ -45,7 +45,7 @@ def test_case_19_keys_absent_or_null():
 @pytest.mark.parametrize(
     ("body", "head"), [("model.language_model.", ""), ("language_model.model.", "language_model.")]
 )
-def test_case_20_nested_text_config(cli, tiny_checkpoint, tmp_path, body, head):
+def test_nested_text_config(cli, tiny_checkpoint, tmp_path, body, head):
     text = tiny_checkpoint()
     model = tiny_checkpoint()
     tower = {"vision_tower.patch.weight": np.arange(48, dtype="f4").reshape(2, 2, 3, 4)}
@@ -74,7 +74,7 @@ def test_case_20_nested_text_config(cli, tiny_checkpoint, tmp_path, body, head):
     assert_same(load(tmp_path / "restored"), full | tower)
 
 
-def test_case_21_two_spellings_of_rope(cli, tiny_checkpoint, out):
+def test_two_spellings_of_rope(cli, tiny_checkpoint, out):
     scaling = {"rope_type": "linear", "factor": 2.0}
     new = tiny_config("llama", rope_parameters={"rope_theta": 5e5, **scaling})
     old = tiny_config("llama", rope_theta=5e5, rope_scaling=scaling)
@@ -84,7 +84,7 @@ def test_case_21_two_spellings_of_rope(cli, tiny_checkpoint, out):
 
 
 @pytest.mark.parametrize("key", ["num_experts", "num_local_experts", "n_routed_experts"])
-def test_case_22_renamed_expert_count(cli, tiny_checkpoint, tmp_path, key):
+def test_renamed_expert_count(cli, tiny_checkpoint, tmp_path, key):
     model = tiny_checkpoint("qwen3_moe")
     edit_json(model / "config.json", "num_experts", **{key: 4})
     cli.convert(model, tmp_path / "fine")
@@ -104,13 +104,13 @@ def test_case_22_renamed_expert_count(cli, tiny_checkpoint, tmp_path, key):
         ({"num_hidden_layers": 10**12}, ["num_hidden_layers", "limit"]),
     ],
 )
-def test_case_23_config_disagrees_with_weights(cli, tiny_checkpoint, out, change, naming):
+def test_config_disagrees_with_weights(cli, tiny_checkpoint, out, change, naming):
     model = tiny_checkpoint()
     edit_json(model / "config.json", **change)
     cli.refuses(model, out, naming=naming)
 
 
-def test_case_24_unknown_architecture(cli, tiny_checkpoint, out):
+def test_unknown_architecture(cli, tiny_checkpoint, out):
     model = tiny_checkpoint()
     (model / "modeling.py").write_text("raise SystemExit('ran')")
     edit_json(model / "config.json", model_type="llama_like", auto_map={"AutoModel": "modeling.Model"})
@@ -120,7 +120,7 @@ def test_case_24_unknown_architecture(cli, tiny_checkpoint, out):
     assert_same(load(out), load(model))
 
 
-def test_case_25_side_files(cli, tiny_checkpoint, tmp_path):
+def test_side_files(cli, tiny_checkpoint, tmp_path):
     model = tiny_checkpoint()
     kept = [
         "tokenizer.json",

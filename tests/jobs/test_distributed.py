@@ -1,5 +1,6 @@
 """convert and verify, shared over ranks."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -188,3 +189,44 @@ def test_a_command_that_one_rank_of_a_training_job_runs_stays_alone(model, out):
     world = {"TORCHELASTIC_RUN_ID": "run", "WORLD_SIZE": "8", "RANK": "3"}
     trainer = start([sys.executable, "-c", f"import subprocess; subprocess.run({command})"], **world)
     assert "wrote" in trainer.communicate(timeout=60)[0]
+
+
+def on_another_machine(model, out):
+    """Rank 1 is an NFS client: a name that it has found missing stays so for a while. It has looked for `out`."""
+    import torch.distributed as dist
+
+    missing, stat, mkdir, made = {}, os.stat, os.mkdir, []
+
+    def is_hidden(path):
+        return any(str(path).startswith(name) and time.monotonic() < until for name, until in missing.items())
+
+    def cached_stat(path, **options):
+        try:
+            if is_hidden(path):
+                raise FileNotFoundError(errno.ENOENT, "cached", path)
+            return stat(path, **options)
+        except FileNotFoundError:
+            missing.setdefault(str(path), time.monotonic() + 2)
+            raise
+
+    def cached_mkdir(path, *mode):
+        if is_hidden(os.path.dirname(path)):
+            raise FileNotFoundError(errno.ENOENT, "cached", path)
+        made.append(str(path))
+        mkdir(path, *mode)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank():
+            patch.setattr(os, "stat", cached_stat)
+            patch.setattr(os, "mkdir", cached_mkdir)
+            assert not os.path.exists(out)
+        dist.barrier()
+        npar.convert(model, out, npar.Neuron(tp=2, xser=False), distributed=True)
+    return made
+
+
+@needs_torch
+def test_ranks_that_cannot_see_a_new_folder_at_once_wait_and_make_their_own(run_on_ranks, model, out):
+    _, made = run_on_ranks(on_another_machine, 2, model, out)
+    assert any(path.endswith("shards/model") for path in made)
+    assert npar.verify(model, out)

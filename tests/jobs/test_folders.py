@@ -38,7 +38,7 @@ def dealt(full, *files):
     return {file: dict(list(full.items())[i :: len(files)]) for i, file in enumerate(files)}
 
 
-def test_case_01_hub_cache_snapshot(cli, model, full, tmp_path, out):
+def test_hub_cache_snapshot(cli, model, full, tmp_path, out):
     (model / "tokenizer.json").write_text("{}")
     blobs, commit = tmp_path / "blobs", tmp_path / "snapshots/abc"
     blobs.mkdir()
@@ -54,7 +54,7 @@ def test_case_01_hub_cache_snapshot(cli, model, full, tmp_path, out):
     assert snapshot(blobs) == before
 
 
-def test_case_02_partial_download(cli, model, full, out):
+def test_partial_download(cli, model, full, out):
     save_parts(model, dealt(full, "a.safetensors", "b.safetensors", "c.safetensors"))
     (model / "b.safetensors").unlink()
     (model / "c.safetensors").unlink()
@@ -63,19 +63,19 @@ def test_case_02_partial_download(cli, model, full, out):
 
 
 @pytest.mark.parametrize("keep", [0, 5000])
-def test_case_03_truncated_file(cli, model, out, keep):
+def test_truncated_file(cli, model, out, keep):
     os.truncate(model / "model.safetensors", keep)
     cli.refuses(model, out, naming=["model.safetensors"])
 
 
-def test_case_04_not_weights_at_all(cli, model, out):
+def test_not_weights_at_all(cli, model, out):
     (model / "model.safetensors").write_text(
         "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
     )
     cli.refuses(model, out, naming=["LFS"])
 
 
-def test_case_05_second_copy_of_the_weights(cli, model, full, out):
+def test_second_copy_of_the_weights(cli, model, full, out):
     save_parts(model, dealt(full, "model-1.safetensors", "model-2.safetensors"))
     (model / "original").mkdir()
     for name in ("consolidated.safetensors", "pytorch_model.bin", "original/consolidated.00.pth"):
@@ -85,7 +85,7 @@ def test_case_05_second_copy_of_the_weights(cli, model, full, out):
     assert_same(load(out), full)
 
 
-def test_case_06_single_file_and_index_together(cli, model, full, out):
+def test_single_file_and_index_together(cli, model, full, out):
     save_parts(
         model, dealt({name: x * 0 for name, x in full.items()}, "model-1.safetensors", "model-2.safetensors")
     )
@@ -98,7 +98,7 @@ def test_case_06_single_file_and_index_together(cli, model, full, out):
     assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"]
 
 
-def test_case_07_index_names_a_key_that_its_file_lacks(cli, model, full, out, tmp_path):
+def test_index_names_a_key_that_its_file_lacks(cli, model, full, out, tmp_path):
     save_parts(model, {"a.safetensors": full})
     placed = read_json(model / INDEX)["weight_map"]
     edit_json(model / INDEX, weight_map=placed | {"mtp.fc.weight": "a.safetensors"})
@@ -108,7 +108,7 @@ def test_case_07_index_names_a_key_that_its_file_lacks(cli, model, full, out, tm
     cli.refuses(model, tmp_path / "other", naming=[UP, "a.safetensors"])
 
 
-def test_case_08_file_holds_keys_the_index_puts_elsewhere(cli, model, full, out, tmp_path):
+def test_file_holds_keys_the_index_puts_elsewhere(cli, model, full, out, tmp_path):
     save_parts(
         model, {"model-1.safetensors": full | {UP: full[UP] * 0}, "model-2.safetensors": {UP: full[UP]}}
     )
@@ -118,7 +118,7 @@ def test_case_08_file_holds_keys_the_index_puts_elsewhere(cli, model, full, out,
     cli.refuses(model, tmp_path / "other", naming=[UP, "model-1.safetensors", "model-2.safetensors"])
 
 
-def test_case_09_stale_index(cli, model, full, out, tmp_path):
+def test_stale_index(cli, model, full, out, tmp_path):
     save_parts(model, dealt(full, "a.safetensors", "b.safetensors"))
     edit_json(model / INDEX, metadata={"total_size": 1})
     cli.convert(model, out)
@@ -126,7 +126,7 @@ def test_case_09_stale_index(cli, model, full, out, tmp_path):
     cli.refuses(model, tmp_path / "other", naming=["a.safetensors", "new.safetensors", "stale"])
 
 
-def test_case_10_unusual_part_names(cli, model, full, out):
+def test_unusual_part_names(cli, model, full, out):
     save_parts(
         model, dealt(full, "model.safetensors-00000-of-00002.safetensors", "mtp.safetensors", "weights")
     )
@@ -134,7 +134,7 @@ def test_case_10_unusual_part_names(cli, model, full, out):
     assert_same(load(out), full)
 
 
-def test_case_11_one_layer_spread_over_files(cli, model, full, tmp_path):
+def test_one_layer_spread_over_files(cli, model, full, tmp_path):
     options = ("--to", "neuron", "--tp", "4", "--fuse-qkv")
     cli.convert(model, tmp_path / "one", *options)
     save_parts(model, dealt(full, "a.safetensors", "b.safetensors", "c.safetensors"))
@@ -142,7 +142,7 @@ def test_case_11_one_layer_spread_over_files(cli, model, full, tmp_path):
     assert snapshot(tmp_path / "three") == snapshot(tmp_path / "one")
 
 
-def test_case_12_unaligned_data(cli, model, full, out):
+def test_unaligned_data(cli, model, full, out):
     odd = {"score.flags": np.arange(3, dtype="u1"), "score.weight": np.arange(32, dtype="f4")[None], **full}
     save_file(odd, model / "model.safetensors")
     cli.convert(model, out)
@@ -153,7 +153,7 @@ def test_case_12_unaligned_data(cli, model, full, out):
     assert all((8 + length + header[name]["data_offsets"][0]) % x.itemsize == 0 for name, x in odd.items())
 
 
-def test_case_13_scalars_and_empty_tensors(cli, model, full, out):
+def test_scalars_and_empty_tensors(cli, model, full, out):
     odd = {"score.scalar": np.array(2.5, "f4"), "score.empty": np.zeros((0, 4), "f4"), **full}
     save_file(odd, model / "model.safetensors")
     cli.convert(model, out)
@@ -163,7 +163,7 @@ def test_case_13_scalars_and_empty_tensors(cli, model, full, out):
     assert npar.verify(model, out)
 
 
-def test_case_14_very_many_files_and_a_tensor_above_the_budget(cli, tiny_checkpoint, tmp_path):
+def test_very_many_files_and_a_tensor_above_the_budget(cli, tiny_checkpoint, tmp_path):
     model = tiny_checkpoint("qwen3_moe", num_experts=64, vocab_size=1 << 15)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 64, hard))
@@ -177,7 +177,7 @@ def test_case_14_very_many_files_and_a_tensor_above_the_budget(cli, tiny_checkpo
 
 
 @pytest.mark.torch
-def test_case_15_bin_with_shared_storage(cli, tiny_checkpoint, out):
+def test_bin_with_shared_storage(cli, tiny_checkpoint, out):
     torch = pytest.importorskip("torch")
     model = tiny_checkpoint(dtype="fp32", tie_word_embeddings=True)
     full = load(model)

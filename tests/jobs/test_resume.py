@@ -129,7 +129,7 @@ def test_a_source_that_is_rewritten_during_the_run(model, out):
     assert not out.exists()
 
 
-def test_case_55_a_source_that_shrinks_during_the_run(cli, model, out, monkeypatch):
+def test_a_source_that_shrinks_during_the_run(cli, model, out, monkeypatch):
     file, sink = model / "model.safetensors", storage.sink
     monkeypatch.setattr(storage, "sink", lambda *given: os.truncate(file, 20_000) or sink(*given))
     result = cli("convert", model, out)
@@ -137,7 +137,7 @@ def test_case_55_a_source_that_shrinks_during_the_run(cli, model, out, monkeypat
     assert not out.exists()
 
 
-def test_case_57_two_runs_do_not_share_a_folder(cli, model, out):
+def test_two_runs_do_not_share_a_folder(cli, model, out):
     seen = []
     npar.convert(model, out, progress=lambda *_: seen.append(cli("convert", model, out, *TO)))
     assert seen[0].status == 2 and "another run is writing" in seen[0].err

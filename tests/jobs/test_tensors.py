@@ -30,7 +30,7 @@ def rank_file(folder, tp=0, pp=0):
     return folder / f"shards/model/dp_rank_00_tp_rank_{tp:02}_pp_rank_{pp:02}.pt"
 
 
-def test_case_26_tied_head_absent(cli, tiny_checkpoint, tmp_path, out):
+def test_tied_head_absent(cli, tiny_checkpoint, tmp_path, out):
     model = tiny_checkpoint(tie_word_embeddings=True, num_hidden_layers=4)
     cli.convert(model, out, *neuron(pp=4))
     stages = [load_torch(rank_file(out, pp=stage)) for stage in range(4)]
@@ -41,7 +41,7 @@ def test_case_26_tied_head_absent(cli, tiny_checkpoint, tmp_path, out):
 
 
 @pytest.mark.parametrize("keep_embedding", [True, False])
-def test_case_27_tied_head_duplicated(cli, tiny_checkpoint, out, keep_embedding):
+def test_tied_head_duplicated(cli, tiny_checkpoint, out, keep_embedding):
     model = tiny_checkpoint(tie_word_embeddings=True)
     full = load(model)
     edit_weights(model, {HEAD: full[EMBEDDING], EMBEDDING: full[EMBEDDING] if keep_embedding else None})
@@ -49,7 +49,7 @@ def test_case_27_tied_head_duplicated(cli, tiny_checkpoint, out, keep_embedding)
     assert_same(load(out), full)
 
 
-def test_case_28_tied_in_name_only(cli, tiny_checkpoint, out):
+def test_tied_in_name_only(cli, tiny_checkpoint, out):
     model = tiny_checkpoint()
     edit_json(model / "config.json", tie_word_embeddings=True)
     with pytest.warns(npar.CheckpointWarning, match="lm_head.weight"):
@@ -58,7 +58,7 @@ def test_case_28_tied_in_name_only(cli, tiny_checkpoint, out):
     assert read_json(out / "config.json")["tie_word_embeddings"] is False
 
 
-def test_case_28_tied_stages_that_drifted_apart(cli, tiny_checkpoint, tmp_path, out):
+def test_tied_stages_that_drifted_apart(cli, tiny_checkpoint, tmp_path, out):
     model = tiny_checkpoint(tie_word_embeddings=True)
     cli.convert(model, tmp_path / "shards", *neuron(pp=2))
     flip_in_torch_file(rank_file(tmp_path / "shards"))
@@ -67,7 +67,7 @@ def test_case_28_tied_stages_that_drifted_apart(cli, tiny_checkpoint, tmp_path, 
     assert [difference.name for difference in npar.verify(out, model).differences] == [EMBEDDING]
 
 
-def test_case_29_no_head_or_another_head(cli, tiny_checkpoint, tmp_path, out):
+def test_no_head_or_another_head(cli, tiny_checkpoint, tmp_path, out):
     model = tiny_checkpoint()
     edit_weights(model, {HEAD: None})
     cli.refuses(model, out, naming=[HEAD])
@@ -78,7 +78,7 @@ def test_case_29_no_head_or_another_head(cli, tiny_checkpoint, tmp_path, out):
     assert_same(load(out), full)
 
 
-def test_case_30_derived_buffers(cli, tiny_checkpoint, out):
+def test_derived_buffers(cli, tiny_checkpoint, out):
     model = tiny_checkpoint()
     full = load(model)
     edit_weights(
@@ -88,7 +88,7 @@ def test_case_30_derived_buffers(cli, tiny_checkpoint, out):
     assert_same(load(out), full)
 
 
-def test_case_31_unknown_or_missing_tensor(cli, tiny_checkpoint, tmp_path, out):
+def test_unknown_or_missing_tensor(cli, tiny_checkpoint, tmp_path, out):
     model = tiny_checkpoint()
     full = load(model)
     edit_weights(model, {"model.layers.0.mlp.scale": np.ones(1, "f4")})
@@ -99,7 +99,7 @@ def test_case_31_unknown_or_missing_tensor(cli, tiny_checkpoint, tmp_path, out):
     cli.refuses(model, out, "--drop", "*", naming=[UP])
 
 
-def test_case_32_biases_and_small_norms(cli, tiny_checkpoint, out):
+def test_biases_and_small_norms(cli, tiny_checkpoint, out):
     model = tiny_checkpoint("qwen3", attention_bias=True)
     full = {name.removeprefix("model.layers.0.self_attn."): x for name, x in load(model).items()}
     cli.convert(model, out, *neuron(tp=4), "--fuse-qkv")
@@ -112,7 +112,7 @@ def test_case_32_biases_and_small_norms(cli, tiny_checkpoint, out):
         assert state[name].tobytes() == full[name].tobytes()
 
 
-def test_case_34_mixed_precision(cli, tiny_checkpoint, tmp_path):
+def test_mixed_precision(cli, tiny_checkpoint, tmp_path):
     model = tiny_checkpoint("deepseek_v3")
     spared = {
         "model.layers.1.mlp.gate.e_score_correction_bias": np.array([7.0, 7.005, 7.01, 0], "f4"),
@@ -133,7 +133,7 @@ def test_parts_of_a_fused_tensor_must_have_one_type(cli, tiny_checkpoint, out):
 
 
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
-def test_case_35_narrowing_cast(cli, tiny_checkpoint, tmp_path):
+def test_narrowing_cast(cli, tiny_checkpoint, tmp_path):
     model = tiny_checkpoint()
     x = load(model)[UP]
     x[0, :3] = [70000, -0.0, np.inf]
@@ -149,7 +149,7 @@ def test_case_35_narrowing_cast(cli, tiny_checkpoint, tmp_path):
     assert_same(load(tmp_path / "kept"), full)
 
 
-def test_case_36_per_expert_or_fused_experts(cli, tiny_checkpoint, tmp_path):
+def test_per_expert_or_fused_experts(cli, tiny_checkpoint, tmp_path):
     model = tiny_checkpoint("qwen3_moe", num_experts=12)
     cli.convert(model, tmp_path / "fused", "--experts", "fused")
     full, at = load(model), "model.layers.1.mlp.experts."
@@ -165,7 +165,7 @@ def test_case_36_per_expert_or_fused_experts(cli, tiny_checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["model.layers.2.", "mtp."])
-def test_case_39_prediction_layers(cli, tiny_checkpoint, tmp_path, prefix):
+def test_prediction_layers(cli, tiny_checkpoint, tmp_path, prefix):
     model = tiny_checkpoint("deepseek_v3", num_nextn_predict_layers=1)
     main = load(model)
     full = edit_weights(model, {prefix + "eh_proj.weight": np.ones((32, 64), BF16)})
@@ -199,7 +199,7 @@ def quantize(model, block, keep=("embed", "lm_head", "o_proj", "gate.weight")):
     return expected
 
 
-def test_case_40_fp8_block_scales(cli, tiny_checkpoint, tmp_path, out):
+def test_fp8_block_scales(cli, tiny_checkpoint, tmp_path, out):
     model = tiny_checkpoint(hidden_size=256, intermediate_size=200, num_hidden_layers=1)
     expected = {name: x.astype(BF16) for name, x in quantize(model, 128).items()}
     cli.convert(model, tmp_path / "shards", *neuron(tp=2), "--dtype", "bf16")
@@ -222,7 +222,7 @@ def test_fused_fp8_experts_are_dequantized(cli, tiny_checkpoint, tmp_path, out):
     assert_same(load(out), expected)
 
 
-def test_case_41_cut_through_an_fp8_block(cli, tiny_checkpoint, tmp_path, out):
+def test_cut_through_an_fp8_block(cli, tiny_checkpoint, tmp_path, out):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 128, "num_hidden_layers": 1}
     model = tiny_checkpoint(num_attention_heads=6, num_key_value_heads=6, **sizes)
     expected = quantize(model, 128)
@@ -236,7 +236,7 @@ def test_case_41_cut_through_an_fp8_block(cli, tiny_checkpoint, tmp_path, out):
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "mxfp4", "bitsandbytes", "compressed-tensors"])
-def test_case_42_packed_quantization(cli, tiny_checkpoint, out, method):
+def test_packed_quantization(cli, tiny_checkpoint, out, method):
     model = tiny_checkpoint()
     edit_json(model / "config.json", quantization_config={"quant_method": method})
     packed = edit_weights(model, {UP: np.zeros((48, 16), "u1"), UP + "_scale": np.ones((48, 1), "f4")})
@@ -248,7 +248,7 @@ def test_case_42_packed_quantization(cli, tiny_checkpoint, out, method):
     assert read_json(out / "config.json") == read_json(model / "config.json")
 
 
-def test_case_42_packed_weights_under_a_plain_config(cli, tiny_checkpoint, out):
+def test_packed_weights_under_a_plain_config(cli, tiny_checkpoint, out):
     model = tiny_checkpoint()
     edit_weights(model, {UP: None, UP.replace("weight", "qweight"): np.zeros((4, 48), "i4")})
     cli.refuses(model, out, naming=["GPTQ"])

@@ -104,7 +104,7 @@ def test_fused_experts_are_what_transformers_5_holds_in_memory(transformers, tmp
 
 @pytest.mark.torch
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])
-def test_case_33_already_fused_in_another_order(transformers, tmp_path, family):
+def test_already_fused_in_another_order(transformers, tmp_path, family):
     """One layer's attention and MLP, computed from the logical tensors, equal the module's own."""
     import torch
     from torch.nn import functional
@@ -133,7 +133,7 @@ def test_case_33_already_fused_in_another_order(transformers, tmp_path, family):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text", "gpt_oss"])
-def test_case_37_fused_experts_on_other_axes(transformers, tmp_path, family):
+def test_fused_experts_on_other_axes(transformers, tmp_path, family):
     """Gate and up together are as wide as the hidden size here, so shapes cannot tell the axes apart."""
     import torch
     from torch.nn import functional

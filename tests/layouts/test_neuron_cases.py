@@ -35,7 +35,7 @@ def shard(model, tmp_path):
     ("order", "kv", "queries"),
     [("tiled", [0, 1, 0, 1], [0, 4, 2, 6]), ("blocked", [0, 0, 1, 1], [0, 2, 4, 6])],
 )
-def test_case_45_tp_above_the_kv_head_count(model, shard, order, kv, queries):
+def test_tp_above_the_kv_head_count(model, shard, order, kv, queries):
     shards, full, at = shard(tp=4, kv_order=order), load(model), "model.layers.0.self_attn."
     for rank in range(4):
         state = load_torch(shards / "shards/model" / name(rank))
@@ -46,13 +46,13 @@ def test_case_45_tp_above_the_kv_head_count(model, shard, order, kv, queries):
 
 
 @pytest.mark.parametrize("order", ["tiled", "blocked"])
-def test_case_46_replication_order_is_found(model, shard, order):
+def test_replication_order_is_found(model, shard, order):
     shards = shard(tp=4, kv_order=order, format="nxd")
     assert npar.inspect(shards).layout.kv_order == order
     assert npar.verify(shards, model)
 
 
-def test_case_46_an_order_that_cannot_be_told_is_asked_for(cli, model, shard, out):
+def test_an_order_that_cannot_be_told_is_asked_for(cli, model, shard, out):
     full = edit_weights(
         model, {n: x * 0 + 1 for n, x in load(model).items() if "k_proj" in n or "v_proj" in n}
     )
@@ -80,11 +80,11 @@ def test_case_46_an_order_that_cannot_be_told_is_asked_for(cli, model, shard, ou
         ("deepseek_v3", {}, [], ["deepseek_v3", "kv_up"]),
     ],
 )
-def test_case_47_sizes_that_do_not_divide(cli, tiny_checkpoint, out, family, sizes, options, naming):
+def test_sizes_that_do_not_divide(cli, tiny_checkpoint, out, family, sizes, options, naming):
     cli.refuses(tiny_checkpoint(family, **sizes), out, "--to", "neuron", *options, naming=naming)
 
 
-def test_case_48_vocabulary_that_does_not_divide(cli, tiny_checkpoint, out):
+def test_vocabulary_that_does_not_divide(cli, tiny_checkpoint, out):
     model = tiny_checkpoint(vocab_size=103, num_attention_heads=8)
     cli.refuses(model, out, "--to", "neuron", "--tp", 8, naming=["vocab_size=103", "104"])
 
@@ -93,7 +93,7 @@ def test_case_48_vocabulary_that_does_not_divide(cli, tiny_checkpoint, out):
     ("pp", "vpp", "expected"),
     [(4, 1, [[0, 1], [2, 3], [4, 5, 6], [7, 8, 9]]), (2, 2, [[0, 1, 4, 5, 6], [2, 3, 7, 8, 9]])],
 )
-def test_case_50_uneven_or_virtual_pipeline(tiny_checkpoint, out, pp, vpp, expected):
+def test_uneven_or_virtual_pipeline(tiny_checkpoint, out, pp, vpp, expected):
     model = tiny_checkpoint(num_hidden_layers=10)
     npar.convert(model, out, to=npar.Neuron(pp=pp, vpp=vpp, xser=False), fsync=False)
     states = [load_torch(out / "shards/model" / name(pp=stage)) for stage in range(pp)]
@@ -104,7 +104,7 @@ def test_case_50_uneven_or_virtual_pipeline(tiny_checkpoint, out, pp, vpp, expec
 
 @pytest.mark.parametrize("format", ["optimum", "nxd"])
 @pytest.mark.parametrize("gone", [[(1, 1)], [(3, 0), (3, 1)], [(tp, 1) for tp in range(4)]])
-def test_case_51_incomplete_rank_set(cli, shard, out, format, gone):
+def test_incomplete_rank_set(cli, shard, out, format, gone):
     shards = shard(tp=4, pp=2, format=format)
     for rank in gone:
         next(shards.rglob(name(*rank))).unlink()
@@ -112,7 +112,7 @@ def test_case_51_incomplete_rank_set(cli, shard, out, format, gone):
     cli.refuses(shards, out, naming=["pp_rank_01" if whole_stage else name(*gone[0])])
 
 
-def test_case_51_a_rank_from_another_step(cli, tiny_checkpoint, model, shard, out):
+def test_a_rank_from_another_step(cli, tiny_checkpoint, model, shard, out):
     shards = shard(tp=2)
     other = tiny_checkpoint(num_attention_heads=8, seed=1, layout=npar.Neuron(tp=2, xser=False))
     shutil.copy(other / "shards/model" / name(1), shards / "shards/model")
@@ -120,7 +120,7 @@ def test_case_51_a_rank_from_another_step(cli, tiny_checkpoint, model, shard, ou
     assert "replicas" in {difference.kind for difference in npar.verify(shards, model).differences}
 
 
-def test_case_51_copies_of_a_kv_head_that_differ(cli, shard, out):
+def test_copies_of_a_kv_head_that_differ(cli, shard, out):
     shards = shard(tp=4)
     flip_in_torch_file(shards / "shards/model" / name(3), "data/2")
     cli.refuses(shards, out, naming=["model.layers.0.self_attn.k_proj.weight", name(1), name(3)])
@@ -160,7 +160,7 @@ def test_a_config_with_other_heads_of_the_same_total_size_is_refused(cli, shard,
         "step_7/model/dp_rank_00_ep_rank_00_tp_rank_{:02}_pp_rank_00.pt",
     ],
 )
-def test_case_52_file_generations_and_rank_100(tiny_checkpoint, tmp_path, pattern):
+def test_file_generations_and_rank_100(tiny_checkpoint, tmp_path, pattern):
     sizes = dict.fromkeys(
         ["num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"], 101
     )
@@ -173,7 +173,7 @@ def test_case_52_file_generations_and_rank_100(tiny_checkpoint, tmp_path, patter
     assert npar.verify(tmp_path / "old", tiny_checkpoint(**sizes))
 
 
-def test_case_54_optimizer_state(cli, shard, out):
+def test_optimizer_state(cli, shard, out):
     shards = shard(tp=2)
     (shards / "shards/optim").mkdir()
     (shards / "shards/optim" / name()).write_text("never read")

@@ -28,7 +28,12 @@ class Neuron(NeuronOptions, OnDisk):
     "heads" for NxD Training's rows, head by head, or "parts" for NxD's converter's: a rank's Q, K, then V.
     """
 
-    owned: ClassVar[tuple[str, ...]] = (folder.SHARDS, folder.OLD_SHARDS, folder.MODEL, folder.TRN_CONFIG)
+    owned: ClassVar[tuple[str, ...]] = (
+        f"{folder.SHARDS}/",
+        f"{folder.OLD_SHARDS}/",
+        f"{folder.MODEL}/",
+        folder.TRN_CONFIG,
+    )
     source_options: ClassVar[Mapping[str, Option]] = {
         "kv_order": Option(
             "how a Neuron source's copied KV heads lie, where its files do not settle that",
@@ -48,7 +53,7 @@ class Neuron(NeuronOptions, OnDisk):
 
     @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:
-        return files_matching(root, [folder.DEFAULT_ADAPTER] if adapter else cls.owned, folder.PART)
+        return files_matching(root, [f"{folder.DEFAULT_ADAPTER}/"] if adapter else cls.owned, folder.PART)
 
     @classmethod
     def sizes(cls, model: Model) -> dict[str, list[int]]:
