@@ -105,6 +105,8 @@ def _matrices(change: Change) -> Iterator[Piece]:
 class _Sheet:
     """A store whose bytes are the merged rows of a logical tensor, or of one expert's part of it."""
 
+    computed = True  # so its name is no file's
+
     def __init__(
         self, piece: Piece, change: Change, base: Contents, adapter: Contents, factor: Callable[[str], Any]
     ) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 from neuronpar import storage
 from neuronpar.checkpoint import extras, manifest, runs
 from neuronpar.checkpoint.find import PathLike, find
+from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
-from neuronpar.checkpoint.tie import settle_tie
 from neuronpar.checkpoint.unread import with_unread
-from neuronpar.errors import CheckpointError, NoConfig, plain, require_choice
+from neuronpar.errors import CheckpointError, NoConfig, require_choice
 from neuronpar.formats import jsonfile
 from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.tokenizers import token_count
@@ -31,7 +31,7 @@ from neuronpar.models.config import (
     settings_of,
     text_part,
 )
-from neuronpar.plan import Limits, held_whole
+from neuronpar.plan import held_whole
 from neuronpar.storage import side_files
 
 _HEADS = (
@@ -77,8 +77,11 @@ def open_contents(
     recorded, kept_aside = ({}, {}) if layout.by_name else manifest.read(place.root)
     vocab_size = _vocab_size(None if config is None else values, fallback_config)
     beside = _side_files(folders, place.root, warnings)
+    folding = Folding(place.root)
     with no_collection():
-        contents = layout.read(place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside)))
+        contents = layout.read(
+            place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding)
+        )
     model = (
         contents.model.having(base=config) if place.adapter else manifest.spelled(contents.model, recorded)
     )
@@ -89,17 +92,21 @@ def open_contents(
     if extras_from is not None:
         contents = extras.taken_from(contents, open_model(extras_from))
     carried = {*kept_aside, *contents.model.extras.keys() - model.extras.keys()}
-    stores = dict.fromkeys(held.view.store.name for held in (*contents.held, *contents.head_copies))
-    stores.update(dict.fromkeys(view.store.name for view in contents.unmerged.values()))
+    stores = (held.view.store for held in (*contents.held, *contents.head_copies))
+    files = (
+        dict.fromkeys(store.name for store in stores if not getattr(store, "computed", False)) | folding.files
+    )
     contents = extras.settled(contents, [drop] if isinstance(drop, str) else drop, carried)
     contents = replace(
         contents,
-        files=list(stores),
+        files=list(files),
         notes=[*notes, *contents.notes],
         warnings=[*warnings, *contents.warnings, *_retyped(values, model)],
     )
-    if contents.unmerged:
-        contents = _with_own_adapter(contents)
+    if folding.files:
+        contents = contents.said(
+            notes=["LoRA factors among the weights are folded in"], warnings=folding.warnings
+        )
     if place.root not in folders:
         return contents
     return with_unread(contents, [place.weights, *place.beside, *layout.own_names(place)])
@@ -111,28 +118,6 @@ def _truly_quantized(contents: Contents) -> Contents:
     if contents.model.has_table:
         quantization.scales_of(contents.model.config)  # which refuses a packed format by name
     return contents
-
-
-def _with_own_adapter(contents: Contents) -> Contents:
-    """A whole PEFT model's state dict, with its LoRA factors folded in."""
-    from neuronpar.checkpoint.lora import merged  # only this needs NumPy
-
-    path = storage.join(contents.root, ADAPTER_CONFIG)
-    if not storage.exists(path):
-        raise CheckpointError(
-            f"{contents.root} holds a PEFT model's whole state dict, with LoRA factors that are not merged, such as "
-            f"{plain(next(iter(contents.unmerged)))}. Merging needs their lora_alpha: put the run's {ADAPTER_CONFIG} "
-            "beside them, as LoraConfig.save_pretrained writes it"
-        )
-    shapes = {name: view.shape for name, view in contents.unmerged.items()}
-    adapter = Contents(
-        model=Model(jsonfile.read(path), table=False).having(extras=shapes, library="peft"),
-        layout=contents.layout,
-        held=[held_whole(*one) for one in contents.unmerged.items()],
-        root=contents.root,
-        files=[path],
-    )
-    return merged(settle_tie(replace(contents, unmerged={}), Limits()), adapter, None)
 
 
 def _side_files(folders: Sequence[str], root: str, warnings: list[str]) -> dict[str, str]:

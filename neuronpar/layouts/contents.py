@@ -12,7 +12,7 @@ from neuronpar.errors import CheckpointError, LayoutError, listing, plain
 from neuronpar.layouts.base import Layout
 from neuronpar.models import Model
 from neuronpar.models.config import amended
-from neuronpar.plan import Entry, Held, Source, Tensor, View
+from neuronpar.plan import Entry, Held, Source, Tensor
 
 # Which copies of a tensor may differ: any with "first", none with "strict", and with None those of the `Drift`.
 Policy = Literal["first", "strict"] | None
@@ -37,8 +37,6 @@ class Contents:
     held: Sequence[Held] = ()
     # A tied model's second copies of the embedding, which may turn out to differ from it.
     head_copies: Sequence[Held] = ()
-    # LoRA factors that were saved among the weights, which opening folds in.
-    unmerged: Mapping[str, View] = field(default_factory=dict)
     cast_to: DType | None = None
     types: Mapping[str, DType] = field(default_factory=dict)  # of the tensors that `held` does not give one
 

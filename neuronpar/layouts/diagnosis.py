@@ -18,7 +18,7 @@ def refuse_what_is_known(views: Mapping[str, View]) -> None:
     if lora := [name for name in views if ".lora_" in name]:
         raise CheckpointError(
             f"the checkpoint holds LoRA factors that were not merged, such as {plain(lora[0])}. If NxD Training saved "
-            "it, save it again with merge_lora: true in its lora_config. Otherwise save the adapter by itself with "
+            "it, save it again with save_lora_base and merge_lora in its lora_config. Otherwise save the adapter with "
             "PEFT's save_pretrained, and fold it into its base with --merge-adapter"
         )
 

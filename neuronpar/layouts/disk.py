@@ -12,7 +12,7 @@ from neuronpar import storage
 from neuronpar.layouts.base import Layout, Option
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model
-from neuronpar.plan import Entry, Frame, Tensor
+from neuronpar.plan import Entry, Frame, Tensor, View
 from neuronpar.storage.side_files import matches
 
 OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
@@ -30,6 +30,10 @@ class Place(NamedTuple):
     ] = ()  # folders where the trainer keeps a config or tokenizer, which go before `root`'s
 
 
+# From weights, a LoRA adapter's tensors for them and its config, or None for the folder's, gives the merged weights.
+Fold = Callable[[Mapping[str, View], Mapping[str, View], Mapping[str, Any] | None], dict[str, View]]
+
+
 class Hints(NamedTuple):
     """What a reader is told beyond the files."""
 
@@ -38,6 +42,7 @@ class Hints(NamedTuple):
     told: Mapping[str, Any]  # those of the `source_options` that the caller gave
     vocab_size: object  # of the model that the caller has, if any
     tokens: Callable[[], int]  # how many rows the tokenizer needs, or 0
+    fold: Fold
 
 
 @dataclass

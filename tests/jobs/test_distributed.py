@@ -198,7 +198,9 @@ def on_another_machine(model, out):
     missing, stat, mkdir, made = {}, os.stat, os.mkdir, []
 
     def is_hidden(path):
-        return any(str(path).startswith(name) and time.monotonic() < until for name, until in missing.items())
+        return any(
+            f"{path}/".startswith(f"{name}/") and time.monotonic() < until for name, until in missing.items()
+        )
 
     def cached_stat(path, **options):
         try:

@@ -169,3 +169,28 @@ def test_experts_are_written_as_nxds_trainer_saves_them(out):
     for ep in range(2):
         assert described(out, ep) == described(MIXTRAL / "sharded", ep)
     assert len(snapshot(out / "model")) == len(snapshot(MIXTRAL / "sharded/model"))
+
+
+@pytest.mark.torch
+def test_lora_of_nxd_training_is_merged_as_each_rank_computes_it(cli, tiny_checkpoint, out):
+    torch = pytest.importorskip("torch")
+    layout = npar.Neuron(tp=2, qkv_linear=True, format="nxd", xser=False)
+    run, merged = (tiny_checkpoint(dtype="fp32", layout=layout) for _ in range(2))
+    for path in (run / "model").iterdir():
+        state, lora = torch.load(path), {"lora_config": {"lora_rank": 4, "lora_alpha": 12, "bias": "none"}}
+        for name, weight in state.items():
+            module, _, leaf = name.rpartition(".")
+            if not module.endswith(("qkv_proj", "o_proj")):
+                lora[name] = weight
+                continue
+            down = lora.setdefault(f"{module}.lora_A.weight", torch.randn(4, weight.shape[1]))
+            up = lora[f"{module}.lora_B.{leaf}"] = torch.randn(len(weight), 4)
+            lora[f"{module}.base_layer.{leaf}"], state[name] = weight, weight + 3 * up @ down
+        torch.save(lora, path)
+        torch.save(state, merged / "model" / path.name)
+    assert "folded in" in cli.convert(run, out).err
+    for name, expected in npar.open_checkpoint(merged, framework="torch").items():
+        torch.testing.assert_close(torch.from_numpy(load(out)[name]), expected[...])
+    for path in (run / "model").iterdir():
+        torch.save({name: x for name, x in torch.load(path).items() if "lora_" in name}, path)
+    cli.refuses(run, out / "adapter", naming=["NxD", "merge_lora"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing
@@ -26,9 +25,8 @@ def read(hugging_face: Callable[..., Layout], place: Place, hints: Hints) -> Con
     found = files.read(place.weights)
     views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(found.views)
     diagnosis.refuse_unsharded_save(views)
-    unmerged: dict[str, View] = {}
     if not place.adapter and hints.config and wrappers.holds_lora(views):
-        views, unmerged = wrappers.base_and_adapter(views)
+        views = hints.fold(*wrappers.base_and_adapter(views), None)
     model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
     if prefix := _wrapper_around(model, views):
         views, more = wrappers.unwrapped(views, prefix)
@@ -45,9 +43,7 @@ def read(hugging_face: Callable[..., Layout], place: Place, hints: Hints) -> Con
         )
         layout, model = hugging_face(found.format), Model(hints.config, table=False)
     contents = _bound(layout, model, views, found, place)
-    return replace(contents, unmerged=unmerged).said(
-        left_out=found.left_out, notes=notes, warnings=found.warnings
-    )
+    return contents.said(left_out=found.left_out, notes=notes, warnings=found.warnings)
 
 
 def _bound(

@@ -18,7 +18,7 @@ from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder, layer_of
 from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
-from neuronpar.layouts.neuron import cut, drift, folder, metadata, padding
+from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, padding
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model, Role
@@ -39,6 +39,7 @@ class Shards:
             else place.weights
         )
         self.left_out: dict[str, str] = {}
+        self.lora: object = None  # the settings that NxD saves with LoRA factors
         self._require_finished()
         self.files = folder.rank_files(place.weights)
         self.tp, self.pp, self.ep = (
@@ -99,6 +100,7 @@ class Shards:
         state = state_dict(unwrapped(saved), file.path)
         if saved.get("optimizer_state_dict"):  # optimum-neuron 0.0.21 and earlier keep it in the rank file
             self.left_out["optimizer_state_dict"] = OPTIMIZER
+        self.lora = state.get(nxd_lora.SETTINGS) or self.lora
         owned = self.stages[file.rank.pp].owned if self.stages else None
         if owned is not None and self.pp > 1:
             # A tied head is real on the last stage, though no metadata lists it.
@@ -118,6 +120,8 @@ class Shards:
 
 def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     shards = Shards(place)
+    if shards.lora:
+        shards.views = [nxd_lora.folded(views, shards.lora, hints.fold) for views in shards.views]
     diagnosis.refuse_what_is_known(shards.views[0])
     config, padded = padding.trimmed(place.root, hints)
     model = Model(config)

@@ -1,0 +1,54 @@
+"""LoRA factors that a trainer saved among the weights, folded in while the checkpoint is opened."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from neuronpar import storage
+from neuronpar.errors import CheckpointError, plain
+from neuronpar.formats import jsonfile
+from neuronpar.layouts import HuggingFace
+from neuronpar.layouts.contents import Contents
+from neuronpar.models import Model
+from neuronpar.models.config import ADAPTER_CONFIG
+from neuronpar.plan import View, held_whole
+
+
+class Folding:
+    """Serves a reader as its `Fold`, and keeps what there is to report."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self.files: dict[str, None] = {}  # that the computed tensors come from
+        self.warnings: list[str] = []
+
+    def __call__(
+        self, weights: Mapping[str, View], factors: Mapping[str, View], config: Mapping[str, Any] | None
+    ) -> dict[str, View]:
+        from neuronpar.checkpoint.lora import merged  # only this needs NumPy
+
+        self.files.update((view.store.name, None) for view in (*weights.values(), *factors.values()))
+        settings = self._own_config(next(iter(factors))) if config is None else config
+        base = self._contents(weights, Model({}))
+        result = merged(
+            base, self._contents(factors, Model(settings, table=False).having(library="peft")), None
+        )
+        self.warnings += result.warnings
+        return {one.pieces[0].name: one.view for one in result.held}
+
+    def _contents(self, views: Mapping[str, View], model: Model) -> Contents:
+        model = model.having(extras={name: view.shape for name, view in views.items()})
+        held = [held_whole(*one) for one in views.items()]
+        return Contents(model=model, layout=HuggingFace(), held=held, root=self._root)
+
+    def _own_config(self, factor: str) -> dict[str, Any]:
+        path = storage.join(self._root, ADAPTER_CONFIG)
+        if not storage.exists(path):
+            raise CheckpointError(
+                f"{self._root} holds a PEFT model's whole state dict, with LoRA factors that are not merged, such as "
+                f"{plain(factor)}. Merging needs their lora_alpha: put the run's {ADAPTER_CONFIG} beside them, as "
+                "LoraConfig.save_pretrained writes it"
+            )
+        self.files[path] = None
+        return jsonfile.read(path)
