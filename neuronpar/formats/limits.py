@@ -6,10 +6,11 @@ from neuronpar.plan.piece import Shape
 
 HEADER_BYTES = 100_000_000  # a safetensors header (the format's own limit), or a zip directory
 JSON_BYTES = 256 << 20
+YAML_BYTES = 8 << 20
 PICKLE_BYTES = 1 << 30
 TENSORS = 1_000_000  # in one file
 RANK = 16
-NESTING = 100  # containers within containers, in JSON or a pickle
+NESTING = 100  # containers within containers, in JSON, YAML or a pickle
 KEY_WEIGHT = 1 << 16  # characters and elements in one key of a pickled dict or set
 TENSOR_BYTES = 1 << 60
 

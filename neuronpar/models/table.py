@@ -62,7 +62,9 @@ class Family:
     forward pass does that neither the roles nor the config show, so that a layout can set its trainer's
     flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding", "sigmoid_router",
     "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope". `kind` names a layer's
-    kind, in a model whose layers differ by more than their experts.
+    kind, in a model whose layers differ by more than their experts. `harmless` lists the config keys of its own
+    that a trainer need not be told of: they leave the forward pass alone, or only repeat what other keys or the
+    tensors say. A layout warns of a key that is set and that it knows nothing about.
     """
 
     model_type: str
@@ -75,6 +77,7 @@ class Family:
     derived: tuple[str, ...] = ("rotary_emb.inv_freq",)
     traits: frozenset[str] = frozenset()
     kind: Callable[[Settings, int], str] | None = None
+    harmless: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):

@@ -15,7 +15,7 @@ from neuronpar.formats import distcp, torchzip
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
-from neuronpar.layouts.megatron import folder, keys, names, reading
+from neuronpar.layouts.megatron import folder, keys, names, reading, vocabulary
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
@@ -24,7 +24,6 @@ from neuronpar.models import Model
 from neuronpar.plan import Shape, Tensor, View
 from neuronpar.plan.boxes import Box
 
-_COMMON_STATE = "common_state/shard_0_1"  # replaces common.pt from 0.19 on
 _OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
 _HALVES = ("_w", "_v")  # the endings of gate and up under `singleton_local_shards`
 
@@ -40,17 +39,19 @@ class Expected(NamedTuple):
 
 def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
     index = distcp.read(place.weights)
-    args = _args(index)
     present = dict.fromkeys(
         name for name in index.tensors if not _OPTIMIZER.match(name) and "._extra_state" not in name
     )
+    reading.refuse_adapter(place.weights, present)
     # A wrapper, such as NeMo's `module.`, may have put a prefix on GPTModel's names.
     prefixes = [name.removesuffix(names.EMBEDDING) for name in present if name.endswith(names.EMBEDDING)]
     if not prefixes:
         raise reading.no_embedding(place.weights, present)
     prefix = min(prefixes, key=len)
-    model, warnings = reading.find_model(hints, args, place.root, prefix + names.HEAD in present)
-    rows = (*index.tensors[prefix + names.EMBEDDING].shape, 0)[0]
+    model, args, warnings = reading.find_run(place, hints, _args(index), prefix + names.HEAD in present)
+    _, shape, boxes = index.tensors[prefix + names.EMBEDDING]
+    rows, tp = (*shape, 0)[0], count(args, "tensor_model_parallel_size") or len(boxes) or 1
+    model, resized = vocabulary.fitted(model, rows, tp, args, place, hints)
     layout = _layout(megatron, args, model, max(rows, model.vocab), present)
     binder = Binder(model, layout)
     expected = list(_expected(MegatronCutter(layout, model), prefix, present))
@@ -71,14 +72,14 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
         binder.left_out["rng_state"] = reading.RANDOM_STATE
     if any("._extra_state" in name for name in (*index.objects, *index.tensors)):
         binder.left_out["*._extra_state"] = reading.EXTRA_STATE
-    return reading.finish(binder, warnings)
+    return reading.finish(binder, warnings + resized)
 
 
 def _args(index: distcp.Index) -> Args:
     path = storage.join(index.folder, folder.COMMON)
     if storage.exists(path):
         return args_of(torchzip.read(path))
-    saved = index.object(_COMMON_STATE) if _COMMON_STATE in index.objects else None
+    saved = index.object(folder.COMMON_STATE) if folder.COMMON_STATE in index.objects else None
     return args_of(saved[0] if isinstance(saved, list) and saved else saved)
 
 

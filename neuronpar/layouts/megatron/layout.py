@@ -26,7 +26,7 @@ class Megatron(MegatronOptions, OnDisk):
     is false, and sequential with the second.
     """
 
-    owned: ClassVar[tuple[str, ...]] = (folder.RELEASE, folder.TRACKER)
+    owned: ClassVar[tuple[str, ...]] = (folder.RELEASE, folder.TRACKER, folder.STATE_TRACKER)
     owned_within: ClassVar[str] = (
         r"\.metadata|metadata\.json|common\.pt|__\d+_\d+\.distcp|mp_rank_[\d_]+/model_optim_rng\.pt"
     )
@@ -64,6 +64,6 @@ class Megatron(MegatronOptions, OnDisk):
     def read(cls, place: Place, hints: Hints) -> Contents:
         from neuronpar.layouts.megatron import dist, legacy
 
-        path = folder.iteration(place.weights)
+        path, warnings = folder.iteration(place.weights)
         read = dist.read if folder.is_distributed(path) else legacy.read
-        return read(cls, Place(place.root, path), hints)
+        return read(cls, place._replace(weights=path), hints).said(warnings=warnings)

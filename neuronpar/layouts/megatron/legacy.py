@@ -16,7 +16,7 @@ from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
-from neuronpar.layouts.megatron import fit, folder, names, reading
+from neuronpar.layouts.megatron import fit, folder, names, reading, vocabulary
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.options import MegatronOptions
@@ -45,8 +45,13 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     files.sort(key=lambda file: file.numbers)
     _require_one_save(path, files)
     has_head = any(names.HEAD in file.chunks[-1] for file in files)
-    model, warnings = reading.find_model(hints, files[0].args, place.root, has_head)
+    reading.refuse_adapter(path, (name for file in files for chunk in file.chunks for name in chunk))
+    model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
     layout = _infer(megatron, path, files, model)
+    rows = _shape(files, names.EMBEDDING)[0] * layout.tp
+    model, resized = vocabulary.fitted(model, rows, layout.tp, args, place, hints)
+    if rows >= model.vocab:
+        layout = replace(layout, padded_vocab_size=rows)
     by_rank = _ranks(path, files, layout, model)
     stages = _stages(path, [by_rank[Rank(pp=pp)] for pp in range(layout.pp)], model)
     layout = _with_end_stages(layout, model, stages)
@@ -61,7 +66,7 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
                 tensors.append(Tensor(names.EMBEDDING, cut.shape, embedding.place(cut, None, None)))
             binder.bind(tensors, views, f"{file.folder} (model{chunk})" if layout.vpp > 1 else file.folder)
         binder.left_out.update(file.left_out)
-    return reading.finish(binder, warnings)
+    return reading.finish(binder, warnings + resized)
 
 
 def _read_file(root: str, name: str) -> RankState:

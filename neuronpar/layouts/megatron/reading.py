@@ -3,75 +3,85 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar import storage
+from neuronpar.errors import CheckpointError, NoConfig, listing, plain
+from neuronpar.formats import yamlfile
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.disk import Hints
-from neuronpar.layouts.megatron import names
-from neuronpar.layouts.megatron.args import to_config
-from neuronpar.layouts.megatron.args.from_config import Architecture
-from neuronpar.layouts.megatron.args.saved import Args, count, effective
+from neuronpar.layouts.disk import Hints, Place
+from neuronpar.layouts.megatron import folder, names
+from neuronpar.layouts.megatron.args import compare, run_config, to_config
+from neuronpar.layouts.megatron.args.saved import Args
 from neuronpar.models import Model
 
 RANDOM_STATE = "random-number state is not converted"
 EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if anything"
-# With another value of one of these, the same shapes hold weights that mean something else.
-_MEANING = (
-    "num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "num_experts",
-    "multi_latent_attention", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "normalization",
-    "layernorm_zero_centered_gamma", "rotary_interleaved", "attention_output_gate",
-    "apply_residual_connection_post_layernorm",
-)  # fmt: skip
-# These may be changed on purpose after training, or be set by a model provider that `args` know nothing of.
-_BEHAVIOUR = (
-    "rotary_base", "rotary_percent", "layernorm_epsilon", "swiglu", "qk_l2_norm", "use_rope_scaling",
-    "moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax", "moe_router_topk_scaling_factor",
-)  # fmt: skip
 
 
-def find_model(hints: Hints, args: Args, root: str, has_head: bool) -> tuple[Model, list[str]]:
-    """The model of the config, checked against `args`, or else the one that they describe; and warnings."""
-    if not hints.config:
-        model = to_config.model_of(args, root)
-        return model, [
-            f"{root} has no config.json, so a {model.model_type} config was derived from its args. It has "
-            "no token ids, and nothing that a custom model provider did; --config gives the original"
-        ]
-    model = Model(hints.config)
-    model.require_table("megatron")
-    if has_head and not model.causal:
-        model = Model(hints.config, with_head=True)
-    if not args:
-        return model, []
-    theirs, ours = effective(args), effective(Architecture(model).values)
+class Run(NamedTuple):
+    """A checkpoint's model, and the settings that it was saved with: its `args`, or else its run_config.yaml's."""
 
-    def differing(among: Collection[str]) -> str:
-        return listing(
-            f"{name}={_shown(theirs[name])} where the config gives {ours[name]}"
-            for name in among
-            if name in theirs and name in ours and theirs[name] != ours[name]
+    model: Model
+    args: Args
+    warnings: list[str]
+
+
+def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
+    """The model is the config's, checked against the saved settings, or else the one that `args` describe."""
+    described, warnings = _run_config(place.weights)
+    sources = {
+        f"the checkpoint in {place.root}": args,
+        storage.join(place.weights, folder.RUN_CONFIG): described,
+    }
+    saved = {where: settings for where, settings in sources.items() if settings}
+    for where, settings in saved.items():
+        compare.require_usual_weights(where, settings)
+    if hints.config:
+        model = Model(hints.config)
+        model.require_table("megatron")
+        if has_head and not model.causal:
+            model = Model(hints.config, with_head=True)
+    elif not args and isinstance(origin := described.get("hf_model_id"), str):
+        raise NoConfig(
+            f"{place.root} has no config.json. Its {folder.RUN_CONFIG} names the model that the run began with, as "
+            f"hf_model_id, so give --config {plain(shlex.quote(origin[:200]))} (config= in Python), or a folder "
+            "that has that model's config"
         )
-
-    if conflicts := differing(_MEANING):
-        raise CheckpointError(
-            f"the args saved in {root} have {conflicts}. A {model.model_type} model with this config "
-            "would compute something else from these weights; give the config that belongs to them with --config"
-        )
-    warnings = []
-    if conflicts := differing(_BEHAVIOUR):
-        warnings.append(f"the model was saved with {conflicts}. The config is kept as it is")
-    if (tokens := count(args, "vocab_size") or 0) > model.vocab:
+    else:
+        model = to_config.model_of(args, place.root)
         warnings.append(
-            f"the model was saved with vocab_size={tokens}, but the config has {model.vocab}. The rows past "
-            "that are left out as padding"
+            f"{place.root} has no config.json, so a {model.model_type} config was derived from its args. It has "
+            "no token ids, and nothing that a custom model provider did; --config gives the original"
         )
-    return model, warnings
+    if saved:
+        warnings += [*compare.against(model, saved), *compare.unknown(saved.values())]
+    return Run(model, args or described, warnings)
 
 
-def _shown(value: object) -> str:
-    return str(value)[:40] if isinstance(value, (str, int, float, type(None))) else type(value).__name__
+def _run_config(iteration: str) -> tuple[Args, list[str]]:
+    path = storage.join(iteration, folder.RUN_CONFIG)
+    if not storage.exists(path):
+        return {}, []
+    try:
+        return run_config.args_of(yamlfile.read(path)), []
+    except CheckpointError as error:
+        return {}, [
+            f"{error}. So the run's settings in it, such as its RoPE base, are not held against the config"
+        ]
+
+
+def refuse_adapter(where: str, stored: Iterable[str]) -> None:
+    """Also beside a whole model, where leaving the adapter out would lose all that the run trained."""
+    if found := [name for name in stored if ".adapter." in name]:
+        raise CheckpointError(
+            f"{where} holds a LoRA adapter in Megatron's own form ({listing(found, 2)}), which is not converted. "
+            "Export it as a PEFT adapter with Megatron-Bridge's AutoBridge.export_adapter_ckpt, and fold that "
+            "into its base with --merge-adapter"
+        )
 
 
 def no_embedding(where: str, stored: Collection[str]) -> CheckpointError:

@@ -42,7 +42,10 @@ def output(layout: MegatronOptions, model: Model, entries_of: EntriesOf) -> Outp
         files = _rank_files(cutter, entries_of, common)
         marker = next(iter(files))  # Megatron looks for the first rank's
     else:
-        files = distcp.frames(_chunks(cutter, entries_of), dict.fromkeys(_object_keys(cutter), [None]))  # noqa: RUF024
+        objects: dict[str, list[object]] = {key: [None] for key in _object_keys(cutter)}
+        # Megatron reads only common.pt up to 0.18, and has deprecated it since.
+        objects[folder.COMMON_STATE] = [common]
+        files = distcp.frames(_chunks(cutter, entries_of), objects)
         files[folder.COMMON] = torchzip.frame(common, "common")
         files[folder.BACKENDS] = Frame(jsonfile.dumps(_BACKENDS))
         marker = folder.BACKENDS

@@ -10,6 +10,7 @@ LLAMA = Family(
     "llama", "LlamaForCausalLM",
     rows=(*ENDS, *attention(), *mlp(bias="mlp_bias"), *NORMS),
     defaults=sizes(32000, 4096, 11008, 32, 32, max_position_embeddings=2048),
+    harmless=("is_llama_config", "max_sequence_length"),
 )  # fmt: skip
 
 MISTRAL = Family(
@@ -58,6 +59,8 @@ PHI3 = Family(
         32064, 3072, 8192, 32, 32, max_position_embeddings=4096, rms_norm_eps=1e-5, sliding_window=None,
         partial_rotary_factor=1.0,
     ),
+    # The first matters only to a scaled RoPE, which is looked at itself.
+    harmless=("original_max_position_embeddings", "full_attn_mod", "interpolate_factor"),
 )  # fmt: skip
 
 _GEMMA_NORMS = (
@@ -80,6 +83,7 @@ GEMMA2 = Family(
     },
     keys={"hidden_act": "hidden_activation"},
     traits=frozenset({"unit_offset_norm", "scaled_embedding"}),
+    harmless=("sliding_window_size",),
 )  # fmt: skip
 
 GEMMA3 = Family(
@@ -120,6 +124,10 @@ GPT2 = Family(
     },
     derived=(".attn.bias", ".attn.masked_bias"),
     traits=frozenset({"layer_norm"}),
+    harmless=(
+        "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_activation",
+        "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
+    ),
 )  # fmt: skip
 
 FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, GRANITE, PHI3, GEMMA2, GEMMA3, GPT2)

@@ -120,6 +120,7 @@ DEEPSEEK_V3 = Family(
     sparse=_after_dense_layers,
     fused_experts=FUSED_EXPERTS,
     traits=frozenset({"sigmoid_router"}),
+    harmless=("aux_loss_alpha", "ep_size", "qk_head_dim", "seq_aux"),
 )  # fmt: skip
 
 GLM4_MOE = Family(
@@ -160,6 +161,7 @@ GPT_OSS = Family(
     keys=MIXTRAL.keys,
     sparse=every_layer,
     traits=frozenset({"softmax_after_top_k", "clamped_swiglu"}),
+    harmless=("experts_per_token", "initial_context_length"),
 )  # fmt: skip
 
 LLAMA4 = Family(
@@ -188,6 +190,8 @@ LLAMA4 = Family(
     },
     sparse=_listed,
     traits=frozenset({"sigmoid_router", "router_scales_input", "interleaved_rope"}),
+    # The first two matter only with attn_temperature_tuning, which is looked at itself.
+    harmless=("attn_scale", "floor_scale", "for_llm_compressor"),
 )  # fmt: skip
 
 FAMILIES = (MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_V3, GLM4_MOE, GPT_OSS, LLAMA4)

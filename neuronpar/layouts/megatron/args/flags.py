@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError
+from neuronpar.layouts.megatron.args.config_keys import shown
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS, NEEDS, Architecture
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model, Role
@@ -30,7 +33,8 @@ _SPELLED = {
     "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "apply_rope_fusion": "--no-rope-fusion",
 }
-# All that Megatron-LM 0.16 takes from a checkpoint under --use-checkpoint-args.
+_SEQUENTIAL = "--no-moe-grouped-gemm"
+# What every Megatron-LM from 0.16 on takes from a checkpoint under --use-checkpoint-args.
 _RESTORED = {
     "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups",
     "group_query_attention", "kv_channels", "max_position_embeddings", "position_embedding_type",
@@ -45,7 +49,7 @@ _RESTORED = {
 def saved_args(
     layout: MegatronOptions, model: Model, architecture: Architecture, dtype: DType
 ) -> dict[str, Any]:
-    values, settings = architecture.values, model.settings
+    values = architecture.values
     vpp = layout.vpp if layout.vpp > 1 else None
     return {
         **values,
@@ -64,9 +68,10 @@ def saved_args(
         "no_persist_layer_norm": layout.spec == "local",
         "apply_rope_fusion": values["rope_type"] != "rope" and layout.spec == "te",
         "bias_dropout_fusion": not (model.experts and values["add_bias_linear"]),
-        "hidden_dropout": settings["resid_pdrop"] or 0.0,
-        "attention_dropout": settings["attn_pdrop" if Role.POSITIONS in model.roles else "attention_dropout"]
-        or 0.0,
+        "hidden_dropout": _dropout(model, "resid_pdrop"),
+        "attention_dropout": _dropout(
+            model, "attn_pdrop" if Role.POSITIONS in model.roles else "attention_dropout"
+        ),
         "bf16": dtype is dtypes.BFLOAT16,
         "fp16": dtype is dtypes.FLOAT16,
         "ckpt_format": layout.format,
@@ -82,26 +87,46 @@ def saved_args(
     }
 
 
+def _dropout(model: Model, key: str) -> float:
+    value: float = model.settings[key] or 0.0
+    if type(value) not in (int, float) or not 0 <= value <= 1:
+        raise CheckpointError(f"the config's {key} must be a number from 0 to 1, not {shown(value)!r}")
+    return value
+
+
 def notes(args: Mapping[str, Any]) -> list[str]:
     changed = [name for name, default in {**DEFAULTS, **_RUN}.items() if args[name] != default]
     if not args["num_experts"]:
         changed.remove("expert_tensor_parallel_size")
+    # Without it, Megatron requires the run's tokenizer settings to equal the saved ones, and none are known here.
+    always = ["--finetune"]
+    remarks = []
+    if _needs_sequential_experts(args):
+        always.append(_SEQUENTIAL)
+        remarks.append(
+            f"before Megatron-LM 0.21, leave out {_SEQUENTIAL}, which was the default and had no flag"
+        )
     return [
-        f"Megatron-LM loads this folder with --load and: {_spell(args, changed)}",
+        f"Megatron-LM loads this folder with --load and: {shlex.join([*_words(args, changed), *always])}",
         "--use-checkpoint-args restores only some of those. With it, still pass: "
-        + _spell(args, (name for name in changed if name not in _RESTORED)),
+        + shlex.join([*_words(args, (name for name in changed if name not in _RESTORED)), "--finetune"]),
+        *remarks,
     ]
 
 
-def _spell(args: Mapping[str, Any], names: Iterable[str]) -> str:
-    words = []
+def _needs_sequential_experts(args: Mapping[str, Any]) -> bool:
+    """Only a rank's file names experts by how they are built, and only Transformer Engine has two ways."""
+    either = args["ckpt_format"] == "torch" and args["transformer_impl"] != "local"
+    return bool(either and args["num_experts"] and not args["moe_grouped_gemm"])
+
+
+def _words(args: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
     for name in names:
         value = args[name]
-        words.append(_SPELLED.get(name, "--" + name.replace("_", "-")))
+        yield _SPELLED.get(name, "--" + name.replace("_", "-"))
         if isinstance(value, list):
-            words.append(f"'[{','.join(map(str, value))}]'")
+            yield f"[{','.join(map(str, value))}]"
         elif isinstance(value, tuple):
-            words.append(",".join(map(str, value)))
+            yield ",".join(map(str, value))
         elif not isinstance(value, bool):
-            words.append(str(value))
-    return " ".join(words)
+            yield str(value)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import isfinite
 from typing import Any
 
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.megatron import fit
+from neuronpar.layouts.megatron.args import config_keys
 from neuronpar.models import Model, Role
+from neuronpar.models.config import family_of
 
-# Every argument that bears on the forward pass, with the value that Megatron's parser gives it by default.
+# The arguments that are saved to describe the model, each with the default of Megatron's parser.
 DEFAULTS: dict[str, Any] = {
     "num_layers": None, "hidden_size": None, "ffn_hidden_size": None, "num_attention_heads": None,
     "group_query_attention": False, "num_query_groups": 1, "kv_channels": None, "max_position_embeddings": None,
@@ -42,11 +45,15 @@ YARN_ROPE = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_
 
 
 class Architecture:
-    """A model in Megatron's terms: `values` for all of `DEFAULTS`, and the `needs` that no flag can meet."""
+    """A model in Megatron's terms: `values` for all of `DEFAULTS`, and the `needs` that no flag can meet.
+
+    `provided` are the settings by which a model provider would meet those needs, where Megatron has any.
+    """
 
     def __init__(self, model: Model) -> None:
         self.values = dict(DEFAULTS)
         self.needs: list[str] = []
+        self.provided: dict[str, Any] = {}
         self._model, self._settings = model, model.settings
         self._roles, self._traits = model.roles, model.family.traits
         self._set = self.values.update
@@ -62,6 +69,15 @@ class Architecture:
             raise CheckpointError(
                 f"a setting in the config is missing or has the wrong type: {error}"
             ) from error
+        for name, value in self.values.items():
+            if isinstance(value, float) and not isfinite(value):
+                raise CheckpointError(f"the config gives {name}={value}, which must be a finite number")
+        self._unaccounted(config_keys.unaccounted(model.family, family_of(model.config)[1]))
+
+    def _unaccounted(self, keys: Mapping[str, Any]) -> None:
+        if keys:
+            stated = (f"{str(key)[:80]}={config_keys.shown(value)}" for key, value in keys.items())
+            self.needs.append(f"the effect, if any, of the config's {listing(stated, 40)}")
 
     def _heeds(self, key: str, value: object) -> bool:
         """Whether the family is known to act on a key that some ignore, as it is if its defaults have it."""
@@ -70,13 +86,16 @@ class Architecture:
             self.needs.append(f"the effect of {key}={value}, if it has any in this family")
         return known
 
+    def _size_if_any(self, key: str) -> int | None:
+        return None if self._settings[key] is None else self._settings.size(key)
+
     def _body(self) -> None:
         model, settings, biased = self._model, self._settings, fit.biased(self._model)
         self._set(
             num_layers=model.layers,
             hidden_size=settings.size("hidden_size"),
             ffn_hidden_size=settings.size("intermediate_size"),
-            max_position_embeddings=settings["max_position_embeddings"],
+            max_position_embeddings=self._size_if_any("max_position_embeddings"),
             untie_embeddings_and_output_weights=not model.tied,
             add_bias_linear=Role.OUT in biased,
             add_qkv_bias=Role.Q in biased,
@@ -98,6 +117,7 @@ class Architecture:
         ):
             if settings[key]:
                 self.needs.append(f"{what} capped with tanh at {settings.explain(key)}")
+        self.provided["attn_logit_softcapping"] = settings["attn_logit_softcapping"]
         for row in model.family.rows:
             if row.shape and row.role in self._roles:
                 sizes = settings.explain(*row.shape)
@@ -134,20 +154,23 @@ class Architecture:
         if Role.KV_UP in self._roles:
             self._set(
                 multi_latent_attention=True,
-                q_lora_rank=settings["q_lora_rank"] or None,
+                q_lora_rank=settings.size("q_lora_rank") if settings["q_lora_rank"] else None,
                 kv_lora_rank=settings.size("kv_lora_rank"),
                 qk_head_dim=settings.size("qk_nope_head_dim"),
                 qk_pos_emb_head_dim=settings.size("qk_rope_head_dim"),
                 v_head_dim=settings.size("v_head_dim"),
             )
+            self.provided["attention_latent_norm_epsilon"] = 1e-6  # transformers ignores rms_norm_eps there
         else:
             self._set(kv_channels=model.head_dim)
             if model.kv_heads != model.heads:
                 self._set(group_query_attention=True, num_query_groups=model.kv_heads)
         if settings["query_pre_attn_scalar"] not in (None, model.head_dim):
-            self.needs.append(f"softmax_scale={settings['query_pre_attn_scalar'] ** -0.5}")
+            self.provided["softmax_scale"] = settings["query_pre_attn_scalar"] ** -0.5
         if settings["scale_attn_weights"] is False:
-            self.needs.append("softmax_scale=1.0")
+            self.provided["softmax_scale"] = 1.0
+        if "softmax_scale" in self.provided:
+            self.needs.append(f"softmax_scale={self.provided['softmax_scale']}")
         if settings["scale_attn_by_inverse_layer_idx"]:
             self.needs.append("attention scores divided by the layer's number")
 
@@ -166,7 +189,7 @@ class Architecture:
             slides = [self._slides(layer) for layer in layers]
         if any(slides):
             pattern = None if all(slides) else [int(slide) for slide in slides]
-            self._set(window_size=(size - 1, 0), window_attn_skip_freq=pattern)
+            self._set(window_size=(settings.size("sliding_window") - 1, 0), window_attn_skip_freq=pattern)
 
     def _slides(self, layer: int) -> bool:
         """Whether a layer has the window, in a config from before `layer_types`."""
@@ -187,6 +210,7 @@ class Architecture:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta"), **rope["full_attention"]}
         if local:
             self.needs.append(f"unscaled RoPE with the base {local} in the sliding-window layers")
+            self.provided["rope_local_base_freq"] = local
         base, part = rope.get("rope_theta"), rope.get("partial_rotary_factor", 1.0)
         self._set(
             position_embedding_type="rope",
@@ -205,8 +229,31 @@ class Architecture:
                 f"{key}={value}" for key, value in stated.items() if not isinstance(value, list)
             )
             self.needs.append(f"RoPE scaled as the config says ({shown})")
+        else:
+            self._unaccounted({key: value for key, value in stated.items() if key not in config_keys.ROPE})
+        if stated["rope_type"] == "yarn":
+            self._provide_yarn(stated)
         if settings["no_rope_layer_interval"]:
             self._layers_without_rope()
+
+    def _provide_yarn(self, rope: Mapping[str, Any]) -> None:
+        rope = {
+            **YARN_ROPE,
+            "original_max_position_embeddings": self._settings["max_position_embeddings"],
+            **rope,
+        }
+        shared = {key: rope[key] for key in ("original_max_position_embeddings", "beta_fast", "beta_slow")}
+        if Role.KV_UP in self._roles:
+            self.provided.update(shared)
+            return
+        self.provided.update(
+            {f"yarn_{key}": value for key, value in shared.items()},
+            position_embedding_type="yarn",
+            yarn_rotary_scaling_factor=rope.get("factor"),
+            yarn_correction_range_round_to_int=rope["truncate"],
+            yarn_mscale=rope.get("mscale", 1.0),
+            yarn_mscale_all_dim=rope.get("mscale_all_dim", 0.0),
+        )
 
     def _plain_rope(self, rope: Mapping[str, Any]) -> bool:
         """Sets the flags that scale RoPE, and tells whether there are any for it."""
@@ -216,12 +263,13 @@ class Architecture:
             self._set(use_rope_scaling=True, rope_scaling_factor=float(rope["factor"]))
             if rope["factor"] != DEFAULTS["rope_scaling_factor"]:
                 self.needs.append(
-                    f"GPTModel(rope_scaling_factor={rope['factor']}), since Megatron-LM 0.16's own provider "
-                    "does not pass --rope-scaling-factor on"
+                    f"GPTModel(rope_scaling_factor={rope['factor']}), since Megatron-LM's own provider passes "
+                    "--rope-scaling-factor on only in its newest releases, such as 0.21"
                 )
             return True
         if rope["rope_type"] == "linear":
             self.needs.append(f"GPTModel(seq_len_interpolation_factor={rope['factor']})")
+            self.provided["rotary_seq_len_interpolation_factor"] = rope["factor"]
         return rope["rope_type"] in ("default", "linear")
 
     def _latent_rope(self, rope: Mapping[str, Any]) -> bool:

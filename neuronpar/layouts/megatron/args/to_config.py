@@ -11,7 +11,9 @@ from typing import Any
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, NoConfig, listing
 from neuronpar.layouts.megatron import fit
-from neuronpar.layouts.megatron.args.from_config import DEFAULTS, LLAMA3_ROPE, NEEDS, YARN_ROPE, Architecture
+from neuronpar.layouts.megatron.args.config_keys import shown
+from neuronpar.layouts.megatron.args.from_config import LLAMA3_ROPE, NEEDS, YARN_ROPE, Architecture
+from neuronpar.layouts.megatron.args.known import FORWARD, OTHER_BEHAVIOUR
 from neuronpar.layouts.megatron.args.saved import Args, count, effective
 from neuronpar.models import Family, Model, Role, families
 from neuronpar.models.settings import older_rope_spelling
@@ -53,14 +55,18 @@ def model_of(args: Args, root: str) -> Model:
     trusted = args.get("tokenizer_type") in (None, "NullTokenizer") or vocab == args.get("padded_vocab_size")
     if not vocab or not trusted:
         raise unsettled("its args do not give the true vocab_size, only a padded one")
-    values = effective({**DEFAULTS, **args})
+    values = effective({**FORWARD, **args})
+    unusual = [name for name, usual in OTHER_BEHAVIOUR.items() if values.get(name, usual) != usual]
+    if unusual:
+        stated = listing(f"{name}={shown(values[name])}" for name in unusual)
+        raise unsettled(f"none can be derived from args that have {stated}")
     for family in families().values():
         try:
             model = Model(_config(family, values, vocab, args.get("params_dtype")))
             architecture = Architecture(model)
         except (CheckpointError, TypeError, ValueError, LookupError, ArithmeticError):
             continue  # the arguments make no sense for this family
-        ours = effective(architecture.values)
+        ours = effective({**FORWARD, **architecture.values})
         if Role.UP not in model.roles:  # no layer has a dense MLP
             ours["ffn_hidden_size"] = values["ffn_hidden_size"]
         if ours == values and not architecture.needs and not fit.inexpressible(model):

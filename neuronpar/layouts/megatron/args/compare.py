@@ -1,0 +1,89 @@
+"""Holding the settings that a run saved against the model of a config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from neuronpar.errors import CheckpointError, listing
+from neuronpar.layouts.megatron.args import known
+from neuronpar.layouts.megatron.args.config_keys import is_on, shown
+from neuronpar.layouts.megatron.args.from_config import Architecture
+from neuronpar.layouts.megatron.args.saved import Args, count, effective, same
+from neuronpar.models import Model
+
+_MOST_NAMED = 40
+
+
+def require_usual_weights(where: str, args: Args) -> None:
+    """Refuses the settings under which no config could describe the stored bytes."""
+    on = [
+        name
+        for name, usual in known.OTHER_WEIGHTS.items()
+        if is_on(args.get(name)) and args[name] != usual
+        if args.get("num_experts", True) or not name.startswith("moe_")
+    ]
+    if not on:
+        return
+    stated = f"{where} has {listing(f'{name}={shown(args[name])}' for name in on)}"
+    if set(on) <= set(known.INTERLEAVING):
+        raise CheckpointError(
+            f"{stated}. Before 0.21, Megatron-LM then saved the experts' gate and up rows in alternating blocks, "
+            "and nothing in the files tells which order they have. If Megatron-Bridge, or Megatron-LM 0.21 or "
+            "later, saved them, have it load and save them again without that setting. Older files need their "
+            "rows put back in order first"
+        )
+    raise CheckpointError(
+        f"{stated}, which makes it another kind of model than any that is converted here. Export it with the "
+        "tools of the trainer that saved it, such as Megatron-Bridge"
+    )
+
+
+def unknown(every: Iterable[Args]) -> list[str]:
+    """A warning that names the settings which are switched on and not known at all."""
+    found = {name: value for args in every for name, value in args.items() if not known.is_known(name)}
+    on = [f"{name[:80]}={shown(value)}" for name, value in found.items() if is_on(value)]
+    if not on:
+        return []
+    return [
+        f"the model was saved with settings that are not known here: {listing(on, _MOST_NAMED)}. If one of them "
+        "changes the forward pass or the order of the weights, the result is another model; compare their outputs"
+    ]
+
+
+def against(model: Model, saved: Mapping[str, Args]) -> list[str]:
+    """Refuses a config that would misread the weights, and returns a warning about other differences."""
+    architecture, others = Architecture(model), {}
+    for where, args in saved.items():
+        found = _differences(architecture, args)
+        if conflicts := [text for name, text in found.items() if name in known.MEANING]:
+            raise CheckpointError(
+                f"{where} has {listing(conflicts)}. A {model.model_type} model with this config would compute "
+                "something else from these weights; give the config that belongs to them with --config"
+            )
+        others.update(found)
+    if not others:
+        return []
+    return [f"the model was saved with {listing(others.values(), _MOST_NAMED)}. The config is kept as it is"]
+
+
+def _differences(architecture: Architecture, args: Args) -> dict[str, str]:
+    """What a provider must supply may show in the saved settings or not, so either value agrees."""
+    flagged = {**known.OTHER_BEHAVIOUR, **architecture.values}
+    by_flags, ours, theirs = effective(flagged), effective(flagged | architecture.provided), effective(args)
+    length = count(args, "seq_length")
+    if length and all(_sees_all(one.get("window_size"), length) for one in (ours, theirs)):
+        theirs = {name: value for name, value in theirs.items() if not name.startswith("window_")}
+    return {
+        name: f"{name}={shown(value)} where the config gives {shown(ours[name])}"
+        for name, value in theirs.items()
+        if name in ours and name not in known.UNCOMPARED
+        if not same(value, ours[name]) and not (name in by_flags and same(value, by_flags[name]))
+    }
+
+
+def _sees_all(window: object, length: int) -> bool:
+    """Whether attention with this window was full attention in the run."""
+    match window:
+        case [int(left), 0]:
+            return left < 0 or left + 1 >= length
+    return window is None

@@ -1,0 +1,54 @@
+"""The run_config.yaml of Megatron-Bridge, and of Megatron-LM from 0.20 on, in the terms of `args`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from neuronpar.layouts.megatron.args.saved import Args, count, renamed
+
+_FLAGS = {"silu": "swiglu", "swiglu": "swiglu", "squared_relu": "squared_relu", "quick_gelu": "quick_geglu"}
+_GELU = ("gelu", "fast_gelu", "openai_gelu", "gelu_pytorch_tanh", "gelu_new")
+
+
+def args_of(document: dict[Any, Any]) -> Args:
+    """A provider has all settings in `model`, and a model config keeps most of them in `model.transformer`."""
+    model = _section(document, "model")
+    args = {
+        **model,
+        **_section(model, "transformer"),
+        **_section(model, "extra_checkpoint_metadata", "hf_model_id"),
+    }
+    args.pop("transformer", None)
+    args = renamed({name: _plain(value) for name, value in args.items()})
+    if "num_query_groups" in args:
+        args["group_query_attention"] = args["num_query_groups"] is not None
+    if isinstance(function := args.get("activation_func"), str):
+        name = function.rpartition(".")[2]
+        args |= {flag: flag == _FLAGS.get(name) for flag in _FLAGS.values()}
+        args["activation_func"] = None if name in _FLAGS or name in _GELU else name
+    _respell_gemma(args)
+    return args
+
+
+def _section(parent: dict[Any, Any], name: str, only: str | None = None) -> dict[Any, Any]:
+    section = parent.get(name)
+    entries = section.items() if isinstance(section, dict) else ()
+    return {key: value for key, value in entries if only in (None, key)}
+
+
+def _plain(value: object) -> object:
+    """A function, a class or an instance is known by its dotted name."""
+    return value.get("_target_", value) if isinstance(value, dict) else value
+
+
+def _respell_gemma(args: dict[str, Any]) -> None:
+    """Bridge's provider for Gemma 3 gives three settings forms of its own."""
+    match args.get("rotary_base"):
+        case [local, base]:
+            args.update(rope_local_base_freq=local, rotary_base=base)
+    if size := count(args, "window_size"):
+        args["window_size"] = (size - 1, 0)
+    match args.get("interleaved_attn_pattern"):
+        case [int(sliding), 1]:
+            del args["interleaved_attn_pattern"]
+            args["window_attn_skip_freq"] = sliding + 1
