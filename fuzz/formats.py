@@ -16,7 +16,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["neuronpar.formats"]):
-    from neuronpar.formats import distcp, jsonfile, safetensors, torchzip, xser
+    from neuronpar.formats import distcp, jsonfile, safetensors, torchzip, xser, yamlfile
 
 from neuronpar.dtypes import BY_NAME
 from neuronpar.errors import CheckpointError
@@ -52,6 +52,10 @@ def saved(data, folder):
 
 def fuzz_json(data, folder):
     jsonfile.dumps(jsonfile.loads(data, "input"))
+
+
+def fuzz_yaml(data, folder):
+    yamlfile.loads(data, "input")
 
 
 def fuzz_safetensors(data, folder):
@@ -93,6 +97,7 @@ def first_inputs(target, folder):
     metadata = (folder / ".metadata").read_bytes()
     return {
         "json": [path.read_bytes() for path in sorted(REFERENCE.rglob("config.json"))[:3]],
+        "yaml": [b"a: &x\n- 1.5\n- b: 'c'\nd: *x\ne: {f: [\"\\n\"]}\ng: |\n  h\n"],
         "safetensors": [written],
         "header": [written[8:-30]],
         "zip": [path.read_bytes() for path in archives],

@@ -18,7 +18,9 @@ _KEY = re.compile(rf"""({_QUOTED}|[^\s'"\[{{#&*!|>](?:(?! #).)*?):(?: |$)""")
 _ITEM = re.compile(r"-(?: |$)")
 _PROPERTY = re.compile(r"([&!])(\S*)\s*")
 _BLOCK_SCALAR = re.compile(r"([|>])([-+]?)\s*\n")
-_FLOW_TOKEN = re.compile(rf"""\s*({_QUOTED}|[\[\]{{}},:]|(?:[^\[\]{{}},:]|:(?=\S))+)""", re.DOTALL)
+_FLOW_TOKEN = re.compile(
+    rf"""\s*(?:#[^\n]*|({_QUOTED}|[\[\]{{}},:]|(?:[^\[\]{{}},:#]|:(?=\S)|(?<=\S)#)+))""", re.DOTALL
+)
 _WHOLE_QUOTED = re.compile(rf"({_QUOTED})\s*(?:#.*)?", re.DOTALL)
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,99})")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)([eE][-+][0-9]+)?")
@@ -142,7 +144,7 @@ class _Parser:
                 raise Malformed("an alias has no anchor")
             return self._anchors[plain[1:]]
         if text[0] in "[{":
-            tokens = [token.strip() for token in reversed(_FLOW_TOKEN.findall(plain))]
+            tokens = [token.strip() for token in reversed(_FLOW_TOKEN.findall(text)) if token.strip()]
             value = _flow(tokens, depth + 1)
             if tokens:
                 raise Malformed("text follows a closing bracket")

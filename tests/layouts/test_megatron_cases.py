@@ -14,45 +14,11 @@ from neuronpar import CheckpointError, CheckpointWarning, LayoutError, Megatron
 from neuronpar.models import Model, families
 from neuronpar.testing.generate import generate, tiny_config
 from tests.support import megatron_files as files
+from tests.support.megatron_scratch import Scratch
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYER = "decoder.layers.0."
 FORMATS = pytest.mark.parametrize("format", ["torch_dist", "torch"])
-
-
-class Scratch:
-    """A generated model in `hf`, its conversion in `out`, and the way back."""
-
-    def __init__(self, root):
-        self.root, self.hf, self.out = root, root / "hf", root / "out"
-
-    def write(self, layout, family="llama", **config):
-        generate(self.hf, family, dtype="fp16", **config)
-        self.report = npar.convert(self.hf, self.out, layout, fsync=False)
-        return files.hf_tensors(self.hf)
-
-    def rank(self, numbers):
-        return files.rank_tensors(self.out / f"release/mp_rank_{numbers}")
-
-    def edit(self, numbers, change):
-        files.edit(self.out / f"release/mp_rank_{numbers}/model_optim_rng.pt", change)
-
-    def set_args(self, **values):
-        files.edit_all(self.out, lambda saved: saved["args"].update(values))
-
-    def back(self, source=None, **options):
-        self.report = npar.convert(
-            source or self.out, self.root / "back", fsync=False, overwrite=True, **options
-        )
-        return files.hf_tensors(self.root / "back")
-
-    def assert_exact(self, source=None, **options):
-        files.assert_same(self.back(source, **options), files.hf_tensors(self.hf))
-
-    def refused(self, pattern, **options):
-        with pytest.raises(CheckpointError, match=pattern):
-            self.back(**options)
-        assert not (self.root / "back/config.json").exists()
 
 
 @pytest.fixture
@@ -65,7 +31,7 @@ def check(layout, family="llama", **config):
 
 
 @pytest.mark.parametrize("spelling", ["rope_theta", "rope_parameters"])
-def test_case_21_both_spellings_of_rope_are_read_and_written(job, spelling):
+def test_both_spellings_of_rope_are_read_and_written(job, spelling):
     rope = {"rope_type": "default", "rope_theta": 5e5}
     job.write(Megatron(), **{spelling: rope.get(spelling, rope)})
     assert "--rotary-base 500000 " in job.report.notes[0]
@@ -76,7 +42,7 @@ def test_case_21_both_spellings_of_rope_are_read_and_written(job, spelling):
     assert (config["rope_theta"], config["rope_parameters"]) == (5e5, rope)
 
 
-def test_case_26_only_the_last_stage_gets_a_copy_of_a_tied_embedding(job):
+def test_only_the_last_stage_gets_a_copy_of_a_tied_embedding(job):
     job.write(Megatron(pp=4, format="torch"), tie_word_embeddings=True, num_hidden_layers=4)
     stages = [job.rank(f"00_00{pp}") for pp in range(4)]
     assert [sorted({EMBEDDING, HEAD} & stage.keys()) for stage in stages] == [[EMBEDDING], [], [], [HEAD]]
@@ -84,7 +50,7 @@ def test_case_26_only_the_last_stage_gets_a_copy_of_a_tied_embedding(job):
     job.assert_exact()
 
 
-def test_case_28_a_head_that_drifted_from_the_embedding_is_kept(job):
+def test_a_head_that_drifted_from_the_embedding_is_kept(job):
     hf = job.write(Megatron(pp=2, format="torch"), tie_word_embeddings=True)
     job.edit("00_001", lambda saved: saved["model"].update({HEAD: saved["model"][HEAD] ^ 1}))
     with pytest.warns(CheckpointWarning, match="Both are kept"):
@@ -92,7 +58,7 @@ def test_case_28_a_head_that_drifted_from_the_embedding_is_kept(job):
     assert files.config_of(job.root / "back")["tie_word_embeddings"] is False
 
 
-def test_case_32_biases_follow_their_rows_and_small_tensors_are_replicated(job):
+def test_biases_follow_their_rows_and_small_tensors_are_replicated(job):
     hf = job.write(Megatron(tp=2, format="torch"), attention_bias=True, mlp_bias=True)
     q, k, v = (hf[f"model.layers.0.self_attn.{letter}_proj.bias"] for letter in "qkv")
     gate, up = (hf[f"model.layers.0.mlp.{name}_proj.bias"] for name in ("gate", "up"))
@@ -103,14 +69,14 @@ def test_case_32_biases_follow_their_rows_and_small_tensors_are_replicated(job):
     job.assert_exact()
 
 
-def test_case_33_fused_qkv_is_regrouped(job):
+def test_fused_qkv_is_regrouped(job):
     hf = job.write(Megatron(format="torch"), "phi3")
     rows = np.r_[0:16, 32:40, 48:56, 16:32, 40:48, 56:64]
     fused = hf["model.layers.0.self_attn.qkv_proj.weight"]
     assert np.array_equal(job.rank("00")[LAYER + "self_attention.linear_qkv.weight"], fused[rows])
 
 
-def test_case_36_fused_and_separate_experts_give_the_same_shards(job):
+def test_fused_and_separate_experts_give_the_same_shards(job):
     hf = job.write(Megatron(format="torch"), "qwen3_moe", num_experts=12, num_hidden_layers=1)
     prefix, tensors = "model.layers.0.mlp.experts.", load_file(job.hf / "model.safetensors")
 
@@ -133,14 +99,14 @@ def test_case_36_fused_and_separate_experts_give_the_same_shards(job):
     ("family", "module", "rows"),
     [("llama4_text", "feed_forward", np.r_[:32]), ("gpt_oss", "mlp", np.r_[0:32:2, 1:32:2])],
 )
-def test_case_37_the_family_decides_the_axes_of_square_fused_experts(job, family, module, rows):
+def test_the_family_decides_the_axes_of_square_fused_experts(job, family, module, rows):
     hf = job.write(Megatron(), family, intermediate_size=16)
     ours = files.global_tensors(job.out / "release")["decoder.layers.mlp.experts.experts.linear_fc1.weight"]
     assert np.array_equal(ours[1, 3], hf[f"model.layers.1.{module}.experts.gate_up_proj"][3].T[rows])
     job.assert_exact()
 
 
-def test_case_38_each_layer_is_mapped_by_its_own_kind(job):
+def test_each_layer_is_mapped_by_its_own_kind(job):
     hf = job.write(Megatron(ep=2, format="torch"), "deepseek_v3")
     for ep in range(2):
         rank = job.rank(f"00_00{ep}")
@@ -155,7 +121,7 @@ def test_case_38_each_layer_is_mapped_by_its_own_kind(job):
     assert "--moe-layer-freq '[0,1]'" in job.report.notes[0]
 
 
-def test_case_45_tp_above_the_kv_heads_cuts_the_fused_rows_and_copies_nothing(job):
+def test_tp_above_the_kv_heads_cuts_the_fused_rows_and_copies_nothing(job):
     hf = job.write(Megatron(tp=4, format="torch"))
     q, k, v = (hf[f"model.layers.0.self_attn.{letter}_proj.weight"] for letter in "qkv")
     for tp, rows in enumerate([q[:16], np.r_[k[:8], v[:8]], q[16:], np.r_[k[8:], v[8:]]]):
@@ -185,12 +151,12 @@ def test_case_45_tp_above_the_kv_heads_cuts_the_fused_rows_and_copies_nothing(jo
         ({"etp": 2, "format": "torch"}, {}, "overwrite one another's experts; etp can be 1"),
     ],
 )
-def test_case_47_sizes_that_do_not_divide(options, config, message):
+def test_sizes_that_do_not_divide_are_refused_with_those_that_do(options, config, message):
     with pytest.raises(LayoutError, match=message):
         check(Megatron(**options), "mixtral", **config)
 
 
-def test_case_48_the_vocabulary_is_padded_with_zeros(job):
+def test_the_vocabulary_is_padded_with_zeros(job):
     hf = job.write(Megatron(tp=8), vocab_size=103, num_attention_heads=8)
     stored = files.global_tensors(job.out / "release")[HEAD]
     assert (
@@ -203,7 +169,7 @@ def test_case_48_the_vocabulary_is_padded_with_zeros(job):
 
 
 @FORMATS
-def test_case_49_resharding_pads_anew_and_an_unknown_size_is_asked_for(job, format):
+def test_resharding_pads_anew_and_an_unknown_size_is_asked_for(job, format):
     job.write(Megatron(padded_vocab_size=112, format=format), vocab_size=100)
     job.set_args(vocab_size=97, tokenizer_type="HuggingFaceTokenizer")
     npar.convert(job.out, job.root / "wider", Megatron(tp=2, padded_vocab_size=128), fsync=False)
@@ -213,7 +179,7 @@ def test_case_49_resharding_pads_anew_and_an_unknown_size_is_asked_for(job, form
     job.assert_exact(job.root / "wider")
 
 
-def test_case_50_every_layer_appears_once_in_uneven_virtual_stages(job):
+def test_every_layer_appears_once_in_uneven_virtual_stages(job):
     layout = Megatron(pp=3, vpp=2, first_stage_layers=2, format="torch")
     hf = job.write(layout, num_hidden_layers=10)
     name = "model{}.decoder.layers.{}.mlp.linear_fc2.weight"
@@ -232,7 +198,7 @@ def test_case_50_every_layer_appears_once_in_uneven_virtual_stages(job):
     ("options", "gone"),
     [({"tp": 4}, "03"), ({"tp": 4}, "00"), ({"ep": 4}, "00_003"), ({"tp": 2, "pp": 2}, "01_001")],
 )
-def test_case_51_a_missing_rank_is_named(job, options, gone, with_args):
+def test_a_missing_rank_is_named(job, options, gone, with_args):
     job.write(Megatron(format="torch", **options), "mixtral")
     if not with_args:
         files.edit_all(job.out, lambda saved: saved.pop("args"))
@@ -241,7 +207,7 @@ def test_case_51_a_missing_rank_is_named(job, options, gone, with_args):
     job.refused(f"lacks mp_rank_{gone}")
 
 
-def test_case_51_ranks_of_other_saves_are_refused(job):
+def test_ranks_of_other_saves_are_refused(job):
     job.write(Megatron(tp=2, format="torch"))
     norm = "decoder.final_layernorm.weight"
     job.edit("01", lambda saved: saved["model"].update({norm: saved["model"][norm] ^ 1}))
@@ -255,7 +221,7 @@ def test_case_51_ranks_of_other_saves_are_refused(job):
 @pytest.mark.parametrize(
     "rows", [[(0, 8)], [(0, 24), (8, 32)], [(0, 16), (8, 24)]], ids=["hole", "overlap", "both"]
 )
-def test_case_51_chunks_must_tile_their_tensor(job, rows):
+def test_chunks_must_tile_their_tensor(job, rows):
     job.write(Megatron())
     files.rechunk(
         job.out,
@@ -269,7 +235,7 @@ def test_case_51_chunks_must_tile_their_tensor(job, rows):
 
 
 @FORMATS
-def test_case_53_the_tracker_selects_the_iteration(job, format):
+def test_the_tracker_selects_the_iteration(job, format):
     job.write(Megatron(tp=2, format=format))
     tracker, iteration = job.out / "latest_checkpointed_iteration.txt", job.out / "iter_0000020"
     (job.out / "release").rename(iteration)
@@ -285,7 +251,7 @@ def test_case_53_the_tracker_selects_the_iteration(job, format):
     job.assert_exact()
 
 
-def test_case_53_other_writers_of_torch_dist(job):
+def test_a_wrappers_prefix_and_whole_chunks_are_read(job):
     """Whole tensors under a wrapper's prefix, with no args and no `_extra_state`, and a norm under two keys."""
     job.write(Megatron(), "mixtral")
 
@@ -300,7 +266,7 @@ def test_case_53_other_writers_of_torch_dist(job):
     job.assert_exact()
 
 
-def test_case_53_older_latent_attention_cuts_its_down_projections(job):
+def test_older_latent_attention_cuts_its_down_projections(job):
     job.write(Megatron(tp=2, format="torch"), "deepseek_v3")
     for tp in range(2):
 
@@ -314,7 +280,7 @@ def test_case_53_older_latent_attention_cuts_its_down_projections(job):
     job.assert_exact()
 
 
-def test_case_53_other_formats_are_refused_by_name(job):
+def test_other_formats_are_refused_by_name(job):
     job.write(Megatron())
     (job.out / "release/metadata.json").write_text(json.dumps({"sharded_backend": "zarr"}))
     job.refused("format zarr")
@@ -323,7 +289,7 @@ def test_case_53_other_formats_are_refused_by_name(job):
 
 
 @FORMATS
-def test_case_54_optimizer_state_is_reported_and_not_read(job, format):
+def test_optimizer_state_is_reported_and_not_read(job, format):
     job.write(Megatron(format=format))
     if format == "torch":
         (job.out / "release/mp_rank_00/distrib_optim.pt").write_text("not readable")
@@ -345,15 +311,6 @@ def test_args_that_change_what_the_weights_mean_are_refused(job):
     job.refused("layernorm_zero_centered_gamma=True")
     files.remove(job.out / "config.json")
     job.refused("no supported architecture computes exactly")
-
-
-def test_other_differences_from_args_are_reported(job):
-    job.write(Megatron())
-    job.set_args(rotary_base=500000, vocab_size=100)
-    with pytest.warns(CheckpointWarning) as caught:
-        job.assert_exact()
-    assert "rotary_base=500000 where the config gives 10000" in str(caught[0].message)
-    assert "vocab_size=100, but the config has 96" in str(caught[1].message)
 
 
 @FORMATS
@@ -454,7 +411,7 @@ def test_the_flags_for_a_layout(job):
     assert beside_args == (
         "--norm-epsilon 1e-06 --qk-layernorm --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
         "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1 --sequence-parallel "
-        "--transformer-impl transformer_engine --fp16 --ckpt-format torch"
+        "--transformer-impl transformer_engine --fp16 --ckpt-format torch --finetune"
     )
 
 

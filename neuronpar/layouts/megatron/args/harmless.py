@@ -120,10 +120,10 @@ _RUNNING = """
     perform_rl_step persist_layer_norm persistent_workers phase_transition_iterations pin_cpu_grads
     pin_cpu_params pin_memory pipeline_dtype pipeline_model_parallel_comm_backend
     pipeline_model_parallel_layout pipeline_model_parallel_size pipeline_model_parallel_split_rank
-    pretrained_checkpoint qk_clip qk_clip_alpha qk_clip_threshold quant_recipe query_in_block_prob
-    rampup_batch_size rank record_memory_history record_shapes refit_execution_batch_bytes refit_method
-    replication replication_factor replication_jump rerun_mode reset_attention_mask reset_position_ids
-    residual_stream_recompute_num_layers result_rejected_tracker_filename return_dict
+    post_wrap_hooks pre_wrap_hooks pretrained_checkpoint qk_clip qk_clip_alpha qk_clip_threshold quant_recipe
+    query_in_block_prob rampup_batch_size rank record_memory_history record_shapes refit_execution_batch_bytes
+    refit_method replication replication_factor replication_jump rerun_mode reset_attention_mask
+    reset_position_ids residual_stream_recompute_num_layers result_rejected_tracker_filename return_dict
     reuse_grad_buf_for_mxfp8_param_ag rmsnorm_impl rmsnorm_weight_decay_mult run_workload_inspector_server
     s3_cache_path sample_rate save scatter_embedding_sequence_parallel scatter_gather_tensors_in_pipeline seed
     seq_length sequence_packing_scheduler sequence_parallel sft sgd_momentum sharp_enabled_group
