@@ -187,11 +187,23 @@ def test_the_train_state_selects_the_iteration_before_the_older_tracker(job):
     job.refused("should hold a step.*iter_0000010, release")
 
 
-def test_overwriting_a_run_removes_the_tracker_that_would_select_an_old_iteration(job):
+def test_overwriting_a_run_removes_what_would_select_or_describe_the_old_weights(job):
     job.write(Megatron())
     save_state(job.out, step=20)
+    save_tokenizer(job.out / "release/tokenizer", 101)
+    (job.out / "release/run_config.yaml").write_text(RUN_CONFIG.replace("gamma: false", "gamma: true"))
     npar.convert(job.hf, job.out, Megatron(), overwrite=True, fsync=False)
     assert not (job.out / STATE).exists()
+    job.assert_exact()
+    assert not (job.root / "back/tokenizer.json").exists()
+
+
+@FORMATS
+def test_a_quantized_releases_config_serves_a_run_in_plain_weights(job, format):
+    job.write(Megatron(format=format))
+    with pytest.warns(CheckpointWarning, match="quantization_config"):
+        job.assert_exact(config=tiny_config("llama", quantization_config={"quant_method": "mxfp4"}))
+    assert "quantization_config" not in files.config_of(job.root / "back")
 
 
 @pytest.mark.parametrize("with_base", [False, True])

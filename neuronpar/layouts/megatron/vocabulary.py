@@ -7,6 +7,7 @@ from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.megatron.args.from_config import NEEDS
 from neuronpar.layouts.megatron.args.saved import Args, count
 from neuronpar.models import Model
+from neuronpar.models.config import with_vocab_size
 
 
 def fitted(
@@ -16,13 +17,8 @@ def fitted(
     size, why = (rows, "") if rows == model.vocab else _size(model.vocab, rows, tp, args, place, hints)
     if size == model.vocab:
         return model, []
-    config = dict(model.config)
-    if model.multimodal:
-        config["text_config"] = {**config["text_config"], "vocab_size": size}
-    if "vocab_size" in config or not model.multimodal:
-        config["vocab_size"] = size
     warning = f"the config has vocab_size={model.vocab}, but {why}. {size} rows are kept, and vocab_size is set to that"
-    return model.rebuilt(config), [warning]
+    return model.rebuilt(with_vocab_size(model.config, size)), [warning]
 
 
 def _size(vocab: int, rows: int, tp: int, args: Args, place: Place, hints: Hints) -> tuple[int, str]:
