@@ -102,6 +102,29 @@ def test_other_differences_in_a_run_config_are_warnings(job, old, new, message):
         job.assert_exact(config=job.hf)
 
 
+@pytest.mark.filterwarnings("ignore:the weights are exact")
+@pytest.mark.parametrize(
+    ("family", "config", "stated", "changed"),
+    [
+        (
+            "gemma2",
+            {"sliding_window": 4, "query_pre_attn_scalar": 16},
+            "window_size: [3, 0], query_pre_attn_scalar: 16, window_attn_skip_freq: null, final_logit_softcapping: 30",
+            "final_logit_softcapping=300",
+        ),
+        ("llama4_text", {}, "attention_chunk_size: 8192, no_rope_freq: null, nope_layer_interval: 4", None),
+    ],
+)
+def test_a_providers_own_spellings_are_understood(job, family, config, stated, changed):
+    job.write(Megatron(), family, num_hidden_layers=4, **config)
+    (job.out / "release/run_config.yaml").write_text(f"model: {{num_layers: 4, {stated}}}")
+    job.assert_exact()
+    assert not job.report.warnings
+    (job.out / "release/run_config.yaml").write_text(f"model: {{num_layers: 4, {stated}0}}")
+    with pytest.warns(CheckpointWarning, match=changed or r"no_rope_freq=\[0,0,0,0\]"):
+        job.assert_exact()
+
+
 def test_with_no_config_the_error_names_the_model_that_bridge_imported(job):
     as_bridge_saves(job)
     job.refused("hf_model_id, so give --config 'some org/llama'")
@@ -142,6 +165,14 @@ def test_rows_that_padding_does_not_explain_are_kept(job, format):
     hf, base = grown(job, format, 256, 256)
     with pytest.warns(CheckpointWarning, match="256 rows where padding explains 128"):
         files.assert_same(job.back(config=base), hf)
+
+
+def test_a_run_configs_vocab_size_does_not_explain_more_rows_than_padding_would(job):
+    grown(job, "torch_dist", 256, 256)
+    files.edit_all(job.out, lambda saved: saved.pop("args"))
+    (job.out / "release/run_config.yaml").write_text(RUN_CONFIG)
+    with pytest.warns(CheckpointWarning, match="256 rows where padding explains 128"):
+        job.assert_exact(config=job.root / "base")
 
 
 def test_verify_sees_rows_of_added_tokens(job):

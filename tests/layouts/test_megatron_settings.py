@@ -98,7 +98,7 @@ def test_an_unknown_setting_is_named_only_if_it_is_switched_on(job):
             {"sliding_window": 4},
             {
                 "position_embedding_type": "yarn", "rotary_scaling_factor": 32.0, "window_attn_skip_freq": 2,
-                "yarn_correction_range_round_to_int": False, "yarn_beta_fast": None,
+                "yarn_correction_range_round_to_int": False, "yarn_beta_fast": None, "yarn_mscale": None,
             },
         ),
     ],

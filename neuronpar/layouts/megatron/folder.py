@@ -28,6 +28,9 @@ _TOKENIZER = "tokenizer"
 _FILES = (TRACKER, STATE_TRACKER, RUN_CONFIG, COMMON, RANK_FILE, _INDEX)
 _READABLE = "only torch_dist and torch can be read. Have Megatron save it again with --ckpt-format torch_dist"
 
+# What a save puts into an iteration's folder.
+SAVED = (BACKENDS, COMMON, RUN_CONFIG, "train_state.pt", "*.distcp", "mp_rank_*")
+
 
 def rank_folder(rank: Rank, pp: int, ep: int) -> str:
     others = [f"_{index:03}" for index, size in ((rank.pp, pp), (rank.ep, ep)) if size > 1]

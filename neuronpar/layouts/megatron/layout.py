@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from neuronpar import storage
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
@@ -13,6 +14,7 @@ from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
+from neuronpar.storage.side_files import matches
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Megatron(MegatronOptions, OnDisk):
     @classmethod
     def locate(cls, path: str) -> list[Place]:
         return list(filter(None, [folder.locate(path)]))
+
+    @classmethod
+    def own_names(cls, place: Place) -> list[str]:
+        """The root may be a run's folder or an iteration's."""
+        return [name for name in storage.listdir(place.root) if matches(name, (*cls.owned, *folder.SAVED))]
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:

@@ -24,8 +24,8 @@ def fitted(
 def _size(vocab: int, rows: int, tp: int, args: Args, place: Place, hints: Hints) -> tuple[int, str]:
     multiple = count(args, "make_vocab_size_divisible_by") or 128
     stated = count(args, "vocab_size") or 0
-    # Any real tokenizer overrides --vocab-size.
-    exact = stated and args.get("tokenizer_type") in (None, "NullTokenizer")
+    # Any real tokenizer overrides --vocab-size, and a run_config.yaml's model says nothing of the tokenizer.
+    exact = stated and args.get("tokenizer_type", "unknown") in (None, "NullTokenizer")
     if exact and stated == vocab and NEEDS in args and not place.beside:
         return vocab, ""  # our own output, whose padding is zeros even if the tokenizer reaches into it
     tokens = hints.tokens()

@@ -117,7 +117,8 @@ class Architecture:
         ):
             if settings[key]:
                 self.needs.append(f"{what} capped with tanh at {settings.explain(key)}")
-        self.provided["attn_logit_softcapping"] = settings["attn_logit_softcapping"]
+        for key in ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"):
+            self.provided[key] = settings[key]
         for row in model.family.rows:
             if row.shape and row.role in self._roles:
                 sizes = settings.explain(*row.shape)

@@ -25,11 +25,11 @@ OTHER_BEHAVIOUR: dict[str, Any] = {
         "activation_func", "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear",
         "attn_logit_softcapping", "softmax_scale", "attention_latent_norm_epsilon", "rope_local_base_freq",
         "moe_router_load_balancing_type", "moe_router_topk_limited_devices", "moe_router_force_biased",
-        "yarn_rotary_scaling_factor", "yarn_mscale", "yarn_mscale_all_dim",
+        "yarn_rotary_scaling_factor", "final_logit_softcapping", "attention_chunk_size",
     )),
     "moe_router_force_load_balancing": False, "original_max_position_embeddings": 4096, "beta_fast": 32,
     "beta_slow": 1, "yarn_original_max_position_embeddings": 4096, "yarn_beta_fast": 32, "yarn_beta_slow": 1,
-    "yarn_correction_range_round_to_int": True,
+    "yarn_correction_range_round_to_int": True, "yarn_mscale": 1.0, "yarn_mscale_all_dim": 0.0,
 }  # fmt: skip
 FORWARD = {**DEFAULTS, **OTHER_BEHAVIOUR}
 

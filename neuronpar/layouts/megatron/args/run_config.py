@@ -26,7 +26,7 @@ def args_of(document: dict[Any, Any]) -> Args:
         name = function.rpartition(".")[2]
         args |= {flag: flag == _FLAGS.get(name) for flag in _FLAGS.values()}
         args["activation_func"] = None if name in _FLAGS or name in _GELU else name
-    _respell_gemma(args)
+    _respell_families(args)
     return args
 
 
@@ -41,8 +41,12 @@ def _plain(value: object) -> object:
     return value.get("_target_", value) if isinstance(value, dict) else value
 
 
-def _respell_gemma(args: dict[str, Any]) -> None:
-    """Bridge's provider for Gemma 3 gives three settings forms of its own."""
+def _respell_families(args: dict[str, Any]) -> None:
+    """Bridge's providers for Llama 4, Gemma 2 and Gemma 3 give some settings forms of their own."""
+    if count(args, "nope_layer_interval"):
+        args["no_rope_freq"] = args.pop("nope_layer_interval")
+    if count(args, "query_pre_attn_scalar"):  # Gemma 2's, which always alternates its layers
+        args.update(softmax_scale=args.pop("query_pre_attn_scalar") ** -0.5, window_attn_skip_freq=2)
     match args.get("rotary_base"):
         case [local, base]:
             args.update(rope_local_base_freq=local, rotary_base=base)
