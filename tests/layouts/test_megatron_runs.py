@@ -125,6 +125,17 @@ def test_a_providers_own_spellings_are_understood(job, family, config, stated, c
         job.assert_exact()
 
 
+def test_values_that_aliases_blow_up_are_never_walked(job):
+    trees = "".join(
+        f"{x}{i}: &{x}{i}\n- *{x}{i - 1}\n- *{x}{i - 1}\n" if i else f"{x}0: &{x}0 [1]\n"
+        for x in "ab"
+        for i in range(80)
+    )
+    stated = "model:\n  num_moe_experts: 4\n  moe_router_num_groups: *a79\n  moe_router_group_topk: *b79\n"
+    as_bridge_saves(job, "model:\n", trees + stated)
+    job.refused("num_experts=4", config=job.hf)
+
+
 def test_with_no_config_the_error_names_the_model_that_bridge_imported(job):
     as_bridge_saves(job)
     job.refused("hf_model_id, so give --config 'some org/llama'")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from neuronpar.layouts.megatron.args.config_keys import shown
 from neuronpar.layouts.megatron.args.saved import Args, count, renamed
 
 _FLAGS = {"silu": "swiglu", "swiglu": "swiglu", "squared_relu": "squared_relu", "quick_gelu": "quick_geglu"}
@@ -37,8 +38,15 @@ def _section(parent: dict[Any, Any], name: str, only: str | None = None) -> dict
 
 
 def _plain(value: object) -> object:
-    """A function, a class or an instance is known by its dotted name."""
-    return value.get("_target_", value) if isinstance(value, dict) else value
+    """A function, a class or an instance is known by its dotted name.
+
+    Nothing stays nested, since through aliases a small file can hold values that take for ever to compare.
+    """
+    if isinstance(value, dict) and value:
+        return target if isinstance(target := value.get("_target_"), str) else shown(value)
+    if isinstance(value, list) and any(isinstance(item, (list, dict)) for item in value):
+        return shown(value)
+    return value
 
 
 def _respell_families(args: dict[str, Any]) -> None:
