@@ -210,8 +210,15 @@ class Index:
 
 
 @no_collection()
-def frames(files: Mapping[str, Sequence[Chunk]], objects: Mapping[str, Any]) -> dict[str, Frame]:
-    """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file."""
+def frames(
+    files: Mapping[str, Sequence[Chunk]],
+    objects: Mapping[str, Any],
+    apart: Mapping[str, tuple[str, Any]] = {},
+) -> dict[str, Frame]:
+    """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file.
+
+    `apart` has more files, each with the key and the value of one object.
+    """
     metadata = _Metadata()
     lay_out = cache(_lay_out)  # the files of different ranks mostly differ in their tensor data alone
     results: dict[str, Frame] = {}
@@ -233,6 +240,9 @@ def frames(files: Mapping[str, Sequence[Chunk]], objects: Mapping[str, Any]) -> 
                 metadata.add_object(key, file, spans[pickle])
             data = b"".join(parts)
         results[file] = Frame(data, slots)
+    for file, (key, value) in apart.items():
+        results[file] = torchzip.pack(pickles.dumps(value))
+        metadata.add_object(key, file, (0, results[file].size))
     results[METADATA] = Frame(metadata.dumps())
     return results
 

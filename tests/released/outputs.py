@@ -27,6 +27,8 @@ LAYOUTS = {
     "torch local": Megatron(tp=4, format="torch", spec="local", padded_vocab_size=100),
     "torch experts": Megatron(ep=2, format="torch"),
 }
+# torch_dist has gained an object for the newest Megatron. The way back checks the index that lists it.
+GROWN = ("release/.metadata", "release/__0_5.distcp")
 
 
 def _tower(folder):
@@ -73,7 +75,8 @@ SOURCES = {family: lambda folder, family=family: tiny_checkpoint(folder, family)
 def digest(folder):
     state = hashlib.sha256()
     for name, data in sorted(snapshot(folder).items()):
-        state.update(f"{name} {len(data)}\n".encode() + data)
+        if name not in GROWN:
+            state.update(f"{name} {len(data)}\n".encode() + data)
     return state.hexdigest()[:16]
 
 

@@ -28,7 +28,7 @@ class Megatron(MegatronOptions, OnDisk):
     is false, and sequential with the second.
     """
 
-    owned: ClassVar[tuple[str, ...]] = (folder.RELEASE, folder.TRACKER, folder.STATE_TRACKER)
+    owned: ClassVar[tuple[str, ...]] = (f"{folder.RELEASE}/", folder.TRACKER, folder.STATE_TRACKER)
     owned_within: ClassVar[str] = (
         r"\.metadata|metadata\.json|common\.pt|__\d+_\d+\.distcp|mp_rank_[\d_]+/model_optim_rng\.pt"
         r"|run_config\.yaml|train_state\.pt|tokenizer/.*"  # these would be taken to describe the new weights

@@ -43,9 +43,10 @@ def output(layout: MegatronOptions, model: Model, entries_of: EntriesOf) -> Outp
         marker = next(iter(files))  # Megatron looks for the first rank's
     else:
         objects: dict[str, list[object]] = {key: [None] for key in _object_keys(cutter)}
-        # Megatron reads only common.pt up to 0.18, and has deprecated it since.
-        objects[folder.COMMON_STATE] = [common]
-        files = distcp.frames(_chunks(cutter, entries_of), objects)
+        # Megatron reads only common.pt up to 0.18, and has deprecated it since. With a file of its own for the
+        # newer form, the files of tensors do not depend on the args, and a resume can keep them.
+        apart = {f"__0_{2 * _FILES_PER_RANK + 1}.distcp": (folder.COMMON_STATE, [common])}
+        files = distcp.frames(_chunks(cutter, entries_of), objects, apart)
         files[folder.COMMON] = torchzip.frame(common, "common")
         files[folder.BACKENDS] = Frame(jsonfile.dumps(_BACKENDS))
         marker = folder.BACKENDS
