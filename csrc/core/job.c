@@ -51,10 +51,11 @@ static bool valid_factors(const npar_job *job, const npar_rect *rect) {
     if (!below(rect->factors, job->factors.count)) return false;
     const npar_factors *f = &job->factors.at[rect->factors];
     npar_box box = rect->box;
-    return stored_in_store(job, f->stored) && job->stored.at[f->stored].dtype >= NPAR_F64 &&
-           npar_rect_dtype(job, rect) >= NPAR_F64 && f->block_rows > 0 && f->block_cols > 0 &&
-           moderate(f->block_rows) && moderate(f->block_cols) && moderate(f->row) && moderate(f->col) &&
-           f->row + box.row >= 0 && f->col + box.col >= 0 &&
+    if (!stored_in_store(job, f->stored)) return false;
+    int64_t dtype = job->stored.at[f->stored].dtype;
+    return (dtype >= NPAR_F64 || dtype == NPAR_RAW8) && npar_rect_dtype(job, rect) >= NPAR_F64 &&
+           f->block_rows > 0 && f->block_cols > 0 && moderate(f->block_rows) && moderate(f->block_cols) &&
+           moderate(f->row) && moderate(f->col) && f->row + box.row >= 0 && f->col + box.col >= 0 &&
            moderate_product(f->row + box.row + box.rows, f->row_stride) &&
            moderate_product(f->col + box.col + box.cols, f->col_stride) &&
            grid_in_store(job, f->stored, npar_factors_grid(job, f, box));

@@ -149,13 +149,19 @@ void npar_matrix_copy(const npar_matrix *dst, const npar_matrix *src, int64_t ro
     if (stream) kernels->fence();
 }
 
+static float load_factor(npar_matrix factor) {
+    if (factor.dtype != NPAR_RAW8) return npar_load_float(factor.data, factor.dtype);
+    uint32_t exponent = (uint8_t)*factor.data; /* 2**-127 is subnormal, and the last code is NaN */
+    return npar_float_of(exponent == 0xFF ? NPAR_F32_NAN : exponent ? exponent << 23 : 1u << 22);
+}
+
 /* One factor for each of `count` columns of `row`, starting at `col`; both count from the scale's origin. */
 static void expand_factors(float *restrict out, const npar_scale *scale, int64_t row, int64_t col,
                            int64_t count) {
     npar_matrix factor = from_element(scale->factors, row / scale->block_rows, col / scale->block_cols);
     int64_t end = scale->block_cols - col % scale->block_cols;
     for (int64_t i = 0, block = 0; i < count; block++, end += scale->block_cols) {
-        float value = npar_load_float(from_element(factor, 0, block).data, factor.dtype);
+        float value = load_factor(from_element(factor, 0, block));
         for (int64_t stop = npar_min(end, count); i < stop; i++) out[i] = value;
     }
 }

@@ -20,7 +20,7 @@ static inline bool npar_is_column_major(npar_matrix matrix) {
 }
 
 /* Factors for the blocks of a quantized matrix. Element (r, c) of that matrix takes the factor at
- * ((row + r) / block_rows, (col + c) / block_cols). */
+ * ((row + r) / block_rows, (col + c) / block_cols). Factors of NPAR_RAW8 are powers of two, in E8M0. */
 typedef struct {
     npar_matrix factors;
     int64_t block_rows, block_cols, row, col;

@@ -13,6 +13,10 @@
 
 #define MOST_PER_CALL ((int64_t)1 << 30) /* macOS refuses more than INT_MAX */
 
+/* The kernels keep tiles on the stack, and musl's default is only 128 kB. The engine's threads also run the
+ * Python code that reads remote stores, which expects the 8 MiB that glibc gives. */
+enum { STACK_BYTES = 8 << 20 };
+
 int (*npar_sys_fault)(npar_call call, size_t *size);
 
 static bool sized_fault(npar_call call, size_t *size) {
@@ -43,11 +47,16 @@ void *npar_sys_buffer(int64_t size) {
 
 int npar_sys_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
     if (fault(NPAR_CALL_THREAD)) return errno;
+    pthread_attr_t attributes;
+    int error = pthread_attr_init(&attributes);
+    if (error) return error;
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     sigset_t blocked, before;
     sigfillset(&blocked);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(thread, NULL, function, argument);
+    error = pthread_create(thread, &attributes, function, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
     return error;
 }
 

@@ -35,7 +35,7 @@ void *npar_list_push(npar_list *list, size_t item_size);
 void *npar_sys_zeroed(int64_t count, size_t item_size);
 void *npar_sys_buffer(int64_t size); /* aligned to a page, and resident only where it is touched */
 
-/* The thread starts with signals blocked, so that they reach the caller. */
+/* The one way to start a thread. It starts with signals blocked, so that they reach the caller. */
 int npar_sys_thread(pthread_t *thread, void *(*function)(void *), void *argument);
 int64_t npar_sys_nanoseconds(void);
 

@@ -2,16 +2,14 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-/* The kernels keep tiles on the stack, and musl's default is only 128 kB. */
-enum { STACK_BYTES = 1 << 20 };
+#include "core/sys.h"
 
-static atomic_int requested;
+static atomic_int requested, quota;
 
 static long usable_cpus(void) {
 #ifdef __linux__
@@ -28,11 +26,14 @@ int npar_thread_count(void) {
         long limit = variable ? strtol(variable, NULL, 10) : 0;
         count = usable_cpus();
         if (limit > 0 && limit < count) count = limit;
+        if (quota > 0 && quota < count) count = quota;
     }
     return count < 1 ? 1 : count > NPAR_MAX_THREADS ? NPAR_MAX_THREADS : (int)count;
 }
 
 void npar_set_thread_count(int count) { requested = count; }
+
+void npar_set_cpu_quota(int count) { quota = count; }
 
 typedef struct {
     void (*work)(void *arg, int worker);
@@ -49,19 +50,11 @@ static void *run_worker(void *arg) {
 
 /* Starts workers 1, 2, ... until one fails, and returns the index of the first that is not running. */
 static int start_workers(worker *workers, int count, void (*work)(void *arg, int worker), void *arg) {
-    pthread_attr_t attributes;
-    if (count <= 1 || pthread_attr_init(&attributes) != 0) return 1;
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     int next = 1;
     for (; next < count && next < NPAR_MAX_THREADS; next++) {
         workers[next] = (worker){.work = work, .arg = arg, .index = next};
-        if (pthread_create(&workers[next].thread, &attributes, run_worker, &workers[next]) != 0) break;
+        if (npar_sys_thread(&workers[next].thread, run_worker, &workers[next]) != 0) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
     return next;
 }
 

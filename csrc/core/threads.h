@@ -4,12 +4,15 @@
 
 enum { NPAR_MAX_THREADS = 256 };
 
-/* The count last set. By default, the CPUs that the calling thread may run on, or OMP_NUM_THREADS if that
- * is less. Always between 1 and NPAR_MAX_THREADS. */
+/* The count last set. By default, the CPUs that the calling thread may run on, or OMP_NUM_THREADS or
+ * the quota if that is less. Always between 1 and NPAR_MAX_THREADS. */
 int npar_thread_count(void);
 
 /* Zero restores the default. */
 void npar_set_thread_count(int count);
+
+/* How many CPUs' worth of time the process is granted, or zero if there is no limit. */
+void npar_set_cpu_quota(int count);
 
 /* Calls work(arg, i) once for each i in [0, count) and returns when all have returned. The caller is
  * worker 0; the others start with signals blocked. After its own share, the caller does that of any worker

@@ -24,6 +24,13 @@ static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *arg) {
     Py_RETURN_NONE;
 }
 
+static PyObject *set_cpu_quota(PyObject *Py_UNUSED(module), PyObject *args) {
+    int count = 0;
+    if (!PyArg_ParseTuple(args, "i", &count)) return NULL;
+    npar_set_cpu_quota(count);
+    Py_RETURN_NONE;
+}
+
 static PyObject *isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyList_New(0);
     for (int level = 0; names && level < NPAR_CPU_COUNT; level++) {
@@ -61,7 +68,9 @@ static PyMethodDef methods[] = {
     {"set_num_threads", set_num_threads, METH_O,
      "set_num_threads($module, count, /)\n--\n\n"
      "Sets the most threads that a call will use. None restores the default: the CPUs that\n"
-     "the process may run on, or OMP_NUM_THREADS if that is less."},
+     "the process may run on, or OMP_NUM_THREADS or a container's quota if that is less."},
+    {"set_cpu_quota", set_cpu_quota, METH_VARARGS,
+     "set_cpu_quota($module, count, /)\n--\n\nBounds the default thread count, unless it is zero."},
     {"isas", isas, METH_NOARGS, "isas($module, /)\n--\n\nThe instruction sets that this CPU offers."},
     {"get_isa", get_isa, METH_NOARGS, "get_isa($module, /)\n--\n\nThe instruction set in use."},
     {"set_isa", set_isa, METH_O, "set_isa($module, name, /)\n--\n\nSwitches to one of isas()."},

@@ -11,15 +11,16 @@
 
 #include "python/dlpack.h"
 
-enum { MAX_KNOWN_TYPES = 128, DLPACK_KEYS = 1 << 24, DTYPE_CODE_FIELD = 2 };
+enum { MAX_KNOWN_TYPES = 128, DTYPE_CODE_FIELD = 2 };
 
 /* Set by the bind functions, and kept for the life of the process, as NumPy's own API table is. */
 static PyObject *describe, *tensor_type, *parameter_type, *torch_mark_written;
-static PyObject *is_neg, *new_empty, *storage_offset; /* torch.Tensor's methods */
+static PyObject *is_neg, *new_empty, *storage_offset, *untyped_storage; /* torch.Tensor's methods */
+static PyObject *storage_bytes, *dtype_name;
 static const dlpack_api *dlpack;
 
 static struct {
-    long key;
+    long key; /* NumPy's number for the type, or the address of torch's object for it */
     PyObject *dtype;
     npar_dtype code;
 } known_types[MAX_KNOWN_TYPES];
@@ -68,18 +69,29 @@ static long long ask(PyObject *object, PyObject *method) {
     return value;
 }
 
-/* A tensor whose storage was freed, as FSDP does, reports its offset from address zero. Only a low address
- * can be such a one. */
+/* DLPack does not say how large the storage is, and that can be shrunk or freed under a tensor, as by FSDP.
+ */
 static bool has_memory(const npar_tensor *tensor) {
-    uint64_t address = (uintptr_t)tensor->view.data;
-    if (address >> 40) return true;
+    const npar_view *view = &tensor->view;
+    PyObject *storage = PyObject_CallFunctionObjArgs(untyped_storage, tensor->object, NULL);
+    if (!storage) PyErr_Clear();
+    long long held = storage ? ask(storage, storage_bytes) : -1;
+    Py_XDECREF(storage);
     long long offset = ask(tensor->object, storage_offset);
-    return offset >= 0 && address != (uint64_t)offset * (uint64_t)npar_dtype_size(tensor->view.dtype);
+    int64_t size = npar_dtype_size(view->dtype), start = 0, last = 0;
+    if (offset < 0 || __builtin_mul_overflow(offset, size, &start) || !npar_view_is_countable(view))
+        return false;
+    for (int axis = 0; axis < view->rank; axis++) last += (view->shape[axis] - 1) * view->strides[axis];
+    return (uintptr_t)view->data != (uintptr_t)start && start <= held && last + size <= held - start;
 }
 
 static bool read_torch(npar_tensor *tensor, long *key) {
+    /* DLPack's codes do not tell the types apart: torch describes uint4 as it does uint8. */
+    PyObject *dtype = PyObject_GetAttr(tensor->object, dtype_name);
+    long type_key = (long)(uintptr_t)dtype;
+    Py_XDECREF(dtype); /* torch keeps it for good */
     dlpack_tensor found;
-    if (dlpack->describe(tensor->object, &found) != 0) {
+    if (!type_key || dlpack->describe(tensor->object, &found) != 0) {
         PyErr_Clear();
         return false;
     }
@@ -87,7 +99,7 @@ static bool read_torch(npar_tensor *tensor, long *key) {
     if (found.device_type != DLPACK_CPU || found.type_code == DLPACK_COMPLEX || found.type_lanes != 1 ||
         found.rank > NPAR_MAX_RANK || (found.rank > 0 && !found.strides))
         return false;
-    *key = DLPACK_KEYS | found.type_code << 8 | found.type_bits;
+    *key = type_key;
     if (!recall_type(tensor, *key)) return false;
     tensor->writable = true;
     tensor->view.data = (char *)((uintptr_t)found.data + found.byte_offset);
@@ -235,11 +247,15 @@ static PyObject *bind_describe(PyObject *Py_UNUSED(module), PyObject *function) 
 }
 
 static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *tensor = NULL, *parameter = NULL, *capsule = NULL, *mark_written = NULL;
-    if (!PyArg_ParseTuple(args, "(OO)OO", &tensor, &parameter, &capsule, &mark_written) ||
+    PyObject *tensor = NULL, *parameter = NULL, *storage = NULL, *capsule = NULL, *mark_written = NULL;
+    if (!PyArg_ParseTuple(args, "(OO)OOO", &tensor, &parameter, &storage, &capsule, &mark_written) ||
         find_method(&is_neg, tensor, "is_neg") < 0 || find_method(&new_empty, tensor, "new_empty") < 0 ||
-        find_method(&storage_offset, tensor, "storage_offset") < 0)
+        find_method(&storage_offset, tensor, "storage_offset") < 0 ||
+        find_method(&untyped_storage, tensor, "untyped_storage") < 0 ||
+        find_method(&storage_bytes, storage, "nbytes") < 0)
         return NULL;
+    if (!dtype_name) dtype_name = PyUnicode_InternFromString("dtype");
+    if (!dtype_name) return NULL;
     replace(&tensor_type, tensor);
     replace(&parameter_type, parameter);
     replace(&torch_mark_written, mark_written);
@@ -261,7 +277,7 @@ static PyMethodDef methods[] = {
     {"bind_describe", bind_describe, METH_O,
      "bind_describe($module, describe, /)\n--\n\nNames the function that describes or refuses any object."},
     {"bind_torch", bind_torch, METH_VARARGS,
-     "bind_torch($module, plain_types, dlpack_api, mark_written, /)\n--\n\nOpens the quick "
+     "bind_torch($module, plain_types, storage_type, dlpack_api, mark_written, /)\n--\n\nOpens the quick "
      "path to torch."},
     {"advise_huge_pages", advise_huge_pages, METH_O,
      "advise_huge_pages($module, x, /)\n--\n\nAsks for huge pages under a new, contiguous tensor."},

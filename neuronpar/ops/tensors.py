@@ -7,19 +7,14 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from neuronpar import _core
+from neuronpar import _core, cgroups
 from neuronpar._core import same_bytes
 from neuronpar.dtypes import BY_NAME, DType
 
 __all__ = ["Description", "describe", "empty", "framework_of", "mark_written", "same_bytes"]
 
-# No checkpoint format here stores these, but the kernels can move them.
-_DTYPES = {
-    "complex128": DType("complex128", 16, 4, ""),
-    "float8_e4m3fnuz": DType("float8_e4m3fnuz", 1, 0, ""),
-    "float8_e5m2fnuz": DType("float8_e5m2fnuz", 1, 0, ""),
-    **BY_NAME,
-}
+# No checkpoint format here stores complex128, but the kernels can move it.
+_DTYPES = {"complex128": DType("complex128", 16, 4, ""), **BY_NAME}
 
 
 class Description(NamedTuple):
@@ -132,9 +127,13 @@ def _torch() -> Any:
     # Every torch with that API has this function too, in the form that takes a tuple.
     quick_mark = dlpack_api and getattr(torch._C, "_increment_version", None)
     _core.bind_torch(
-        (torch.Tensor, torch.nn.Parameter), dlpack_api, quick_mark or (lambda tensors: mark_written(*tensors))
+        (torch.Tensor, torch.nn.Parameter),
+        torch.UntypedStorage,
+        dlpack_api,
+        quick_mark or (lambda tensors: mark_written(*tensors)),
     )
     return torch
 
 
 _core.bind_describe(describe)
+cgroups.bound_threads()

@@ -7,7 +7,7 @@ import resource
 from collections.abc import Callable
 from typing import NamedTuple
 
-from neuronpar import _core
+from neuronpar import _core, cgroups
 from neuronpar.errors import require_count
 from neuronpar.units import parse_size
 
@@ -18,6 +18,7 @@ WINDOW = 4 << 20
 LOCAL_GAP = 4096  # a system call takes as long as copying about this much from the page cache
 DEFAULT_MEMORY = 96 << 20
 MOST_THREADS = 16  # more only contend for the disk and the page cache
+_MOST_ASKED = 256  # NPAR_MAX_THREADS
 WAITING_THREADS = 8  # where threads mostly wait for requests, cores do not matter
 MOST_WRITERS = 16  # each may be holding a part of an upload
 
@@ -72,8 +73,10 @@ def divide(limits: Limits, *, tile: int, request: int, buffers: int, files: int,
         value = getattr(limits, name)
         if value is not None and value < 1:
             raise ValueError(f"{name} must be at least 1, not {value}")
+    cgroups.bound_threads()
     threads = min(_core.get_num_threads(), MOST_THREADS)
     threads = limits.threads or (max(threads, WAITING_THREADS) if request or writers else threads)
+    threads = min(threads, _MOST_ASKED)
     memory = limits.max_memory or DEFAULT_MEMORY + 4 * request
     if not limits.threads:
         threads = max(min(threads, memory // TILE), 1)
@@ -90,4 +93,4 @@ def divide(limits: Limits, *, tile: int, request: int, buffers: int, files: int,
 
 def outgrows_cache(size: int) -> bool:
     """Whether moving this many bytes would push much else out of the page cache."""
-    return size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return size > cgroups.memory() // 2
