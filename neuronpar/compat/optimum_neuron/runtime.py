@@ -23,6 +23,7 @@ from neuronpar.errors import LayoutError
 Axis = Literal["tp", "pp", "dp"]
 
 _NXD_NAMES = {"tp": "tensor_model", "pp": "pipeline_model", "dp": "data"}
+calls = 0  # of `current`, by which the pytest plugin knows that a test has used a drop-in class
 
 
 class Process(NamedTuple):
@@ -40,6 +41,8 @@ class Sizes(NamedTuple):
 
 def current(habits: Habits) -> "TorchRuntime":
     """USE_TORCH_XLA=0 hides torch-xla, as it does from transformers and accelerate."""
+    global calls
+    calls += 1
     wanted = os.environ.get("USE_TORCH_XLA", "1").lower() in ("1", "on", "yes", "true")
     if not (wanted and is_installed("torch_xla")):
         return TorchRuntime(habits)
