@@ -10,15 +10,17 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "errors": ("NeuronparError", "CheckpointError", "LayoutError", "OutputError", "SyncError", "CheckpointWarning"),
-    "jobs.convert": ("convert",),
+    "jobs.convert": ("convert", "Conversion"),
     "jobs.verify": ("verify",),
     "jobs.recover": ("recover",),
-    "jobs.inspect": ("inspect",),
-    "jobs.open_checkpoint": ("open_checkpoint",),
+    "jobs.inspect": ("inspect", "Inspection", "TensorInfo"),
+    "jobs.open_checkpoint": ("open_checkpoint", "Checkpoint", "LazyTensor"),
     "jobs.load_shard": ("load_shard",),
     "jobs.load_into": ("load_into",),
     "jobs.save_shard": ("save_shard",),
-    "jobs.sync": ("Sync",),
+    "jobs.sync": ("Sync", "Synced"),
+    "checkpoint.reports": ("Report", "Verification", "Mismatch"),
+    "live.saving": ("Saved",),
     "jobs.verify_shards": ("verify_shards",),
     "models": ("Family", "Row", "Role", "Custom", "Split", "register_family"),
     "compat.optimum_neuron.consolidate": (
@@ -42,6 +44,13 @@ _EXPORTS = {
 }  # fmt: skip
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULE_OF)
+_NEEDS = {
+    "compat.config": ("torch",),
+    "compat.fx": ("torch",),
+    "compat.synchronizer": ("torch",),
+    "compat.state": ("torch", "accelerate"),
+    "compat.arguments": ("torch", "accelerate", "transformers"),
+}
 
 
 def __getattr__(name: str) -> object:
@@ -58,4 +67,8 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    """Without the names whose library is missing, since `help` and its kin fetch all that are listed."""
+    from neuronpar.compat.sources import is_installed
+
+    usable = (module for module in _EXPORTS if all(map(is_installed, _NEEDS.get(module, ()))))
+    return [*(name for module in usable for name in _EXPORTS[module]), "__all__", "__version__"]

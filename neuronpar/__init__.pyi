@@ -1,5 +1,11 @@
 # The names that __init__.py imports on first use, for type checkers and editors.
+from collections.abc import Collection
+from concurrent.futures import Future
+from typing import Any, Literal, overload
+
 from neuronpar._core import HashableSlice
+from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.reports import Mismatch, Report, Verification
 from neuronpar.compat.arguments import (
     NeuronTrainingArguments,
     NeuronTrainingArgumentsMixin,
@@ -23,18 +29,21 @@ from neuronpar.errors import (
     OutputError,
     SyncError,
 )
-from neuronpar.jobs.convert import convert
-from neuronpar.jobs.inspect import inspect
+from neuronpar.jobs.convert import Conversion, convert
+from neuronpar.jobs.inspect import Inspection, TensorInfo, inspect
 from neuronpar.jobs.load_into import load_into
 from neuronpar.jobs.load_shard import load_shard
-from neuronpar.jobs.open_checkpoint import open_checkpoint
+from neuronpar.jobs.open_checkpoint import Checkpoint, LazyTensor, open_checkpoint
 from neuronpar.jobs.recover import recover
-from neuronpar.jobs.save_shard import save_shard
-from neuronpar.jobs.sync import Sync
+from neuronpar.jobs.sync import Sync, Synced
 from neuronpar.jobs.verify import verify
 from neuronpar.jobs.verify_shards import verify_shards
-from neuronpar.layouts import HuggingFace, Megatron, Neuron, Rank
+from neuronpar.layouts import HuggingFace, Layout, Megatron, Neuron, Rank
+from neuronpar.layouts.contents import Policy
+from neuronpar.live.saving import Saved
+from neuronpar.live.state_dict import State
 from neuronpar.models import Custom, Family, Role, Row, Split, register_family
+from neuronpar.models.config import ConfigLike
 from neuronpar.ops import (
     copy,
     dedup,
@@ -56,17 +65,22 @@ __version__: str
 __all__ = [
     "AutocastBackend",
     "BaseSynchronizer",
+    "Checkpoint",
     "CheckpointError",
     "CheckpointWarning",
     "Config",
+    "Conversion",
     "Custom",
     "Family",
     "HF2MGSynchronizer",
     "HashableSlice",
     "HuggingFace",
+    "Inspection",
     "LayoutError",
+    "LazyTensor",
     "MG2HFSynchronizer",
     "Megatron",
+    "Mismatch",
     "Neuron",
     "NeuronAcceleratorState",
     "NeuronDistributedType",
@@ -80,14 +94,19 @@ __all__ = [
     "ParameterMeta",
     "ParameterSlice",
     "Rank",
+    "Report",
     "Role",
     "Row",
+    "Saved",
     "Seq2SeqNeuronTrainingArguments",
     "SharedDict",
     "Split",
     "Sync",
     "SyncError",
+    "Synced",
+    "TensorInfo",
     "TrainingNeuronConfig",
+    "Verification",
     "consolidate_model_parallel_checkpoints",
     "consolidate_model_parallel_checkpoints_to_unified_checkpoint",
     "convert",
@@ -116,3 +135,70 @@ __all__ = [
     "verify",
     "verify_shards",
 ]
+
+@overload
+def save_shard(
+    module_or_dict: State,
+    dst: PathLike,
+    layout: Layout | str | None = ...,
+    rank: Rank | None = ...,
+    config: ConfigLike | None = ...,
+    *,
+    to: Layout | str | None = ...,
+    dtype: object = ...,
+    async_save: Literal[False] = ...,
+    overwrite: bool = ...,
+    fsync: bool = ...,
+    check_replicas: bool = ...,
+    replicas: Policy = ...,
+    ignore: Collection[str] = ...,
+    threads: int | None = ...,
+    collective: bool = ...,
+    group: Any = ...,
+    timeout: float = ...,
+    save_id: int | str | None = ...,
+) -> Saved: ...
+@overload
+def save_shard(
+    module_or_dict: State,
+    dst: PathLike,
+    layout: Layout | str | None = ...,
+    rank: Rank | None = ...,
+    config: ConfigLike | None = ...,
+    *,
+    to: Layout | str | None = ...,
+    dtype: object = ...,
+    async_save: Literal[True],
+    overwrite: bool = ...,
+    fsync: bool = ...,
+    check_replicas: bool = ...,
+    replicas: Policy = ...,
+    ignore: Collection[str] = ...,
+    threads: int | None = ...,
+    collective: bool = ...,
+    group: Any = ...,
+    timeout: float = ...,
+    save_id: int | str | None = ...,
+) -> Future[Saved]: ...
+@overload
+def save_shard(
+    module_or_dict: State,
+    dst: PathLike,
+    layout: Layout | str | None = ...,
+    rank: Rank | None = ...,
+    config: ConfigLike | None = ...,
+    *,
+    to: Layout | str | None = ...,
+    dtype: object = ...,
+    async_save: bool,
+    overwrite: bool = ...,
+    fsync: bool = ...,
+    check_replicas: bool = ...,
+    replicas: Policy = ...,
+    ignore: Collection[str] = ...,
+    threads: int | None = ...,
+    collective: bool = ...,
+    group: Any = ...,
+    timeout: float = ...,
+    save_id: int | str | None = ...,
+) -> Saved | Future[Saved]: ...

@@ -1,17 +1,30 @@
 """The exceptions of our own. Wrong arguments raise TypeError or ValueError instead."""
 
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 
+MOST_COUNT = 2**31 - 1
+_LONGEST_NAME = 1000
+_LONGEST_MESSAGE = 50_000
+
+
+def _cut(text: str, longest: int) -> str:
+    if len(text) <= longest:
+        return text
+    return f"{text[: longest // 5]}[... {len(text):,} characters in all ...]{text[-longest // 10 :]}"
+
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would act on, since names in messages come from untrusted files."""
+    """Escapes what a terminal would act on and cuts endless words short, as names come from untrusted files."""
+    text = re.sub(r"\S+", lambda word: _cut(word[0], _LONGEST_NAME), text) if text[_LONGEST_NAME:] else text
+    text = "\n".join(_cut(line, _LONGEST_MESSAGE) for line in text.split("\n"))
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def plain(name: str) -> str:
     """`printable` for one name, which must not start a new line either."""
-    return printable(name).replace("\n", "\\n")
+    return printable(_cut(name, _LONGEST_NAME)).replace("\n", "\\n")
 
 
 def quoted(word: str) -> str:
@@ -23,16 +36,16 @@ def quoted(word: str) -> str:
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Joins names for a message, cutting a long list short."""
-    items = [plain(str(name)) for name in names]
+    items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+    return ", ".join(plain(str(name)) for name in items[:most]) + rest
 
 
 class NeuronparError(Exception):
     """The base of every error below."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return printable(_cut(super().__str__(), _LONGEST_MESSAGE))
 
 
 class CheckpointError(NeuronparError):
@@ -70,7 +83,7 @@ class CheckpointWarning(UserWarning):
 def warn(messages: Iterable[str]) -> None:
     """Raises a report's warnings as Python warnings, on behalf of the job's caller."""
     for message in messages:
-        warnings.warn(printable(message), CheckpointWarning, stacklevel=3)
+        warnings.warn(printable(_cut(message, _LONGEST_MESSAGE)), CheckpointWarning, stacklevel=3)
 
 
 def overflow_warning(names: Iterable[str], dtype: object = None) -> list[str]:
@@ -82,6 +95,8 @@ def overflow_warning(names: Iterable[str], dtype: object = None) -> list[str]:
 def require_count(name: str, value: object, least: int = 1) -> None:
     if type(value) is not int:
         raise TypeError(f"{name} must be an integer, not {value!r}")
+    if abs(value) > MOST_COUNT:  # not printed, as it may have any number of digits
+        raise LayoutError(f"{name} must be from {least} to {MOST_COUNT:,}")
     if value < least:
         raise LayoutError(f"{name} must be at least {least}, not {value}")
 

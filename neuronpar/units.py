@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_ENDLESS = 1 << 62  # every size is an upper bound, and a larger one would bound nothing more
 
 
 def parse_size(value: int | str) -> int:
@@ -12,7 +13,7 @@ def parse_size(value: int | str) -> int:
     match = _SIZE.fullmatch(str(value))
     if match:
         power = "_kmgt".index((match[2] or "_").lower())
-        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+        if size := int(min(float(match[1]) * (1024 if match[3] else 1000) ** power, _ENDLESS)):
             return size
     raise ValueError(
         f"{value!r} is not a size; write a positive number of bytes, or one such as 500MB or 2GiB"

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
-import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from neuronpar.errors import SyncError
+from neuronpar.ranks import wire
 from neuronpar.ranks.team import Team
 
 T = TypeVar("T")
 TIMEOUT = 1800.0  # seconds that a rank waits for one that is alive but silent
+_LONGEST = 10**9  # torch counts nanoseconds in 64 bits
 _NEVER_SENT = 1 << 30  # a tag
 
 
@@ -29,8 +30,10 @@ class Connected(Team):
     def __init__(self, group: Any = None, timeout: float = TIMEOUT) -> None:
         import torch.distributed as dist
 
-        if timeout <= 0:
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        if not 0 < timeout <= _LONGEST:
+            raise ValueError(
+                f"timeout must be a positive number of seconds up to {_LONGEST:,}, not {timeout}"
+            )
         self._timeout = timedelta(seconds=timeout)
         self._gloo: Any = None
         self._loss = ""
@@ -41,6 +44,17 @@ class Connected(Team):
             own.set(f"joined/{self.rank}", "")
             own.wait([f"joined/{rank}" for rank in range(self.size)], self._timeout)
             self._gloo = dist.ProcessGroupGloo(own, self.rank, self.size, self._timeout)
+            self._leave_no_keys(own)
+
+    def _leave_no_keys(self, own: Any) -> None:
+        """The store lasts as long as the job, which may meet at every step."""
+        import torch
+
+        # Once a rank has heard from each of the others, none will look up its address again.
+        greetings = torch.zeros(self.size, device="cpu")
+        self._gloo.alltoall_base(torch.empty_like(greetings), greetings, [], []).wait()
+        interfaces = range(len(self._gloo.options._devices))
+        _forget(own, [f"joined/{self.rank}", *(f"{interface}/{self.rank}" for interface in interfaces)])
 
     def _find_store(self, group: Any) -> Any:
         """Sets `rank` and `size`, and returns the store in which they meet."""
@@ -66,22 +80,27 @@ class Connected(Team):
             store.wait([f"answer/{token}"], self._timeout)
             return str(store.get(f"answer/{token}").decode())
         waiting, deadline = list(range(1, self.size)), time.monotonic() + self._timeout.total_seconds()
+        used = set()
         while waiting := [rank for rank in waiting if not store.check([f"{token}/joined/{rank}"])]:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"rank {waiting[0]} never came")
             for rank in waiting:
                 if store.check([f"token/{rank}"]):
-                    store.set(f"answer/{store.get(f'token/{rank}').decode()}", token)
+                    answer = f"answer/{store.get(f'token/{rank}').decode()}"
+                    store.set(answer, token)
+                    used.update((answer, f"token/{rank}"))
             time.sleep(0.002)
+        _forget(store, used)
         return token
 
     def gather(self, value: T) -> list[T]:
         import torch
 
-        data = bytearray(pickle.dumps(value))
+        data = bytearray(wire.encode(value))
         sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
         padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)
-        return [pickle.loads(part.numpy().data) for part in self._all_gather(padded)]
+        parts = zip(self._all_gather(padded), sizes, strict=True)
+        return [wire.decode(part.numpy()[:size].tobytes()) for part, size in parts]
 
     def send(self, array: Any, peer: int, tag: int = 0) -> Callable[[], None]:
         return self._start("send", array, peer, tag)
@@ -92,14 +111,14 @@ class Connected(Team):
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
         import numpy
 
-        data = {peer: bytearray(pickle.dumps(one)) for peer, one in messages.items() if peer != self.rank}
+        data = {peer: bytearray(wire.encode(one)) for peer, one in messages.items() if peer != self.rank}
         sizes = self.gather({peer: len(one) for peer, one in data.items()})
         arriving = {peer: bytearray(own[self.rank]) for peer, own in enumerate(sizes) if self.rank in own}
         waits = [self.receive(numpy.frombuffer(one, "u1"), peer) for peer, one in arriving.items()]
         waits += [self.send(numpy.frombuffer(one, "u1"), peer) for peer, one in data.items()]
         for wait in waits:
             wait()
-        return super().exchange(messages) | {peer: pickle.loads(one) for peer, one in arriving.items()}
+        return super().exchange(messages) | {peer: wire.decode(one) for peer, one in arriving.items()}
 
     def close(self) -> None:
         self._gloo = None
@@ -150,6 +169,12 @@ class Connected(Team):
             self.lost, self._loss = True, f", since it {loss}"
             self.abort()
             raise SyncError(f"rank {self.rank} of {self.size} {loss}") from error
+
+
+def _forget(store: Any, keys: Iterable[str]) -> None:
+    with suppress(RuntimeError):  # not every kind of store can
+        for key in keys:
+            store.delete_key(key)
 
 
 def in_process_group() -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -23,25 +23,39 @@ def clean_state() -> Iterator[None]:
 
     A process group that was there on entry stays, so fixtures of a wider scope keep theirs.
     """
+    with clean_state_if(lambda: True):
+        yield
+
+
+@contextmanager
+def clean_state_if(wanted: Callable[[], bool]) -> Iterator[None]:
+    """`clean_state`, but it changes nothing unless `wanted()` is true on leaving."""
     had_group, had_nxd = _default_group(), _has_nxd_groups()
     saved = {name: dict(state) for name, state in _accelerate_states().items()}
     sizes = dict(_settled_sizes())
     optimum = logging.getLogger("optimum")  # whose level the 0.4 arguments set
     level = optimum.level
+    variables = {name: os.environ.get(name) for name in VARIABLES}
     try:
-        with _restoring(VARIABLES):
-            yield
+        yield
     finally:
-        for name, state in _accelerate_states().items():
-            state.clear()
-            state.update(saved.get(name, {}))
-        _settled_sizes().clear()
-        _settled_sizes().update(sizes)
-        optimum.setLevel(level)
-        if _has_nxd_groups() and not had_nxd:
-            sys.modules[_NXD].destroy_model_parallel()
-        if _default_group() not in (None, had_group):
-            sys.modules[_DIST].destroy_process_group()
+        if wanted():
+            _set_variables(variables)
+            for name, state in _accelerate_states().items():
+                state.clear()
+                state.update(saved.get(name, {}))
+            _settled_sizes().clear()
+            _settled_sizes().update(sizes)
+            optimum.setLevel(level)
+            if _has_nxd_groups() and not had_nxd:
+                sys.modules[_NXD].destroy_model_parallel()
+            if _default_group() not in (None, had_group):
+                sys.modules[_DIST].destroy_process_group()
+
+
+def drop_in_calls() -> int:
+    """A number that grows whenever a drop-in class sets up the process or asks about it."""
+    return getattr(sys.modules.get(_RUNTIME), "calls", 0)
 
 
 @contextmanager
@@ -75,11 +89,15 @@ def _restoring(variables: Iterable[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, value in saved.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _set_variables(saved)
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _accelerate_states() -> dict[str, dict[str, Any]]:

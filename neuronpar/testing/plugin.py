@@ -10,22 +10,29 @@ from typing import Any
 import pytest
 
 _CLEAN_OPTION = "neuronpar_clean_state"
+_FIXTURES = frozenset(("pretend_world", "tiny_checkpoint", "run_on_ranks", "assert_same_weights"))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         _CLEAN_OPTION,
-        "after each test, restore accelerate's state and end the process group that it began",
+        "after a test, restore accelerate's state and end the process group that it began: true for every "
+        "test, false for none (default: for those that use neuronpar's fixtures or drop-in classes)",
         type="bool",
-        default=True,
+        default=None,
     )
 
 
 @pytest.fixture(autouse=True)
 def _neuronpar_clean_state(request: pytest.FixtureRequest) -> Iterator[None]:
-    from neuronpar.testing.isolation import clean_state
+    from neuronpar.testing import isolation
 
-    with clean_state() if request.config.getini(_CLEAN_OPTION) else ExitStack():
+    asked, before = request.config.getini(_CLEAN_OPTION), isolation.drop_in_calls()
+
+    def is_ours() -> bool:
+        return not _FIXTURES.isdisjoint(request.fixturenames) or isolation.drop_in_calls() != before
+
+    with ExitStack() if asked is False else isolation.clean_state_if(lambda: asked or is_ours()):
         yield
 
 

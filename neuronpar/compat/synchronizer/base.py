@@ -87,7 +87,10 @@ class BaseSynchronizer(ABC):
         self._mgmodel = provide(self.pp_rank == 0, self.pp_rank == self.pp_size - 1)
         self._hfmodel: Any = None
         if not skip_hf_initialization:
-            self._hfmodel = empty_model(load_dir, getattr(args, "auto_model", "AutoModelForCausalLM"))
+            trusted = bool(getattr(args, "trust_remote_code", True))  # Pai's own always trust it
+            self._hfmodel = empty_model(
+                load_dir, getattr(args, "auto_model", "AutoModelForCausalLM"), trusted
+            )
             self.build_hf_mapping()
 
     def build_hf_mapping(self) -> None:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 
-def empty_model(folder: str | os.PathLike[str], auto_model: str) -> Any:
-    """Builds the transformers class `auto_model` from the folder's config, with the folder's own code."""
+def empty_model(folder: str | os.PathLike[str], auto_model: str, trust_remote_code: bool) -> Any:
+    """Builds the transformers class `auto_model` from the folder's config, with the folder's code if trusted."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     keyword = "dtype" if hasattr(config, "dtype") else "torch_dtype"  # renamed in transformers 4.56
     options = {keyword: getattr(config, keyword)}
     kind = getattr(transformers, auto_model)
     with torch.device("meta"):
         if hasattr(kind, "from_config"):
-            return kind.from_config(config, trust_remote_code=True, **options)
+            return kind.from_config(config, trust_remote_code=trust_remote_code, **options)
         return kind._from_config(config, **options)
 
 
