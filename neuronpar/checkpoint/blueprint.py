@@ -10,7 +10,6 @@ from neuronpar.arithmetic import choices
 from neuronpar.checkpoint import manifest
 from neuronpar.errors import LayoutError, OutputError, listing
 from neuronpar.formats import jsonfile
-from neuronpar.formats.bulk import no_collection
 from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
@@ -36,7 +35,6 @@ class Blueprint:
         return copied + sum(frame.size for frame in self.files.values())
 
 
-@no_collection()
 def draw(contents: Contents, layout: OnDisk) -> Blueprint:
     """Raises LayoutError unless every logical tensor has its place in the files."""
     model = contents.model

@@ -17,7 +17,6 @@ from neuronpar.checkpoint.loadable import unquantized
 from neuronpar.checkpoint.unread import with_unread
 from neuronpar.errors import CheckpointError, NoConfig, require_choice
 from neuronpar.formats import jsonfile
-from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts import LAYOUTS
 from neuronpar.layouts.contents import Contents, Policy
@@ -78,10 +77,9 @@ def open_contents(
     vocab_size = _vocab_size(None if config is None else values, fallback_config)
     beside = _side_files(folders, place.root, warnings)
     folding = Folding(place.root)
-    with no_collection():
-        contents = layout.read(
-            place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding)
-        )
+    contents = layout.read(
+        place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding)
+    )
     model = (
         contents.model.having(base=config) if place.adapter else manifest.spelled(contents.model, recorded)
     )

@@ -12,7 +12,6 @@ from neuronpar import storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import limits, pickles, torchzip, ziparchive
-from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Raw, Record
 from neuronpar.formats.pickles.writer import integer
@@ -50,7 +49,6 @@ class Chunk(NamedTuple):
     entry: Entry
 
 
-@no_collection()
 def read(folder: str) -> Index:
     """Reads `.metadata` and nothing else."""
     return Index(folder, storage.read_bytes(storage.join(folder, METADATA), limits.PICKLE_BYTES))
@@ -141,7 +139,6 @@ class Index:
         files = (place[0] for place in reversed(self._places.values()) if type(place[0]) is str)
         return next((storage.inside(self.folder, file) for file in files), None)
 
-    @no_collection()
     def chunks(self, key: str) -> list[tuple[Shape, View]]:
         """The offsets and bytes of each chunk of a tensor, but for empty chunks of a tensor that is not."""
         dtype, shape, boxes = self.tensors[key]
@@ -209,7 +206,6 @@ class Index:
         return [items[place] for place in places]
 
 
-@no_collection()
 def frames(
     files: Mapping[str, Sequence[Chunk]],
     objects: Mapping[str, Any],

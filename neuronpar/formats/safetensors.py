@@ -12,7 +12,6 @@ from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, plain
 from neuronpar.formats import impostors, jsonfile, limits
-from neuronpar.formats.bulk import no_collection
 from neuronpar.formats.limits import Malformed
 from neuronpar.plan.piece import Shape
 from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View, row_major
@@ -28,7 +27,6 @@ def read(path: str) -> dict[str, View]:
     return read_store(storage.open_store(path))
 
 
-@no_collection()
 def read_store(store: File | Reader) -> dict[str, View]:
     head = storage.read_range(store, 0, min(store.size, _FIRST_READ))
     try:
@@ -129,7 +127,6 @@ def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str
     return views
 
 
-@no_collection()
 def frame(entries: Sequence[Entry]) -> Frame:
     """A file of these tensors. Wider types go first, so that each tensor is aligned with no gaps."""
     ordered = sorted(entries, key=lambda entry: -entry.dtype.size)
