@@ -20,7 +20,8 @@ class DType(NamedTuple):
         import ml_dtypes
         import numpy
 
-        return numpy.dtype(getattr(ml_dtypes, self.name, self.name))
+        # ml_dtypes has no packed type.
+        return numpy.dtype("uint8" if self is FLOAT4_PAIR else getattr(ml_dtypes, self.name, self.name))
 
     def __str__(self) -> str:
         return self.name
@@ -33,6 +34,14 @@ BFLOAT16 = DType("bfloat16", 2, 7, "BF16")
 FLOAT16 = DType("float16", 2, 8, "F16")
 FLOAT8_E4M3FN = DType("float8_e4m3fn", 1, 9, "F8_E4M3")
 FLOAT8_E5M2 = DType("float8_e5m2", 1, 10, "F8_E5M2")
+FLOAT8_E8M0 = DType("float8_e8m0fnu", 1, 0, "F8_E8M0")  # powers of two, which serve as scales
+FLOAT4_PAIR = DType("float4_e2m1fn_x2", 1, 0, "F4")  # an element is a byte with two values, as in torch
+# Types of weights that are only ever copied.
+UNCONVERTED = (
+    DType("float8_e4m3fnuz", 1, 0, "F8_E4M3FNUZ"),
+    DType("float8_e5m2fnuz", 1, 0, "F8_E5M2FNUZ"),
+    FLOAT4_PAIR,
+)
 
 BY_NAME = {
     dtype.name: dtype
@@ -46,7 +55,8 @@ BY_NAME = {
         UINT8,
         DType("bool", 1, 0, "BOOL"),
         DType("int8", 1, 0, "I8"),
-        DType("float8_e8m0fnu", 1, 0, "F8_E8M0"),
+        FLOAT8_E8M0,
+        *UNCONVERTED,
         DType("int16", 2, 1, "I16"),
         DType("uint16", 2, 1, "U16"),
         DType("int32", 4, 2, "I32"),

@@ -56,6 +56,10 @@ class Inconsistent(CheckpointError):
     """A source contradicts itself, so nothing that was written from it is worth keeping."""
 
 
+class Changed(Inconsistent):
+    """A file is no longer the one that was opened."""
+
+
 class LayoutError(NeuronparError, ValueError):
     """A model cannot be held in the layout that was asked for."""
 

@@ -14,9 +14,10 @@ from neuronpar.errors import CheckpointError, LayoutError, plain
 from neuronpar.formats import impostors, jsonfile, limits
 from neuronpar.formats.limits import Malformed
 from neuronpar.plan.piece import Shape
-from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View, row_major
+from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, Unreadable, View, row_major
 
 _BY_TAG = {dtype.tag: dtype for dtype in dtypes.BY_NAME.values()}
+_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # of the types whose shapes count values of less than a byte
 _METADATA = "__metadata__"
 _FIRST_READ = 1 << 16  # holds most headers whole
 _ALIGNMENT = 64
@@ -78,22 +79,27 @@ def _geometry(shape: Shape, itemsize: int) -> tuple[Shape, Shape, int]:
     return shape, row_major(shape, itemsize), limits.byte_count(shape, itemsize)
 
 
-def _describe(fields: object) -> tuple[DType, Shape, Shape, int, int]:
+def _describe(fields: object) -> tuple[DType | str, Shape, Shape, int, int]:
+    """In place of a type whose rows are not whole bytes that torch can hold, its tag."""
     if not isinstance(fields, dict):
         raise Malformed("its entry is not an object")
     tag = fields.get("dtype")
-    dtype = _BY_TAG.get(tag) if isinstance(tag, str) else None
-    if dtype is None:
+    if not isinstance(tag, str) or (tag not in _BY_TAG and tag not in _BITS):
         found = tag[:40] if isinstance(tag, str) else "missing"
         raise Malformed(f"its dtype is {found}; the supported ones are {', '.join(_BY_TAG)}")
-    shape, strides, size = _geometry(limits.counts(fields.get("shape"), "shape"), dtype.size)
+    dtype, shape = _BY_TAG.get(tag), limits.counts(fields.get("shape"), "shape")
+    if dtype is dtypes.FLOAT4_PAIR and shape and shape[-1] % 2 == 0:
+        shape = (*shape[:-1], shape[-1] // 2)
+    elif tag in _BITS:
+        dtype, shape = None, (math.prod(shape) * _BITS[tag] // 8,)
+    shape, strides, size = _geometry(shape, dtype.size if dtype else 1)
     span = limits.counts(fields.get("data_offsets"), "data_offsets")
     if len(span) != 2:
         raise Malformed("its data_offsets are not a pair")
     begin, end = span
     if end - begin != size:
         raise Malformed(f"{tag} of shape {list(shape)} takes {size} bytes, but its range has {end - begin}")
-    return dtype, shape, strides, begin, end
+    return dtype or tag, shape, strides, begin, end
 
 
 def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str, View]:
@@ -107,7 +113,12 @@ def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str
             dtype, shape, strides, begin, end = _describe(fields)
         except Malformed as error:
             raise Malformed(f"tensor {plain(name)}: {error}") from None
-        views[name] = View(store, start + begin, dtype, shape, strides)
+        if isinstance(dtype, str):
+            views[name] = Unreadable(
+                store.name, f"of the type {dtype}, in rows that torch cannot hold"
+            ).view()
+        else:
+            views[name] = View(store, start + begin, dtype, shape, strides)
         spans.append((begin, end, name))
     spans.sort()
     reached, previous = 0, ""
@@ -136,7 +147,10 @@ def frame(entries: Sequence[Entry]) -> Frame:
         if entry.name in header:
             raise ValueError(f"a safetensors file cannot hold the name {plain(entry.name)} twice")
         begin, end = end, end + math.prod(entry.shape) * entry.dtype.size
-        header[entry.name] = {"dtype": entry.dtype.tag, "shape": entry.shape, "data_offsets": (begin, end)}
+        shape = entry.shape
+        if entry.dtype is dtypes.FLOAT4_PAIR:
+            shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
+        header[entry.name] = {"dtype": entry.dtype.tag, "shape": shape, "data_offsets": (begin, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     if len(text) > limits.HEADER_BYTES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple
 from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import impostors, limits, pickles, ziparchive
+from neuronpar.formats import impostors, limits, pickles, prezip, ziparchive
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Record
 from neuronpar.plan.piece import Shape
-from neuronpar.plan.stores import Checksum, Entry, File, Frame, Reader, Slot, View, row_major
+from neuronpar.plan.stores import Checksum, Entry, File, Frame, Reader, Slot, Unreadable, View, row_major
 
 _REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
 _REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
@@ -46,7 +47,14 @@ _FOREIGN = {
     "_rebuild_wrapper_subclass": "a wrapper such as DTensor",
     "_rebuild_device_tensor_from_numpy": "pickled as a NumPy array",
 }
-_PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+# The bytes of an element, also in the storages whose tensors we cannot read.
+_ITEM_SIZES = {
+    **{kind: dtype.size for kind, dtype in _STORAGES.items()},
+    **{Global("torch", f"{kind}Storage"): 1 for kind in ("QInt8", "QUInt8", "QUInt4x2", "QUInt2x4")},
+    Global("torch", "QInt32Storage"): 4,
+    Global("torch", "ComplexDoubleStorage"): 16,
+    _UNTYPED: 1,
+}
 
 
 class Deferred(Record):
@@ -70,7 +78,7 @@ def as_view(value: object) -> View | None:
 
 
 def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) -> Any:
-    """The saved object. Its tensors are `View`s, or `Deferred`s if they are of a kind that we cannot read."""
+    """The saved object. Its tensors are `View`s, or `Deferred`s, whose views are `Unreadable`."""
     store = storage.open_store(path)
     head, tail = storage.read_ranges(store, ziparchive.ends(0, store.size))
     return read_item(path, store, 0, store.size, head, tail, builders)
@@ -94,10 +102,10 @@ def read_item(
     try:
         if not head.startswith(ziparchive.MAGIC):
             impostors.refuse(name, head)
-            if _PRE_ZIP_MAGIC in head[:32]:
-                raise Malformed(
-                    "it is in the pre-zip format of torch before 1.6; load it with torch and save it again"
-                )
+            if prezip.MAGIC in head[:32]:
+                pickle, storages = prezip.read(store, start, size, _ITEM_SIZES)
+                own = _builders(name, partial(_bind, store, storages))
+                return pickles.loads(pickle, name, {**own, **(builders or {})})
             raise Malformed("it does not start as a zip archive does")
         archive = ziparchive.Archive(store, start, size, head, tail)
         if b"byteorder" in archive and archive.read(b"byteorder", 16) != b"little":
@@ -157,16 +165,14 @@ def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Pickled
 
 
 def _view(store: File | Reader, member: Checksum, tensor: _Pickled) -> View:
-    checksum = member if member.crc else None  # torch writes 0 when it is told to skip CRCs
+    # torch writes 0 when it is told to skip CRCs.
+    checksum = member if member.crc and os.environ.get("NEURONPAR_IGNORE_CRC") != "1" else None
     return View(store, member.offset + tensor.offset, tensor.dtype, tensor.shape, tensor.strides, checksum)
 
 
 def _builders(name: str, bind: Callable[[_Pickled], object]) -> dict[Global, pickles.Builder]:
     def unreadable(kind: Global, what: str, _: object = None) -> Deferred:
-        def refuse(_: object) -> View:
-            raise CheckpointError(f"{name} holds a tensor that is {what}, which is not supported")
-
-        return Deferred(kind, refuse)
+        return Deferred(kind, lambda _: Unreadable(name, what).view())
 
     def tensor(kind: Global, args: tuple[Any, ...]) -> object:
         described = _describe(kind, args)
@@ -197,12 +203,14 @@ def _describe(kind: Global, args: tuple[Any, ...]) -> _Pickled | str:
     """Checks the arguments of a tensor. Returns what it is instead, if we cannot read it."""
     try:
         reference, offset, shape, strides = args[:4]
-        tag, storage_kind, key, _, count = reference.args[0]
+        tag, storage_kind, key, _, count, *part_of = reference.args[0]
         dtype = args[6] if kind == _REBUILD_V3 else None
     except (AttributeError, IndexError, TypeError, ValueError):
         raise Malformed("a tensor has no storage, or too few arguments") from None
     if tag != "storage" or type(storage_kind) is not Global or type(key) is not str or len(key) > 256:
         raise Malformed("a tensor's reference to its storage is damaged")
+    if any(part_of):
+        return "a view of a storage, as torch saved them before 0.4"
     storage_type = dtypes.UINT8 if storage_kind == _UNTYPED else _STORAGES.get(storage_kind)
     if storage_type is None or type(dtype) is Global:
         return f"of the type {dtype if type(dtype) is Global else storage_kind}"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.checkpoint import crc
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_model
@@ -37,15 +38,17 @@ def load_into(
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
     replicas: Policy = None,
+    check_crc: bool = False,
 ) -> None:
     """Fills one rank's tensors in place, in their own types, from a checkpoint in any layout.
 
     A whole Hugging Face model, or one made of DTensors, needs no `layout` or `rank`. Meta tensors are
     replaced by new ones on `device`. Names that match a glob pattern in `ignore` are left alone. If any
     other tensor is missing, unexpected or misshapen, one LayoutError lists them and nothing is written.
+    A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
     """
     limits = make_limits(threads)
-    contents = open_model(
+    contents = opened = open_model(
         src,
         config,
         fallback_config=own_config(module_or_dict),
@@ -73,10 +76,15 @@ def load_into(
         warnings += materialize(module_or_dict, binding, device)
         binding.bind(module_or_dict)
     wide = [part for part in binding.parts if any(_dequantized(contents, p.name, part) for p in part.pieces)]
+    read = [contents]
     if wide:
-        warnings += fill_from(cast(contents, dtypes.FLOAT32), wide, limits)
+        read.append(cast(contents, dtypes.FLOAT32))
+        warnings += fill_from(read[-1], wide, limits)
     done = set(wide)
-    warn(warnings + fill_from(contents, [part for part in binding.parts if part not in done], limits))
+    warnings += fill_from(contents, [part for part in binding.parts if part not in done], limits)
+    pieces = [piece for part in binding.parts for piece in part.pieces]
+    crc.check_loaded(opened, read, pieces, limits, check_crc, binding.skipped)
+    warn(warnings)
 
 
 def _require_tied(contents: Contents, twins: Mapping[str, str], limits: Limits) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from neuronpar.checkpoint import crc
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_model
@@ -32,13 +33,15 @@ def load_shard(
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
     replicas: Policy = None,
+    check_crc: bool = False,
 ) -> dict[str, Any]:
     """One rank's tensors in `layout`, under its trainer's names, from a checkpoint in any layout.
 
     They are NumPy arrays, or torch tensors with `framework="torch"`. Tied names give the same object.
+    A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
     """
     limits = make_limits(threads)
-    contents = open_model(src, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
+    contents = opened = open_model(src, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
     layout, rank = position(layout, rank, contents.model)
     contents = cast(settled(contents, limits), dtype)
     tensors = layout.tensors(contents.model, rank)
@@ -48,5 +51,8 @@ def load_shard(
         if (key := tuple(pieces)) not in parts:
             parts[key] = Part(name, empty(shape, stored_as, framework), pieces)
         shard[name] = parts[key].tensor
-    warn([*contents.warnings, *fill_from(contents, list(parts.values()), limits)])
+    warnings = fill_from(contents, list(parts.values()), limits)
+    pieces = [piece for part in parts.values() for piece in part.pieces]
+    crc.check_loaded(opened, [contents], pieces, limits, check_crc)
+    warn([*contents.warnings, *warnings])
     return shard

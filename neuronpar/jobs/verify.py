@@ -9,17 +9,18 @@ from dataclasses import replace
 from itertools import chain
 from math import prod
 
+from neuronpar.checkpoint import crc
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Mismatch, Verification
 from neuronpar.checkpoint.tie import untied
-from neuronpar.errors import Inconsistent, NoConfig, warn
+from neuronpar.errors import Changed, Inconsistent, NoConfig, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models import Role
 from neuronpar.models.config import ConfigLike
-from neuronpar.plan import Difference, Held, Limits
+from neuronpar.plan import Difference, Held, Limits, check_members
 from neuronpar.plan.budget import make_limits
 from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
@@ -63,6 +64,8 @@ def verify(
     def compared() -> tuple[Contents, Contents, list[Mismatch], list[str]]:
         try:
             return *_compare(*pair, limits, team), []
+        except Changed:
+            raise
         except Inconsistent as error:
             # A changed byte also breaks its zip member's CRC, but where it is makes the better answer.
             return *_compare(_unchecked(pair[0]), _unchecked(pair[1]), limits, team), [str(error)]
@@ -73,9 +76,9 @@ def verify(
             team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
         found, damaged = zip(*team.gather(own), strict=True)
+        damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
     differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
-    damage = list(chain(*damaged))
     if damage and not differences:
         raise Inconsistent(damage[0])
     warnings = [*first.warnings, *second.warnings, *damage]
@@ -127,6 +130,26 @@ def _compare(
         ).check_replicas(quiet)
         found += _described(differences, "replicas", f"its copies within {contents.root} disagree: ")
     return a, b, found
+
+
+def _damage_in_the_rest(
+    opened: Sequence[Contents], read: Sequence[Contents], limits: Limits, team: Team
+) -> list[str]:
+    """Checks the CRCs of the zip members that no rank has read whole, such as those with padding."""
+    members = crc.unchecked((held for one in opened for held in (*one.held, *one.head_copies)), read)
+    everywhere = set.intersection(*team.collect(lambda: set(members)))
+    own = team.share({member: member[1].size for member in members if member in everywhere})
+
+    def check() -> list[str]:
+        try:
+            check_members({one: members[one] for one in own}, team.watching(limits._replace(progress=None)))
+        except Changed:
+            raise
+        except Inconsistent as error:
+            return [str(error)]
+        return []
+
+    return list(chain(*team.collect(check)))
 
 
 def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[Mismatch]:

@@ -20,6 +20,7 @@ from neuronpar.plan.stores import (
     View,
     Writer,
     held_whole,
+    require_readable,
     row_major,
 )
 
@@ -51,6 +52,7 @@ __all__ = [
     "held_whole",
     "moves",
     "narrow",
+    "require_readable",
     "row_major",
     "uncovered",
     "whole",

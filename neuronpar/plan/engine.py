@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 from neuronpar import _core
 from neuronpar.errors import CheckpointError, Inconsistent, OutputError, plain
 from neuronpar.plan.budget import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, outgrows_cache
+from neuronpar.plan.changes import require_unchanged
 from neuronpar.plan.stores import Checksum, File, Frame, Memory, Reader, Store, Writer
 from neuronpar.plan.tables import Tables, pack
 
@@ -78,7 +79,9 @@ def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[OutputF
     if code == _Code.BAD_CHECKSUM:
         store, _, name = tables.checksums[index]
         raise Inconsistent(
-            f"{tables.stores[store].name} is damaged: the bytes of {plain(name)} do not match their CRC-32"
+            f"{tables.stores[store].name} is damaged: the bytes of {plain(name)} do not match their CRC-32. Fetch or "
+            "copy it again. If it was edited in place on purpose, as through torch's shared mmap, which leaves the "
+            "old CRCs, set NEURONPAR_IGNORE_CRC=1 to read it as it is"
         )
     if code == _Code.NO_SOURCE:
         raise CheckpointError(
@@ -198,6 +201,8 @@ class Job:
             )
         finally:
             host.abort()
+        if result[0] in (_Code.DONE, _Code.BAD_CHECKSUM):
+            require_unchanged(self.tables.stores)
         _check(result, self.tables, self.files)
         members = [
             (self.tables.stores[store].name, checksum)

@@ -7,12 +7,12 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
-from neuronpar.dtypes import UINT8
+from neuronpar.dtypes import FLOAT8_E8M0, UINT8
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan.budget import DEFAULT_LIMITS, Limits
 from neuronpar.plan.engine import Job, Kind, Member, OutputFile, Result, coverage
 from neuronpar.plan.piece import Piece, Shape, whole
-from neuronpar.plan.stores import Held, Memory, View, held_whole, row_major
+from neuronpar.plan.stores import Held, Memory, View, held_whole, require_readable, row_major
 from neuronpar.plan.tables import Tables
 
 MOST_ELEMENTS = 1 << 44  # a stride of zero lets a small file claim any number
@@ -37,12 +37,13 @@ class Outcome(NamedTuple):
 
 def _check_view(name: str, view: View) -> None:
     store, shape, strides = view.store, view.shape, view.strides
+    require_readable(name, view)
     if view.scale:
         factors, block = view.scale
         _check_view(name, factors)
         blocks = ((1,) * len(shape) + block)[-len(shape) :]
         needed = tuple(-(-n // max(size, 1)) for n, size in zip(shape, blocks, strict=False))
-        floats = view.dtype.castable and factors.dtype.castable
+        floats = view.dtype.castable and (factors.dtype.castable or factors.dtype is FLOAT8_E8M0)
         if not (shape and floats) or min(block) < 1 or factors.shape not in (needed, needed[-2:]):
             raise CheckpointError(
                 f"{plain(name)}, {view.dtype} of shape {shape} in blocks of {block}, needs floating-point "
@@ -94,6 +95,7 @@ class Transfer:
         job, compared = self._job, Result(0, 0, [], [])
         if self._check_replicas:
             compared = Job(Kind.CHECK_REPLICAS, job.tables, job.limits._replace(progress=None)).run()
+        self._source.checked.update(compared.checked)
         if compared.findings:
             return Outcome(compared.bytes_read, 0, [], _differences(job.tables, compared))
         read, written, _, checked = job.run(flush=flush, finished=finished)
@@ -185,7 +187,10 @@ class Source:
             if self.shapes[name] != other.shapes[name]:
                 raise ValueError(f"{plain(name)} has shapes {self.shapes[name]} and {other.shapes[name]}")
             tables.add_inputs(tables.targets, other._pieces[name])
-        return _differences(tables, Job(Kind.COMPARE, tables, limits).run())
+        result = Job(Kind.COMPARE, tables, limits).run()
+        for side in (self, other):
+            side.checked.update(result.checked)
+        return _differences(tables, result)
 
     def excess(self) -> dict[str, int]:
         """For each tensor of several pieces, by how many elements they outweigh it: about its replicas' size."""

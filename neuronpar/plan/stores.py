@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
 
-from neuronpar.dtypes import DType
+from neuronpar.dtypes import UINT8, DType
+from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan.piece import Piece, Shape, whole
 
 
@@ -16,6 +19,19 @@ class File(NamedTuple):
 
     name: str  # its path
     size: int
+    # When its content and its inode last changed. The second cannot be set, so a copy that keeps times shows.
+    times: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, path: str, status: os.stat_result) -> File:
+        return cls(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+
+    def changed(self) -> bool:
+        """Whether the path now leads to other bytes than when it was opened."""
+        try:
+            return self.times is not None and self != File.of(self.name, os.stat(self.name))
+        except OSError:
+            return True
 
 
 class Memory:
@@ -33,7 +49,8 @@ class Reader(Protocol):
     """Bytes that Python supplies: a remote object, or a tensor computed on demand.
 
     The engine's threads call it concurrently. One for which each call is slow says, in an attribute
-    `request_size`, how many bytes are worth asking for at a time.
+    `request_size`, how many bytes are worth asking for at a time. One that can be replaced without a
+    read noticing has a method `changed`, as a File does.
     """
 
     @property
@@ -44,6 +61,20 @@ class Reader(Protocol):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills all of `buffer`, or raises. Keeps no view of it, since its memory is reused."""
+
+
+class Unreadable(NamedTuple):
+    """The store of a tensor that has a name but no bytes that we can read. It can only be dropped."""
+
+    name: str  # of its file
+    what: str
+    size: int = 0
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        raise CheckpointError(f"{self.name} holds a tensor that is {self.what}, which is not supported")
+
+    def view(self) -> View:
+        return View(self, 0, UINT8, (), ())
 
 
 class Writer(Protocol):
@@ -151,6 +182,15 @@ def sliced(view: View, index: Sequence[int | slice]) -> View:
             strides.append(stride * taken.step)
         offset += stride * (taken.start if isinstance(taken, range) else taken)
     return view._replace(offset=offset, shape=tuple(shape), strides=tuple(strides))
+
+
+def require_readable(name: str, view: View) -> None:
+    if isinstance(view.store, Unreadable):
+        raise CheckpointError(
+            f"{plain(name)} in {view.store.name} is {view.store.what}, which is not supported. Save it as a plain "
+            f"tensor or, if the model works without it, leave it out with --drop {shlex.quote(plain(name))} "
+            "(drop= in Python)"
+        )
 
 
 def held_whole(name: str, view: View) -> Held:

@@ -93,7 +93,7 @@ class Local:
                 yield name
 
     def open_store(self, path: str) -> File:
-        return File(path, _stat_file(path).st_size)
+        return File.of(path, _stat_file(path))
 
     def read_ranges(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         results = []

@@ -23,9 +23,16 @@ class RangedReader:
 
     request_size = REQUEST_SIZE
 
-    def __init__(self, name: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        fetch: Callable[[int, int], bytes],
+        changed: Callable[[], bool] | None = None,
+    ) -> None:
         self.name = name
         self.size = size
+        self.changed = changed
         self._fetch = fetch
         self._run = (0, 0)  # the start and end of the latest run of small reads, each after the last
 

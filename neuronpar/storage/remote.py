@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,8 +13,10 @@ from neuronpar.errors import CheckpointError, NeuronparError, OutputError
 from neuronpar.plan.stores import Writer
 from neuronpar.storage.local import Kind
 from neuronpar.storage.overlap import THREADS, map_io
-from neuronpar.storage.ranged import RangedReader
+from neuronpar.storage.ranged import REQUEST_SIZE, RangedReader
 
+_COPY_SECONDS = 300
+_SLOWEST_COPY = 5e6  # bytes a second
 _VERSION_FIELDS = (
     "ETag",
     "etag",
@@ -66,6 +70,11 @@ def file_info(url: str, info: dict[str, Any] | None) -> dict[str, Any]:
     return info
 
 
+def _stamp(info: dict[str, Any]) -> str:
+    version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
+    return f"{info['size']}:{version}"
+
+
 class Remote:
     """Any fsspec file system. Only calls on single paths are used: the others read brackets as patterns."""
 
@@ -108,12 +117,11 @@ class Remote:
             with reported(CheckpointError, f"read {url}"):
                 return self.fs.cat_file(self.path(url), start=start, end=end)
 
-        return RangedReader(url, file_info(url, self._look(url, self.fs.info))["size"], fetch)
+        info = file_info(url, self._look(url, self.fs.info))
+        return RangedReader(url, info["size"], fetch, lambda: self.stamp(url) != _stamp(info))
 
     def stamp(self, url: str) -> str:
-        info = file_info(url, self._look(url, self.fs.info))
-        version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
-        return f"{info['size']}:{version}"
+        return _stamp(file_info(url, self._look(url, self.fs.info)))
 
     def makedirs(self, url: str) -> None:
         with reported(OutputError, f"create the folder {url}"):
@@ -153,11 +161,25 @@ class Remote:
 
         def copy(move: tuple[str, str]) -> None:
             with reported(OutputError, f"rename {move[0]} to {move[1]}"):
-                self.fs.cp_file(*map(self.path, move))
+                self.copy(*map(self.path, move))
 
         if self.path(old) != self.path(new):
             map_io(copy, moves)
             self.remove(old)
+
+    def copy(self, old: str, new: str) -> None:
+        """Returns once the copy is whole. Azure's driver returns while it is pending, and it is empty till then."""
+        size = self.fs.info(old)["size"]
+        try:
+            self.fs.cp_file(old, new)
+        except NotImplementedError:  # as in Google's zonal buckets
+            with self.fs.open(old, "rb") as source, self.fs.open(new, "wb") as target:
+                shutil.copyfileobj(source, target, REQUEST_SIZE)
+        deadline = time.monotonic() + _COPY_SECONDS + size / _SLOWEST_COPY
+        while (copied := self.fs.info(new)["size"]) != size:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the store has copied {copied} of {size} bytes, so the original stays")
+            time.sleep(0.2)
 
     def flush_folder(self, url: str) -> None:
         """An object is durable once its upload returns."""

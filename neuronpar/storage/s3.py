@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import io
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from neuronpar.storage.remote import Remote, file_info, reported
 MIN_PART = 5 << 20
 MAX_PART = 5 << 30
 MAX_PARTS = 10_000
+_MARK = "neuronpar-upload"  # the metadata by which an upload knows its own object
 
 # Parts that all uploads together may have in the background. Past that, a writer waits for its own.
 _background = threading.BoundedSemaphore(4)
@@ -32,6 +34,22 @@ def part_size(size: int) -> int:
 
 
 class S3(Remote):
+    def _look(self, url: str, call: Callable[[str], Any]) -> Any:
+        """The answer to HEAD has no body to say why it was refused, so the same is asked again with GET."""
+        try:
+            return super()._look(url, call)
+        except CheckpointError as error:
+            answer = getattr(error.__cause__ and error.__cause__.__cause__, "response", None) or {}
+            if answer.get("Error", {}).get("Code") in ("400", "403"):
+                bucket, key, _ = self.fs.split_path(url)
+                if key:
+                    super()._look(url, lambda _: self.fs.cat_file(f"{bucket}/{key}", start=0, end=1))
+            raise
+
+    def copy(self, old: str, new: str) -> None:
+        """S3 answers when it has finished."""
+        self.fs.cp_file(old, new)
+
     def open_store(self, url: str) -> RangedReader:
         file = self._look(url, partial(self.fs.open, cache_type="none"))
 
@@ -76,12 +94,13 @@ class _Upload:
         self._part_size = part_size(size)
         self._buffer = io.BytesIO()
         self._upload: dict[str, str] = {}  # its id, once there is one
+        self._mark = os.urandom(8).hex()
         self._sending: deque[Future[Any]] = deque()
         self._parts: list[dict[str, Any]] = []  # those that have arrived
 
     def _start(self, method: str, **arguments: Any) -> Future[Any]:
         fs = self._store.fs
-        bucket, _, key = self._store.path(self.name).partition("/")
+        bucket, key, _ = fs.split_path(self._store.path(self.name))
         call = fs._call_s3(method, Bucket=bucket, Key=key, **fs.req_kw, **self._upload, **arguments)
         return asyncio.run_coroutine_threadsafe(call, fs.loop)
 
@@ -96,7 +115,8 @@ class _Upload:
 
     def _send_part(self, last: bool) -> None:
         if not self._upload:
-            self._upload = {"UploadId": self._result(self._start("create_multipart_upload"))["UploadId"]}
+            started = self._result(self._start("create_multipart_upload", Metadata={_MARK: self._mark}))
+            self._upload = {"UploadId": started["UploadId"]}
         number = len(self._parts) + len(self._sending) + 1
         self._sending.append(request := self._start("upload_part", PartNumber=number, Body=self._take()))
         if not last and _background.acquire(blocking=False):
@@ -119,11 +139,24 @@ class _Upload:
         try:
             if self._upload:
                 self._send_part(last=True)
-                self._result(self._start("complete_multipart_upload", MultipartUpload={"Parts": self._parts}))
+                self._complete()
             else:
                 self._result(self._start("put_object", Body=self._take()))
         except BaseException:
             self.abort()
+            raise
+
+    def _complete(self) -> None:
+        """If an answer is lost, the client asks again, and some stores then deny that there is such an upload."""
+        try:
+            self._result(self._start("complete_multipart_upload", MultipartUpload={"Parts": self._parts}))
+        except OutputError:
+            fs = self._store.fs
+            bucket, key, _ = fs.split_path(self._store.path(self.name))
+            with suppress(Exception):  # the first failure is the one to report
+                found = fs.call_s3("head_object", Bucket=bucket, Key=key, **fs.req_kw)["Metadata"]
+                if self._mark in found.values():
+                    return
             raise
 
     def abort(self) -> None:

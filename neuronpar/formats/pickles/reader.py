@@ -74,12 +74,19 @@ def loads(
     raise CheckpointError(f"{name} has a pickle that cannot be read: {problem}")
 
 
+def first(data: bytes, builders: Mapping[Global, Builder] | None = None) -> tuple[Any, int]:
+    """The unbounded value and the length of the pickle that `data` starts with. Raises `Malformed`."""
+    machine = _Machine(len(data), builders or {})
+    return machine.run(data), machine.end
+
+
 class _Machine:
     def __init__(self, size: int, builders: Mapping[Global, Builder]) -> None:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.credit = 2 * size  # elements that builders may copy: each is in the pickle, and is used once
         self.builders = builders
+        self.end = 0
 
     def run(self, data: bytes) -> Any:
         """The opcodes that fill large indexes are inline, commonest first."""
@@ -152,6 +159,7 @@ class _Machine:
                 elif op == 0x30:  # POP
                     pop()
                 elif op == 0x2E:  # STOP
+                    self.end = at
                     return pop()
                 else:
                     at = self.step(op, data, at)
@@ -168,7 +176,7 @@ class _Machine:
             at = start + int.from_bytes(data[at:start], "little")
             stack.append(convert(data[start:at]))
         elif op == 0x51:  # BINPERSID
-            stack[-1] = Record(PERSISTENT, (stack[-1],))
+            stack[-1] = self.call(PERSISTENT, (stack[-1],))
         elif op == 0x5D:  # EMPTY_LIST
             stack.append([])
         elif op in (0x61, 0x65, 0x90):  # APPEND, APPENDS, ADDITEMS
