@@ -13,6 +13,7 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.huggingface import files, folder, names
+from neuronpar.layouts.room import require_room
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import labels
 from neuronpar.plan import View
@@ -27,6 +28,8 @@ def read(hugging_face: Callable[..., Layout], place: Place, hints: Hints) -> Con
     diagnosis.refuse_unsharded_save(views)
     if not place.adapter and hints.config and wrappers.holds_lora(views):
         views = hints.fold(*wrappers.base_and_adapter(views), None)
+    if not place.adapter:
+        require_room(hints.config, (view.shape for view in views.values()), place.root)
     model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
     if prefix := _wrapper_around(model, views):
         views, more = wrappers.unwrapped(views, prefix)

@@ -48,7 +48,9 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     if not prefixes:
         raise reading.no_embedding(place.weights, present)
     prefix = min(prefixes, key=len)
-    model, args, warnings = reading.find_run(place, hints, _args(index), prefix + names.HEAD in present)
+    args = _args(index)
+    reading.require_room(hints, args, (index.tensors[name].shape for name in present), place.root)
+    model, args, warnings = reading.find_run(place, hints, args, prefix + names.HEAD in present)
     _, shape, boxes = index.tensors[prefix + names.EMBEDDING]
     rows, tp = (*shape, 0)[0], count(args, "tensor_model_parallel_size") or len(boxes) or 1
     model, resized = vocabulary.fitted(model, rows, tp, args, place, hints)

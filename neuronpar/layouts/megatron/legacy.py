@@ -46,6 +46,8 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     _require_one_save(path, files)
     has_head = any(names.HEAD in file.chunks[-1] for file in files)
     reading.refuse_adapter(path, (name for file in files for chunk in file.chunks for name in chunk))
+    shapes = (view.shape for file in files for views in file.chunks for view in views.values())
+    reading.require_room(hints, files[0].args, shapes, place.root)
     model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
     layout = _infer(megatron, path, files, model)
     rows = _shape(files, names.EMBEDDING)[0] * layout.tp

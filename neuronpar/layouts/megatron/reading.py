@@ -10,13 +10,15 @@ from typing import NamedTuple
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, NoConfig, listing, plain
 from neuronpar.formats import yamlfile
+from neuronpar.layouts import room
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.megatron import folder, names
 from neuronpar.layouts.megatron.args import compare, run_config, to_config
-from neuronpar.layouts.megatron.args.saved import Args
+from neuronpar.layouts.megatron.args.saved import Args, count
 from neuronpar.models import Model
+from neuronpar.plan import Shape
 
 RANDOM_STATE = "random-number state is not converted"
 EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if anything"
@@ -28,6 +30,17 @@ class Run(NamedTuple):
     model: Model
     args: Args
     warnings: list[str]
+
+
+def require_room(hints: Hints, args: Args, shapes: Iterable[Shape], root: str) -> None:
+    """Holds the config, or with none the args, against the stored tensors."""
+    if hints.config:
+        room.require_room(hints.config, shapes, root)
+        return
+    layers, experts = count(args, "num_layers") or 0, count(args, "num_experts") or 1
+    least = layers * experts if args.get("moe_layer_freq", 1) == 1 else max(layers, experts)
+    claim = f"the args have num_layers={layers} and num_experts={count(args, 'num_experts')}"
+    room.require_within(room.room_in(shapes), least, claim, root)
 
 
 def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:

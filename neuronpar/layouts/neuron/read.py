@@ -21,6 +21,7 @@ from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, padding
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
+from neuronpar.layouts.room import require_room
 from neuronpar.models import Model, Role
 from neuronpar.models.config import CONFIG
 from neuronpar.plan import Held, Limits, Source, View
@@ -124,6 +125,7 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
         shards.views = [nxd_lora.folded(views, shards.lora, hints.fold) for views in shards.views]
     diagnosis.refuse_what_is_known(shards.views[0])
     config, padded = padding.trimmed(place.root, hints)
+    require_room(config, (view.shape for views in shards.views for view in views.values()), place.root)
     model = Model(config)
     model.require_table(neuron.name, place.root)
     if not model.causal and any(name in views for views in shards.views for name in _HEADS):

@@ -1,0 +1,42 @@
+"""Holding a config against the stored tensors before its table is expanded, which takes time for each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+from neuronpar.errors import CheckpointError
+from neuronpar.models.config import family_of, with_true_type
+from neuronpar.models.settings import Settings
+from neuronpar.models.table import NO_TABLE
+from neuronpar.plan import Shape
+
+_QUICK = 1000  # layers or experts. So few are expanded anyway, as the error can then name what is missing
+
+
+def require_room(config: Mapping[str, Any], shapes: Iterable[Shape], root: str) -> None:
+    """Each layer and each expert needs a stored tensor, or a matrix in a stack of them."""
+    family, text = family_of(with_true_type(config))
+    if family is NO_TABLE:
+        return
+    settings, room = Settings(text, family.keys, family.defaults), room_in(shapes)
+    layers = settings.size("num_hidden_layers")
+    require_within(room, layers, f"the config has {settings.explain('num_hidden_layers')}", root)
+    with suppress(TypeError, AttributeError):  # a setting of the wrong type, which the model reports
+        if sparse := sum(bool(family.sparse(settings, layer)) for layer in range(layers)):
+            claim = f"the config has {settings.explain('num_experts')} in {sparse} layers"
+            require_within(room, sparse * settings.size("num_experts"), claim, root)
+
+
+def room_in(shapes: Iterable[Shape]) -> int:
+    return sum(prod(shape[:-2]) if all(shape) else 1 for shape in shapes)
+
+
+def require_within(room: int, count: int, claim: str, root: str) -> None:
+    if count > room + _QUICK:
+        raise CheckpointError(
+            f"{claim}, but {root} has only {room:,} tensors. Give the config that belongs to these weights with "
+            "--config, and check that the checkpoint is whole"
+        )
