@@ -34,6 +34,10 @@ def cast(contents: Contents, dtype: object) -> Contents:
         # Elsewhere such a name is a weight's, as `layer_scale`.
         if (quantized or model.has_table) and not param:
             spared = spared or name.endswith("_scale") or quantization.is_scale(name)
+        if stored in dtypes.UNCONVERTED and not spared:
+            raise LayoutError(
+                f"{plain(name)} is {stored}, which can be copied but not cast; convert without --dtype to keep it"
+            )
         types[name] = stored if spared or not stored.castable else target
         if types[name] is not stored and stored.size == 1 and name not in contents.scaled:
             raise LayoutError(

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.checkpoint import extras, manifest, runs
+from neuronpar.checkpoint import extras, manifest, runs, steady
 from neuronpar.checkpoint.find import PathLike, find
 from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
@@ -30,7 +30,7 @@ from neuronpar.models.config import (
     settings_of,
     text_part,
 )
-from neuronpar.plan import held_whole
+from neuronpar.plan import held_whole, require_readable
 from neuronpar.storage import side_files
 
 _HEADS = (
@@ -67,6 +67,7 @@ def open_contents(
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
     layout, place, notes = find(source)
+    before = steady.configs(place.root)
     place = place._replace(beside=(*place.beside, *runs.beside(place.root)))
     warnings: list[str]
     if place.adapter:
@@ -95,6 +96,9 @@ def open_contents(
         dict.fromkeys(store.name for store in stores if not getattr(store, "computed", False)) | folding.files
     )
     contents = extras.settled(contents, [drop] if isinstance(drop, str) else drop, carried)
+    steady.require_steady(contents, before)
+    for held in contents.held:
+        require_readable(held.name, held.view)
     contents = replace(
         contents,
         files=list(files),

@@ -12,7 +12,7 @@ from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import SplitBlock
 from neuronpar.models.roles import BY_TOKENS
-from neuronpar.plan import Held, Tensor, View, held_whole
+from neuronpar.plan import Held, Tensor, View, held_whole, require_readable
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})\.")
 
@@ -58,6 +58,7 @@ class Binder:
                 if not head_copy:
                     self._missing.append(tensor.name + suffix)
                 continue
+            require_readable(tensor.name, view)
             if view.shape != tensor.shape:
                 raise self._misshapen(tensor, view, found)
             if quantization.is_fp8(view.dtype):

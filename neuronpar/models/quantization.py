@@ -23,7 +23,7 @@ _WEIGHTS = (".weight", ".W_q", ".codes", "._data", "_qdata")
 
 
 def is_fp8(dtype: DType) -> bool:
-    return dtype.name.startswith("float8")
+    return dtype.name.startswith(("float8_e4", "float8_e5"))
 
 
 def scale_name(weight: str) -> str:
