@@ -68,7 +68,6 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     """Without the names whose library is missing, since `help` and its kin fetch all that are listed."""
-    from neuronpar.compat.sources import is_installed
-
+    is_installed = import_module("neuronpar.compat.sources").is_installed
     usable = (module for module in _EXPORTS if all(map(is_installed, _NEEDS.get(module, ()))))
     return [*(name for module in usable for name in _EXPORTS[module]), "__all__", "__version__"]

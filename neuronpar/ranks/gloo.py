@@ -80,7 +80,7 @@ class Connected(Team):
             store.wait([f"answer/{token}"], self._timeout)
             return str(store.get(f"answer/{token}").decode())
         waiting, deadline = list(range(1, self.size)), time.monotonic() + self._timeout.total_seconds()
-        used = set()
+        used: set[str] = set()
         while waiting := [rank for rank in waiting if not store.check([f"{token}/joined/{rank}"])]:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"rank {waiting[0]} never came")

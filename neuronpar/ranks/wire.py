@@ -45,7 +45,7 @@ def _each(items: Any) -> list[Any]:
 
 
 def _lowered(value: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (tuple, set, frozenset):
         return {kind.__name__: _each(value)}
     if _is_record(kind):
@@ -84,6 +84,6 @@ def _built(tagged: dict[str, Any]) -> object:
         raise ValueError(f"it has a {plain(tag)}")
     if issubclass(kind, tuple):
         return tuple.__new__(kind, items)
-    record: object = object.__new__(kind)
-    vars(record).update(zip((one.name for one in fields(kind)), items, strict=True))
+    record: Any = object.__new__(kind)
+    vars(record).update(zip((one.name for one in fields(record)), items, strict=True))
     return record

@@ -235,3 +235,52 @@ def test_folder_markers_and_keys_that_pose_as_paths_are_not_files(s3):
 def test_a_missing_bucket_is_reported_not_created(s3):
     with pytest.raises(OutputError, match=r"s3://mistyped/file.*bucket"):
         put("s3://mistyped/file", b"x")
+
+
+def test_an_upload_whose_last_answer_is_lost_succeeds_if_its_own_object_is_there(s3, line):
+    def at_the_end(fault):
+        return lambda method, path: fault if method == "POST" and "uploadId" in path else None
+
+    line.fault = at_the_end("unheard")
+    put(f"{s3.url}/a", LARGE)
+    assert s3.get_object(Bucket=s3.name, Key="a")["Body"].read() == LARGE
+    line.fault = at_the_end((404, "NoSuchUpload", "there is no such upload"))
+    with pytest.raises(OutputError, match="no such upload"):
+        put(f"{s3.url}/a", LARGE[::-1])
+
+
+def test_expired_credentials_are_named(s3, line):
+    line.fault = lambda method, path: (400, "ExpiredToken", "The provided token has expired.")
+    for call in (storage.exists, storage.open_store):
+        with pytest.raises(CheckpointError, match="token has expired"):
+            call(f"{s3.url}/a")
+
+
+def test_an_access_point_is_the_bucket_of_an_upload(s3, monkeypatch):
+    from s3fs import S3FileSystem
+
+    point, calls = "arn:aws:s3:us-east-1:123456789012:accesspoint/models", []
+
+    async def record(self, method, **arguments):
+        calls.append((method, arguments["Bucket"], arguments["Key"]))
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", record)
+    storage.write_bytes(f"s3://{point}/run/a", b"a")
+    assert calls == [("put_object", point, "run/a")]
+
+
+@pytest.mark.parametrize("driver", ["returns early", "cannot copy"])
+def test_a_rename_keeps_the_original_until_its_copy_is_whole(tmp_path, monkeypatch, driver):
+    memory = pytest.importorskip("fsspec.implementations.memory").MemoryFileSystem
+
+    def cp_file(fs, old, new):
+        if driver == "cannot copy":
+            raise NotImplementedError
+        fs.pipe_file(new, b"")
+        threading.Timer(0.1, lambda: fs.pipe_file(new, fs.cat_file(old))).start()
+
+    monkeypatch.setattr(memory, "cp_file", cp_file)
+    root = f"memory://{tmp_path.name}"
+    put(f"{root}/old", b"weights")
+    storage.rename(f"{root}/old", f"{root}/new")
+    assert (storage.listdir(root), storage.read_bytes(f"{root}/new", 10)) == (["new"], b"weights")

@@ -120,7 +120,7 @@ MALFORMED = {
     "header_nested": (packed(b"[" * 100_000), "nests"),
     "duplicate_key": (packed(b'{"w":%b,"w":%b}' % (ONE, ONE), bytes(8)), "w appears twice"),
     "entry_not_an_object": (packed({"w": 3}), "tensor w"),
-    "unknown_dtype": (packed({"w": tensor("F4")}, bytes(8)), "F4"),
+    "unknown_dtype": (packed({"w": tensor("F3")}, bytes(8)), "F3"),
     "unhashable_dtype": (packed({"w": tensor([])}, bytes(8)), "dtype"),
     "negative_extent": (packed({"w": tensor(shape=[-1, -2])}, bytes(8)), "shape"),
     "fractional_extent": (packed({"w": tensor(shape=[2.0])}, bytes(8)), "shape"),

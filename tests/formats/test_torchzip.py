@@ -77,7 +77,7 @@ def test_a_tensor_of_a_type_we_lack_fails_only_when_used(path):
     value = read(path, archive({"w": tensor(), "z": tensor(kind="ComplexDoubleStorage")}))
     assert view_bytes(torchzip.as_view(value["w"])) == DATA
     with pytest.raises(CheckpointError, match=r"model\.pt .*ComplexDoubleStorage"):
-        torchzip.as_view(value["z"])
+        view_bytes(torchzip.as_view(value["z"]))
 
 
 def changed(data, marker, distance, new, last=False):
@@ -202,7 +202,6 @@ class TestAgainstTorch:
     def test_tensors_we_cannot_read_wait_until_used(self, torch, path):
         odd = {
             "ComplexDouble": torch.ones(2, dtype=torch.complex128),
-            "float8_e5m2fnuz": torch.ones(2).to(torch.float8_e5m2fnuz),
             "sparse": torch.eye(2).to_sparse(),
             "meta": torch.ones(2, device="meta"),
             "conjugated": torch.ones(2, dtype=torch.complex64).conj(),
@@ -211,7 +210,7 @@ class TestAgainstTorch:
         found = torchzip.read(str(path))
         for words in odd:
             with pytest.raises(CheckpointError, match=f"holds a tensor .*{words}"):
-                torchzip.as_view(found[words])
+                view_bytes(torchzip.as_view(found[words]))
 
     def test_files_saved_without_crcs(self, torch, path):
         torch.serialization.set_crc32_options(False)
@@ -222,10 +221,27 @@ class TestAgainstTorch:
         view = torchzip.read(str(path))
         assert (view.checksum, view_bytes(view)) == (None, tensor_bytes(torch.ones(3)))
 
-    def test_pre_zip_file(self, torch, path):
-        torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=False)
-        with pytest.raises(CheckpointError, match="pre-zip"):
-            torchzip.read(str(path))
+    @pytest.mark.parametrize(("protocol", "name_length"), [(2, 1), (4, 1), (2, 300_000)])
+    def test_the_pre_zip_format_is_read(self, torch, path, protocol, name_length):
+        base = torch.arange(24.0).reshape(4, 6)
+        state = {
+            "w": base,
+            "part": base[1:].T,
+            "ids": torch.arange(3),
+            "half": torch.nn.Parameter(base.half()),
+        }
+        state["empty"] = torch.ones(0)
+        saved = {"bare": torch.ones(5).untyped_storage(), "text": "x" * name_length, "model": state}
+        torch.save(saved, path, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+        views = torchzip.read(str(path))["model"]
+        assert [(name, f"torch.{v.dtype}", v.shape, view_bytes(v)) for name, v in views.items()] == [
+            (name, str(t.dtype), t.shape, tensor_bytes(t)) for name, t in state.items()
+        ]
+        data = path.read_bytes()
+        for length in (40, 300, len(data) - 1):
+            path.write_bytes(data[:length])
+            with pytest.raises(CheckpointError, match=r"truncated|cut short"):
+                torchzip.read(str(path))
 
     def test_tensor_above_4_gib(self, torch, path):
         big, after = entry("hole", "int16", (2**31 + 3,)), entry("after")

@@ -3,7 +3,9 @@ import time
 
 import pytest
 
-from neuronpar import SyncError
+from neuronpar import Rank, SyncError
+from neuronpar.plan import whole
+from neuronpar.ranks import wire
 from neuronpar.ranks.joining import join
 from neuronpar.testing import run_on_ranks
 
@@ -74,3 +76,36 @@ def test_ranks_share_results_and_failures():
 def test_the_group_need_not_be_gloo():
     pytest.importorskip("torch")
     assert run_on_ranks(_on_another_back_end, 2) == [["0", "1"]] * 2
+
+
+def _keys_after_meetings():
+    import torch.distributed as dist
+
+    counts = []
+    for _ in range(4):
+        with join() as team:
+            team.gather(None)
+        dist.barrier()
+        counts.append(dist.distributed_c10d._get_default_store().num_keys())
+        dist.barrier()
+    return counts
+
+
+@pytest.mark.torch
+def test_meetings_leave_no_keys_in_the_store():
+    pytest.importorskip("torch")
+    assert len(set(run_on_ranks(_keys_after_meetings, 3)[0])) == 1
+
+
+def test_messages_keep_their_types():
+    message = {
+        (1, "a\ud800"): [whole("w", (2, 3)), Rank(tp=1), {2**70}, range(1, 9, 2), b"\0", None, -0.0],
+        "dict": {},
+    }
+    assert repr(wire.decode(wire.encode(message))) == repr(message)
+
+
+@pytest.mark.parametrize("tag", ["builtins.print", "neuronpar.errors.warn", "neuronpar.ranks.team.Team"])
+def test_a_message_can_name_only_our_records(tag):
+    with pytest.raises(SyncError, match=tag):
+        wire.decode(b'{"%s": []}' % tag.encode())

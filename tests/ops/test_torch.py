@@ -170,3 +170,20 @@ def test_tensors_inside_vmap_are_refused():
 def test_an_expanded_destination_is_refused():
     with pytest.raises(ValueError, match="overlap"):
         npar.copy(torch.zeros(1).expand(3), torch.ones(3))
+
+
+def test_a_storage_that_was_shrunk_is_refused():
+    x = torch.ones(1024)
+    npar.fingerprint(x)
+    x.untyped_storage().resize_(4092)
+    for call in (npar.fingerprint, lambda x: npar.copy(x, torch.ones(1024))):
+        with pytest.raises(ValueError, match="needs 4096 bytes of storage but has 4092"):
+            call(x)
+
+
+@pytest.mark.parametrize("name", ["uint1", "uint4", "int4"])
+def test_types_of_less_than_a_byte_are_not_taken_for_bytes(name):
+    for known in (torch.uint8, torch.int8) * 2:
+        npar.fingerprint(torch.zeros(4, dtype=known))
+    with pytest.raises(TypeError, match=name):
+        npar.fingerprint(torch.empty(4, dtype=getattr(torch, name)))

@@ -32,7 +32,10 @@ def _wait_for(port, server):
 
 
 class _Relay(BaseHTTPRequestHandler):
-    """Passes a request on to moto, unless the server's `fault` gives a status, "drop" or "cut" for it."""
+    """Passes a request on to moto, unless the server's `fault` gives a status, "drop" or "cut" for it.
+
+    A status may come as (status, code, message). With "unheard", moto acts and the client gets NoSuchUpload.
+    """
 
     protocol_version = "HTTP/1.1"
 
@@ -42,16 +45,20 @@ class _Relay(BaseHTTPRequestHandler):
         fault = self.server.fault(self.command, self.path)
         if fault == "drop":
             return
-        if isinstance(fault, int):
-            status, answer = fault, b"<Error><Code>Down</Code><Message>the line is down</Message></Error>"
-            headers = {"Content-Length": len(answer)}
-        else:
+        if not isinstance(fault, (int, tuple)):
             with closing(http.client.HTTPConnection("127.0.0.1", self.server.behind)) as moto:
                 moto.request(
                     self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
                 )
                 response = moto.getresponse()
                 status, headers, answer = response.status, dict(response.getheaders()), response.read()
+        if fault == "unheard":
+            fault = (404, "NoSuchUpload", "there is no such upload")
+        if isinstance(fault, (int, tuple)):
+            status, code, message = fault if isinstance(fault, tuple) else (fault, "Down", "the line is down")
+            answer = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+            answer = b"" if self.command == "HEAD" else answer
+            headers = {"Content-Length": len(answer)}
         self.server.log.append((self.command, self.path, len(body) or len(answer)))
         self.send_response_only(status)
         for name, value in {**headers, "Connection": "close"}.items():

@@ -105,3 +105,21 @@ def test_common_slips_are_explained(tiny_checkpoint, run_on_ranks):
         tiny_checkpoint(tp=2)
     with pytest.raises(TypeError, match="a function and then the number"):
         run_on_ranks(2, print)
+
+
+def test_by_default_only_tests_that_use_neuronpar_are_cleaned_up_after(tmp_path):
+    suite = """
+import os
+
+def test_hands_on():
+    os.environ["NEURON_CC_FLAGS"] = "-O3"
+
+def test_uses_a_fixture(tiny_checkpoint):
+    assert os.environ["NEURON_CC_FLAGS"] == "-O3"
+    os.environ["NEURON_CC_FLAGS"] = "-O1"
+
+def test_receives():
+    assert os.environ["NEURON_CC_FLAGS"] == "-O3"
+"""
+    assert "3 passed" in run_suite(tmp_path, suite)
+    assert "2 failed" in run_suite(tmp_path, suite, "-o", "neuronpar_clean_state=true")

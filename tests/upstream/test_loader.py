@@ -120,7 +120,7 @@ def test_torch_files(tmp_path, world, zipped, recwarn):
     (tmp_path / "model.safetensors").unlink()
     world.become(tp=2, tp_rank=1)
     assert_as_stock(tmp_path)
-    assert any("slower loader" in str(warning.message) for warning in recwarn) != zipped
+    assert not any("slower loader" in str(warning.message) for warning in recwarn)
 
 
 def test_a_headless_model_from_a_causal_checkpoint(tmp_path):
