@@ -21,6 +21,7 @@ with atheris.instrument_imports(include=["neuronpar.formats"]):
 from neuronpar.dtypes import BY_NAME
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import pickles
+from neuronpar.plan import require_readable
 from neuronpar.plan.stores import Entry
 from tests.formats.files import write, write_all
 
@@ -40,6 +41,7 @@ def check(value):
     with suppress(CheckpointError):
         view = torchzip.as_view(value)
         if view is not None and all(view.shape):
+            require_readable("", view)
             span = sum((n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True))
             assert min((view.offset, *view.strides)) >= 0
             assert view.offset + span + view.dtype.size <= view.store.size

@@ -48,6 +48,7 @@ def run_plan(
     uncached: bool,
     findings: bytearray,
     checked: bytearray,
+    opened: bytearray,
     /,
 ) -> tuple[_Result, int, int]: ...
 

@@ -48,6 +48,11 @@ static int open_store(npar_worker *worker, int64_t store, npar_open_store **open
         }
         int fd, error = npar_sys_open(worker->runner->run->places[store], &fd);
         if (error) return error;
+        if (worker->runner->run->opened) {
+            pthread_mutex_lock(&worker->runner->lock);
+            worker->runner->run->opened[store] = true;
+            pthread_mutex_unlock(&worker->runner->lock);
+        }
         found = worker->store_count++;
         stores[found] = (npar_open_store){.store = store, .fd = fd};
     }

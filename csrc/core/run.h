@@ -39,6 +39,7 @@ typedef struct {
 
     npar_finding *findings;            /* out: per tensor, zeroed by the caller */
     bool *checked;                     /* out, unless null: per checksum, whether all its range was read */
+    bool *opened;                      /* out, unless null: per store, set for each file that was read */
     int64_t bytes_read, bytes_written; /* out */
 } npar_run;
 

@@ -182,20 +182,21 @@ static void *results(PyObject *array, int64_t count, size_t item_size) {
 
 static PyObject *run_plan(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *capsule, *addresses, *paths, *frames, *found, *summed, *answer = NULL;
+    PyObject *capsule, *addresses, *paths, *frames, *found, *summed, *touched, *answer = NULL;
     host h = {0};
     long long threads, window, open_reads;
     int flush, uncached;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O(LLL)ppYY", &capsule, &PyTuple_Type, &addresses, &PyTuple_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O(LLL)ppYYY", &capsule, &PyTuple_Type, &addresses, &PyTuple_Type,
                           &paths, &PyTuple_Type, &frames, &h.object, &threads, &window, &open_reads, &flush,
-                          &uncached, &found, &summed))
+                          &uncached, &found, &summed, &touched))
         return NULL;
     const planned *p = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!p) return NULL;
     const npar_job *job = &p->job;
     npar_finding *findings = results(found, job->tensors.count, sizeof *findings);
     bool *checked = results(summed, job->checksums.count, sizeof *checked);
-    if (!findings || !checked) return NULL;
+    bool *opened = results(touched, job->stores.count, sizeof *opened);
+    if (!findings || !checked || !opened) return NULL;
     char **places = PyMem_Calloc((size_t)job->stores.count + 1, sizeof *places);
     npar_destination *destinations = PyMem_Calloc((size_t)job->files.count + 1, sizeof *destinations);
     if (!places || !destinations) {
@@ -210,7 +211,8 @@ static PyObject *run_plan(PyObject *module, PyObject *args) {
                         .flush = flush,
                         .uncached = uncached,
                         .findings = findings,
-                        .checked = checked};
+                        .checked = checked,
+                        .opened = opened};
         PyThreadState *state = PyEval_SaveThread();
         npar_result result = npar_plan_run(&p->plan, &run);
         PyEval_RestoreThread(state);

@@ -132,8 +132,10 @@ class _Host:
         self.job = job
         self.finished = finished
         self.writers: dict[int, Writer] = {}  # open ones
+        self.was_read = bytearray(len(job.tables.stores))  # the core marks the files that it reads by itself
 
     def read(self, store: int, offset: int, buffer: memoryview) -> None:
+        self.was_read[store] = True
         cast(Reader, self.job.tables.stores[store]).read_into(offset, buffer)
 
     def write(self, file: int, last: int, data: memoryview) -> None:
@@ -198,11 +200,12 @@ class Job:
                 self.kind != Kind.FILL and outgrows_cache(self.size),
                 self._findings,
                 checked,
+                host.was_read,
             )
         finally:
             host.abort()
         if result[0] in (_Code.DONE, _Code.BAD_CHECKSUM):
-            require_unchanged(self.tables.stores)
+            require_unchanged(list(compress(self.tables.stores, host.was_read)))
         _check(result, self.tables, self.files)
         members = [
             (self.tables.stores[store].name, checksum)

@@ -75,7 +75,7 @@ def _one_format(names: Collection[str]) -> list[str]:
         stem = standard[name]["stem"]
         if name not in plain:
             return bool(
-                stem == "consolidated" or _VARIANT.search(name) or name.count(".") == 1 and "-" not in name
+                stem == "consolidated" or _VARIANT.search(name) or (name.count(".") == 1 and "-" not in name)
             )
         twin = stem.removeprefix("pytorch_")
         return plain[name] == "bin" and any(

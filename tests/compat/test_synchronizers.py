@@ -295,3 +295,21 @@ def refuse_exports(models, scratch):
 
 def test_export_refuses_incomplete_or_conflicting_ranks(models, tmp_path):
     launch(refuse_exports, 2, models, tmp_path)
+
+
+def _build_with_own_code(folder, trusted):
+    args = megatron_cpu.arguments(folder)
+    megatron_cpu.initialize(args)
+    args.trust_remote_code = trusted
+    npar.HF2MGSynchronizer(folder, functools.partial(megatron_cpu.build_model, args), args=args)
+
+
+def test_a_folders_code_runs_only_if_the_args_trust_it(models, tmp_path, monkeypatch):
+    folder = shutil.copytree(models / "llama", tmp_path / "model")
+    (folder / "own.py").write_text("raise RuntimeError('the code ran')")
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    run_on_ranks(_build_with_own_code, 1, folder, False)
+    with pytest.raises(RuntimeError, match="the code ran"):
+        run_on_ranks(_build_with_own_code, 1, folder, True)

@@ -7,6 +7,7 @@ import zlib
 import numpy
 
 from neuronpar import dtypes
+from neuronpar.plan import require_readable
 from neuronpar.plan.stores import Entry
 
 
@@ -60,6 +61,7 @@ def write_all(frames, folder):
 
 def view_bytes(view):
     """The elements of a view in row-major order. NumPy refuses a view that leaves the file."""
+    require_readable("a view", view)
     if not all(view.shape):
         return b""
     file = numpy.memmap(view.store.name, mode="r")

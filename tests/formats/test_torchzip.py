@@ -209,7 +209,7 @@ class TestAgainstTorch:
         torch.save(odd, path)
         found = torchzip.read(str(path))
         for words in odd:
-            with pytest.raises(CheckpointError, match=f"holds a tensor .*{words}"):
+            with pytest.raises(CheckpointError, match=f" is .*{words}.*not supported"):
                 view_bytes(torchzip.as_view(found[words]))
 
     def test_files_saved_without_crcs(self, torch, path):

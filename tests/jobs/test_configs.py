@@ -101,7 +101,7 @@ def test_renamed_expert_count(cli, tiny_checkpoint, tmp_path, key):
         ({"vocab_size": 100}, ["vocab_size=100", "model.embed_tokens.weight", "[96, 32]"]),
         ({"num_key_value_heads": 4}, ["num_key_value_heads=4", "k_proj", "[16, 32]"]),
         ({"hidden_size": "32"}, ["hidden_size", "'32'"]),
-        ({"num_hidden_layers": 10**12}, ["num_hidden_layers", "limit"]),
+        ({"num_hidden_layers": 10**12}, ["num_hidden_layers", "only 21 tensors"]),
     ],
 )
 def test_config_disagrees_with_weights(cli, tiny_checkpoint, out, change, naming):

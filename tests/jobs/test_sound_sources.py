@@ -9,7 +9,7 @@ import pytest
 import neuronpar as npar
 from neuronpar import storage
 from neuronpar.formats import safetensors
-from tests.support.folders import assert_same, edit_json, damage, load, snapshot
+from tests.support.folders import assert_same, damage, edit_json, load, snapshot
 
 EMBEDDING, OUT = "model.embed_tokens.weight", "model.layers.0.self_attn.o_proj.weight"
 PADDED = npar.Megatron(format="torch", padded_vocab_size=1024)
