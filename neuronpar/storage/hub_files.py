@@ -27,7 +27,7 @@ _COPY = re.compile(r".*checkpoints?|b?fp?\d+|float\d+|bfloat16|int\d+")
 _SHARDS = re.compile(
     r"(shards|tensor_parallel_shards|model|(adapter_[^/]*/)?adapter_shards)/.*tp_rank_|mp_rank_"
 )
-_MODULE = re.compile(r"\d+_\w+")  # of sentence-transformers
+_MODULE = re.compile(r"\d+_\w+|\w+_tokenizer")  # a part of the model, whatever its size
 
 
 def is_weights(name: str) -> bool:

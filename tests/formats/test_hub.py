@@ -130,7 +130,8 @@ def test_a_cache_with_no_readme_serves_offline(hub, tiny_checkpoint, out):
     [
         (
             "model.safetensors modules.json 1_Pooling/config.json 2_Dense/model.safetensors value_head.safetensors",
-            "2_Dense/pytorch_model.bin onnx/model.onnx openvino/openvino_model.bin rust_model.ot best/model.safetensors",
+            "2_Dense/pytorch_model.bin onnx/model.onnx openvino/openvino_model.bin rust_model.ot "
+            "best/model.safetensors",
         ),
         (
             "model-00001-of-00002.safetensors model.safetensors.index.json model-mtp.safetensors tokenizer.model",
