@@ -33,21 +33,21 @@ def test_large_bounds_bound_nothing(cli, tiny_checkpoint, out):
 
 @pytest.mark.parametrize("letters", ["x", "x ", "x\n"])
 def test_a_long_name_is_cut_short(cli, tiny_checkpoint, out, letters):
-    edit_weights(model := tiny_checkpoint(), {letters * 1_000_000: np.ones(1, "f4")})
+    edit_weights(model := tiny_checkpoint(), {"model.layers.0." + letters * 1_000_000: np.ones(1, "f4")})
     result = cli("convert", model, out)
     assert result.status == 2 and "characters in all" in result.err and len(result.err) < 3000
 
 
 def test_six_bit_tensors_can_be_dropped(cli, tmp_path, out):
     header = {
-        "w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+        "other.w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
         "six": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [1, 4]},
     }
     text, path = json.dumps(header).encode(), tmp_path / "model.safetensors"
     path.write_bytes(len(text).to_bytes(8, "little") + text + b"abcd")
     cli.refuses(path, out, naming=["six", "F6_E2M3", "--drop six"])
     cli.convert(path, out, "--drop", "six")
-    assert load(out)["w"].tobytes() == b"a"
+    assert load(out)["other.w"].tobytes() == b"a"
 
 
 @pytest.mark.torch

@@ -71,7 +71,9 @@ def test_cuts_equal_torchs_and_carry_no_gradient(kind):
     assert torch.equal(npar.pad_vocab(kind(x), size=8), torch.nn.functional.pad(x, (0, 0, 0, 2)))
 
 
-@pytest.mark.parametrize("name", dtypes.BY_NAME)
+@pytest.mark.parametrize(
+    "name", [name for name in dtypes.BY_NAME if name != "float4_e2m1fn_x2"]
+)  # not in NumPy
 def test_both_kinds_mix_in_every_type(name):
     dtype = dtypes.BY_NAME[name]
     array = twins.noise((3, 8), dtype.numpy())
