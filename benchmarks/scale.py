@@ -49,7 +49,7 @@ def headers_only(folder: Path, config: dict[str, Any]) -> int:
     model = Model(config)
     remove(folder)
     folder.mkdir(parents=True)
-    output = HuggingFace().output(model, lambda t: [Entry(t.name, BFLOAT16, t.shape, t.pieces)], (), {})
+    output = HuggingFace().output(model, lambda t: [Entry(t.name, BFLOAT16, t.shape, t.pieces)])
     for name, frame in output.files.items():
         (folder / name).write_bytes(frame.data)
         os.truncate(folder / name, frame.size)

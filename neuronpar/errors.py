@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 MOST_COUNT = 2**31 - 1
 _LONGEST_NAME = 1000
@@ -52,6 +53,10 @@ class CheckpointError(NeuronparError):
     """A checkpoint or its config is missing, damaged, inconsistent or of an unsupported kind."""
 
 
+class Unreadable(CheckpointError):
+    """The system failed to read a file, which says nothing of what the file holds."""
+
+
 class Inconsistent(CheckpointError):
     """A source contradicts itself, so nothing that was written from it is worth keeping."""
 
@@ -82,6 +87,17 @@ class SyncError(NeuronparError):
 
 class CheckpointWarning(UserWarning):
     """A job went ahead, but its result may not be what the caller expects."""
+
+
+@contextmanager
+def if_usable(*others: type[Exception]) -> Iterator[None]:
+    """Passes over a file that is missing or makes no sense, but not over one that could not be read."""
+    try:
+        yield
+    except Unreadable:
+        raise
+    except (CheckpointError, *others):
+        pass
 
 
 def warn(messages: Iterable[str]) -> None:

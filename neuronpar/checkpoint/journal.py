@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, OutputError
+from neuronpar.errors import CheckpointError, OutputError, if_usable
 from neuronpar.formats import jsonfile
 
 VERSION = 1
@@ -50,9 +50,10 @@ class Journal:
     def matches(self, identity: Mapping[str, Any]) -> bool:
         """False if nothing was started. Raises OutputError if something else was."""
         path = storage.join(self._folder, HEAD)
-        try:
+        head = None
+        with if_usable():
             head = jsonfile.read(path)
-        except CheckpointError:
+        if head is None:
             return False
         again = "run without --resume to start again"
         if head.get("format_version") != VERSION:

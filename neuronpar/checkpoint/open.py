@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -15,7 +14,7 @@ from neuronpar.checkpoint.find import PathLike, find
 from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
 from neuronpar.checkpoint.unread import with_unread
-from neuronpar.errors import CheckpointError, NoConfig, require_choice
+from neuronpar.errors import CheckpointError, NoConfig, if_usable, require_choice
 from neuronpar.formats import jsonfile
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts import LAYOUTS
@@ -172,7 +171,7 @@ def _config(
 
 def _contradicted(own: str, given: Mapping[str, Any]) -> list[str]:
     """With other heads, tensors of the same shapes are cut elsewhere and compute something else."""
-    with suppress(CheckpointError):  # a config is often given because the checkpoint's own is broken
+    with if_usable():  # a config is often given because the checkpoint's own is broken
         theirs, ours = (settings_of(config) for config in (jsonfile.read(own), given))
         if differing := [key for key in _HEADS if None is not theirs[key] != ours[key]]:
             return [

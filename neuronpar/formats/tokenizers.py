@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import if_usable
 from neuronpar.formats import jsonfile
 
 _HEAD = 2 << 20  # bytes; parsing all of a large tokenizer would take longer than a small conversion
@@ -24,7 +23,7 @@ def token_count(files: Mapping[str, str]) -> int:
     ids = [-1]
     for name in files.keys() & {"tokenizer.json", "tokenizer_config.json", "added_tokens.json"}:
         # A file that cannot be understood is copied like any other, and says nothing here.
-        with suppress(CheckpointError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        with if_usable(AttributeError, LookupError, RecursionError, TypeError, ValueError):
             ids += map(int, _ids(name, files[name]))
     return max(ids) + 1
 

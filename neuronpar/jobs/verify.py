@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from math import prod
 
+from neuronpar import storage
 from neuronpar.checkpoint import crc
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
@@ -24,6 +25,9 @@ from neuronpar.plan import Difference, Held, Limits, check_members
 from neuronpar.plan.budget import make_limits
 from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
+from neuronpar.storage import side_files
+
+_BLOCK = 4 << 20
 
 
 def verify(
@@ -77,11 +81,12 @@ def verify(
         first, second, *own = team.run(compared)
         found, damaged = zip(*team.gather(own), strict=True)
         damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
+        heads = team.lead(lambda: _other_heads(*pair))
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
     differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
     if damage and not differences:
         raise Inconsistent(damage[0])
-    warnings = [*first.warnings, *second.warnings, *damage]
+    warnings = [*first.warnings, *second.warnings, *heads, *damage]
     warn(warnings)
     return Verification(
         a=first.root,
@@ -150,6 +155,26 @@ def _damage_in_the_rest(
         return []
 
     return list(chain(*team.collect(check)))
+
+
+def _other_heads(a: Contents, b: Contents) -> list[str]:
+    """Some heads are files of their own, which travel with the model as its tokenizer does."""
+    warnings = []
+    for name in side_files.HEADS:
+        paths = [path for one in (a, b) if isinstance(path := one.side_files.get(name), str)]
+        if len(paths) == 1:
+            warnings.append(f"{paths[0]} holds weights too, and the other checkpoint has no such file")
+        elif paths and not _same_bytes(*paths):
+            warnings.append(f"{' and '.join(paths)} hold weights too, and differ; verify these two files")
+    return warnings
+
+
+def _same_bytes(a: str, b: str) -> bool:
+    first, second = storage.open_store(a), storage.open_store(b)
+    ranges = ((at, min(_BLOCK, first.size - at)) for at in range(0, first.size, _BLOCK))
+    return first.size == second.size and all(
+        storage.read_range(first, *one) == storage.read_range(second, *one) for one in ranges
+    )
 
 
 def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[Mismatch]:

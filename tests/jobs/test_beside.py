@@ -35,6 +35,19 @@ def test_heads_modules_and_generation_code_travel_through_shards(cli, tiny_check
     assert (out / "2_Dense/model.safetensors").read_text() == "2_Dense/model.safetensors"
 
 
+def test_verify_speaks_of_a_head_file_that_is_absent_or_differs(tiny_checkpoint, out):
+    model = tiny_checkpoint()
+    (model / "value_head.bin").write_bytes(b"trained")
+    npar.convert(model, out)
+    assert not npar.verify(model, out).warnings
+    (out / "value_head.bin").write_bytes(b"Trained")
+    with pytest.warns(npar.CheckpointWarning, match="value_head.bin hold weights too, and differ"):
+        npar.verify(model, out)
+    (out / "value_head.bin").unlink()
+    with pytest.warns(npar.CheckpointWarning, match="the other checkpoint has no such file"):
+        npar.verify(out, model)
+
+
 def test_everything_else_is_listed(tiny_checkpoint, out):
     model = tiny_checkpoint()
     names = ["optimizer.pt", "scheduler.pt", "trainer_state.json", "model.fp16.safetensors", "notes.txt"]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import if_usable
 from neuronpar.formats import jsonfile
 from neuronpar.layouts.disk import Place
 from neuronpar.models.config import CONFIG, WEIGHTS_KEY
@@ -32,7 +31,7 @@ def single(library: Library, format: str) -> str:
 
 def named_by_config(folder: str) -> str | None:
     """The weight file that the folder's config tells transformers to take before any other."""
-    with suppress(CheckpointError):  # a config that is needed is read, and reported, elsewhere
+    with if_usable():  # a config that is needed is read, and reported, elsewhere
         name = jsonfile.read(storage.join(folder, CONFIG)).get(WEIGHTS_KEY)
         return name if isinstance(name, str) else None
     return None
@@ -63,7 +62,7 @@ def parts(root: str, adapter: bool) -> list[str]:
     named = named_by_config(root)
     found = [name for name in names if _USUAL.fullmatch(name) or name == named]
     for index in [name for name in found if name.endswith(INDEX)]:
-        with suppress(CheckpointError, AttributeError, TypeError):  # a damaged index names nothing
+        with if_usable(AttributeError, TypeError):  # a damaged index names nothing
             found += {*jsonfile.read(storage.join(root, index)).get("weight_map", {}).values()}.intersection(
                 names
             )

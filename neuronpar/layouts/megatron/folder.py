@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.errors import CheckpointError, if_usable, listing, plain
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.disk import Place
@@ -64,7 +63,7 @@ def _is_run(names: list[str]) -> bool:
 
 
 def _tokenizer(path: str) -> tuple[str, ...]:
-    with suppress(CheckpointError):  # reading reports it, if this checkpoint is the one that gets read
+    with if_usable():  # reading reports it, if this checkpoint is the one that gets read
         found = storage.join(iteration(path)[0], _TOKENIZER)
         if storage.is_dir(found):
             return (found,)

@@ -8,11 +8,10 @@ by default accumulates gradients in float32 tensors of its own, which the sum pa
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import if_usable
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.neuron import folder
 from neuronpar.models import AnyRole, Model, Role
@@ -48,7 +47,7 @@ def in_checkpoint(root: str, model: Model, tp: int, pp: int, stored_in_bf16: boo
 
 
 def _autocast_to_bf16(root: str) -> bool:
-    with suppress(CheckpointError):  # the weights do not need this file
+    with if_usable():  # the weights do not need this file
         arguments = getattr(torchzip.read(storage.join(root, "training_args.bin")), "state", None)
         return isinstance(arguments, dict) and arguments.get("bf16") is True
     return False
