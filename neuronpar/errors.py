@@ -92,11 +92,12 @@ class CheckpointWarning(UserWarning):
 @contextmanager
 def if_usable(*others: type[Exception]) -> Iterator[None]:
     """Passes over a file that is missing or makes no sense, but not over one that could not be read."""
+    passed_over: tuple[type[Exception], ...] = (CheckpointError, *others)
     try:
         yield
     except Unreadable:
         raise
-    except (CheckpointError, *others):
+    except passed_over:
         pass
 
 
