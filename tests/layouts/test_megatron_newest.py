@@ -115,6 +115,16 @@ def load_and_run(flags):
     return megatron_cpu.logits(model, args)
 
 
+@pytest.mark.filterwarnings("ignore:the weights are exact")
+def test_the_printed_flags_scale_rope_linearly(tmp_path):
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0}
+    generate(tmp_path / "hf", dtype="fp32", rope_parameters=rope)
+    report = npar.convert(tmp_path / "hf", tmp_path / "ours", npar.Megatron(), fsync=False)
+    flags = [*printed(report), *tokenizer_flags(tmp_path, 96), "--load", str(tmp_path / "ours")]
+    (logits,) = run_on_ranks(load_and_run, 1, flags, preload=PRELOAD)
+    np.testing.assert_allclose(logits, megatron_cpu.hf_logits(tmp_path / "hf"), rtol=0, atol=1e-5)
+
+
 def test_an_overwritten_run_loads_our_weights_even_without_the_deprecated_file(tmp_path):
     def written(seed, **options):
         generate(tmp_path / str(seed), dtype="fp32", seed=seed)

@@ -1,6 +1,8 @@
 """Every setting that a run saved, and every key of a config, is either known or spoken of."""
 
 import dataclasses
+import json
+import re
 import shlex
 
 import pytest
@@ -63,6 +65,34 @@ def test_another_forward_pass_is_a_warning_by_name(job, args, message):
     job.set_args(**args)
     with pytest.warns(CheckpointWarning, match=message):
         job.assert_exact()
+
+
+@pytest.mark.parametrize(
+    ("args", "rope"),
+    [
+        ({"rotary_base": 500000}, {"rope_type": "default", "rope_theta": 5e5}),
+        ({"rotary_seq_len_interpolation_factor": 8}, {"rope_type": "linear", "rope_theta": 1e4, "factor": 8}),
+    ],
+)
+def test_the_warning_about_another_rope_gives_the_config_that_agrees(job, args, rope):
+    job.write(Megatron())
+    job.set_args(**args)
+    with pytest.warns(CheckpointWarning):
+        job.back()
+    assert json.loads(re.search(r"rope_parameters=(\{.*\})", job.report.warnings[0])[1]) == rope
+    others = {key: value for key, value in files.config_of(job.hf).items() if not key.startswith("rope_")}
+    job.back(config={**others, "rope_parameters": rope})
+    assert not job.report.warnings
+
+
+@pytest.mark.parametrize(("factor", "flags"), [(8.0, 2), (2.5, 0)])
+def test_linear_rope_scaling_is_among_the_flags_if_they_can_hold_it(job, factor, flags):
+    with pytest.warns(CheckpointWarning, match=f"seq_len_interpolation_factor={factor}"):
+        job.write(Megatron(), rope_scaling={"type": "linear", "factor": factor})
+    assert str(job.report.notes).count(f"--rotary-seq-len-interpolation-factor {int(factor)} ") == flags
+    job.set_args(rotary_seq_len_interpolation_factor=None)  # as earlier releases saved it
+    job.assert_exact()
+    assert not job.report.warnings
 
 
 def test_no_config_is_derived_from_a_forward_pass_that_no_family_has(job):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.megatron.args import known
 from neuronpar.layouts.megatron.args.config_keys import is_on, shown
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.args.saved import Args, count, effective, same
+from neuronpar.layouts.megatron.args.to_config import rope_of
 from neuronpar.models import Model
 
 _MOST_NAMED = 40
+_ROPE = {"rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor"}
 
 
 def require_usual_weights(where: str, args: Args) -> None:
@@ -63,7 +67,24 @@ def against(model: Model, saved: Mapping[str, Args]) -> list[str]:
         others.update(found)
     if not others:
         return []
-    return [f"the model was saved with {listing(others.values(), _MOST_NAMED)}. The config is kept as it is"]
+    rope = _runs_rope(architecture, saved.values()) if others.keys() & _ROPE else ""
+    return [
+        f"the model was saved with {listing(others.values(), _MOST_NAMED)}. The config is kept as it is, so if "
+        f"training heeded that, the result computes something else. Then give --config a copy that agrees{rope}"
+    ]
+
+
+def _runs_rope(architecture: Architecture, saved: Iterable[Args]) -> str:
+    """The run's RoPE in a config's words, unless it has more to it than Megatron's flags can say."""
+    values = {**known.FORWARD, **architecture.values, **architecture.provided}
+    for args in saved:
+        values.update(args)
+    if values["position_embedding_type"] == "rope" and not values["rope_local_base_freq"]:
+        with suppress(TypeError, ValueError, OverflowError):
+            return (
+                f", with rope_parameters={json.dumps(rope_of(effective(values)))} in place of its RoPE keys"
+            )
+    return ""
 
 
 def _differences(architecture: Architecture, args: Args) -> dict[str, str]:

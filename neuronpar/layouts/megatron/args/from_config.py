@@ -269,8 +269,15 @@ class Architecture:
                 )
             return True
         if rope["rope_type"] == "linear":
-            self.needs.append(f"GPTModel(seq_len_interpolation_factor={rope['factor']})")
-            self.provided["rotary_seq_len_interpolation_factor"] = rope["factor"]
+            factor, need = rope["factor"], f"GPTModel(seq_len_interpolation_factor={rope['factor']})"
+            if factor == int(factor):  # the flag takes no other
+                self._set(rotary_seq_len_interpolation_factor=int(factor))
+                need += (
+                    ", since Megatron-LM's own provider passes --rotary-seq-len-interpolation-factor on only in "
+                    "its newest releases, such as 0.21"
+                )
+            self.needs.append(need)
+            self.provided["rotary_seq_len_interpolation_factor"] = factor
         return rope["rope_type"] in ("default", "linear")
 
     def _latent_rope(self, rope: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from math import isclose
 from typing import Any
 
 from neuronpar.formats.pickles import Record
+from neuronpar.layouts.megatron.args.from_config import NEEDS
 from neuronpar.layouts.megatron.args.known import FORWARD, OTHER_BEHAVIOUR, RENAMED
 
 Args = Mapping[str, Any]
@@ -101,6 +102,8 @@ def _rope(args: Args, values: dict[str, Any]) -> list[str]:
     _spell_out(args, values, "no_rope_freq", lambda layer, step: (layer + 1) % step == 0)
     if values.get("rotary_seq_len_interpolation_factor") == 1:
         values["rotary_seq_len_interpolation_factor"] = None
+    if args.get(NEEDS) and args.get("rotary_seq_len_interpolation_factor") is None:
+        ignored.append("rotary_seq_len_interpolation_factor")  # our own output may leave it to the provider
     if args.get("multi_latent_attention"):
         scaled = args.get("rope_type") != "rope" and args.get("rotary_scaling_factor") != 1
         values["rope_type"] = "yarn" if scaled else "rope"

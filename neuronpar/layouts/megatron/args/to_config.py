@@ -90,7 +90,7 @@ def _config(family: Family, values: Mapping[str, Any], vocab: int, dtype: object
     if Role.POSITIONS not in roles:  # such a family has no keys for these
         stated["num_key_value_heads"] = values.get("num_query_groups", values["num_attention_heads"])
         stated["head_dim"] = values.get("kv_channels") or values["qk_pos_emb_head_dim"]
-        stated["rope_parameters"] = _rope(values)
+        stated["rope_parameters"] = rope_of(values)
     # Left out, these would be the config class's, which belong to some other tokenizer.
     stated |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     if isinstance(dtype, DType):
@@ -119,10 +119,13 @@ def _routing(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _rope(values: Mapping[str, Any]) -> dict[str, Any]:
+def rope_of(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's `rope_parameters` for these effective arguments."""
     rope = {"rope_type": "default", "rope_theta": float(values["rotary_base"])}
     if values["rotary_percent"] != 1:
         rope["partial_rotary_factor"] = values["rotary_percent"]
+    if factor := values.get("rotary_seq_len_interpolation_factor"):
+        rope |= {"rope_type": "linear", "factor": float(factor)}
     if values["use_rope_scaling"]:
         rope |= {"rope_type": "llama3", "factor": values["rope_scaling_factor"], **LLAMA3_ROPE}
     if values.get("rope_type") == "yarn":
