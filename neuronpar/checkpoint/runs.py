@@ -10,7 +10,9 @@ from neuronpar import storage
 _STEP = re.compile(r"(?:checkpoint|step|global_step)[-_]?(\d{1,18})|.*--.*\bstep=(\d{1,18})\b.*")
 _TRACKER = "latest_checkpointed_iteration.txt"  # verl's names the last step that was saved whole
 # What leads to the weights, in order of preference: in NeMo's and torchtitan's runs, and in verl's steps.
-_INNER = ("checkpoints", "checkpoint", "actor", "policy", "huggingface", "model", "dist_ckpt", "weights")
+_INNER = (
+    "checkpoints", "checkpoint", "actor", "policy", "huggingface", "model", "dist_ckpt", "weights", "model_weights",
+)  # fmt: skip
 _BESIDE = ("huggingface", "context")  # where verl and NeMo keep the config and the tokenizer
 
 

@@ -34,6 +34,23 @@ model:
   vocab_size: 96
 peft: null
 """
+NEMO_CONFIG = """\
+mcore_gpt: true
+micro_batch_size: 4
+num_layers: 2
+num_query_groups: 2
+hidden_size: 32
+num_attention_heads: 4
+kv_channels: null
+normalization: rmsnorm
+activation: fast-swiglu
+position_embedding_type: rope
+rotary_percentage: 1.0
+seq_len_interpolation_factor: null
+make_vocab_size_divisible_by: 128
+tokenizer:
+  library: huggingface
+"""
 
 
 @pytest.fixture
@@ -277,6 +294,48 @@ def test_nemos_weights_folder_reads(job):
     (job.out / "release").rename(job.root / "weights")
     job.assert_exact(job.root / "weights", config=job.hf)
     assert not job.report.warnings
+
+
+def as_nemo_unpacks(job, old="", new=""):
+    job.write(Megatron())
+    files.rechunk(job.out, lambda tensors: (("model." + key, x, ()) for key, x in tensors.items()))
+    files.edit_all(job.out, lambda saved: saved.pop("args"))
+    (folder := job.root / "unpacked").mkdir()
+    (job.out / "release").rename(folder / "model_weights")
+    (folder / "model_config.yaml").write_text(NEMO_CONFIG.replace(old, new))
+    return folder
+
+
+def test_an_unpacked_nemo_archive_reads(job):
+    job.assert_exact(as_nemo_unpacks(job), config=job.hf)
+    assert not job.report.warnings
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("groups: 2", "groups: 1", "num_query_groups=1"),
+        ("rmsnorm", "layernorm1p", "layernorm_zero_centered_gamma=True"),
+        ("mcore_gpt", "rotary_interleaved", "rotary_interleaved=True"),
+    ],
+)
+def test_nemo_settings_that_contradict_the_config_are_refused(job, old, new, message):
+    job.refused(f"model_config.yaml has .*{message}", source=as_nemo_unpacks(job, old, new), config=job.hf)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("swiglu", "geglu", "swiglu=False"),
+        ("mcore_gpt: true", "high_freq_factor: 2", "not known here: high_freq_factor=2"),
+        ("percentage: 1.0", "percentage: 0.5", "rotary_percent=0.5"),
+        ("mcore_gpt", "scale_positional_embedding", '"rope_type": "llama3"'),
+        ("mcore_gpt: true", "mcore_customization_config:\n  final_logit_softcapping: 30.0", "softcapping=30"),
+    ],
+)
+def test_other_differences_in_nemo_settings_are_warnings(job, old, new, message):
+    with pytest.warns(CheckpointWarning, match=message):
+        job.assert_exact(as_nemo_unpacks(job, old, new), config=job.hf)
 
 
 def test_other_trainers_folders_are_not_claimed(tmp_path):

@@ -15,6 +15,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"  # Megatron-Bridge's, and Megatron-LM's from 0.21 on
 RELEASE = "release"
 RUN_CONFIG = "run_config.yaml"
+NEMO_WEIGHTS, NEMO_CONFIG = "model_weights", "model_config.yaml"  # side by side in a .nemo archive
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_STATE = "common_state/shard_0_1"  # the object that replaces that file from 0.19 on

@@ -15,7 +15,7 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.megatron import folder, names
-from neuronpar.layouts.megatron.args import compare, run_config, to_config
+from neuronpar.layouts.megatron.args import compare, nemo_config, run_config, to_config
 from neuronpar.layouts.megatron.args.saved import Args, count
 from neuronpar.models import Model
 from neuronpar.plan import Shape
@@ -25,7 +25,7 @@ EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if 
 
 
 class Run(NamedTuple):
-    """A checkpoint's model, and the settings that it was saved with: its `args`, or else its run_config.yaml's."""
+    """A checkpoint's model, and the settings that it was saved with: its `args`, or else its YAML file's."""
 
     model: Model
     args: Args
@@ -45,11 +45,8 @@ def require_room(hints: Hints, args: Args, shapes: Iterable[Shape], root: str) -
 
 def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
     """The model is the config's, checked against the saved settings, or else the one that `args` describe."""
-    described, warnings = _run_config(place.weights)
-    sources = {
-        f"the checkpoint in {place.root}": args,
-        storage.join(place.weights, folder.RUN_CONFIG): described,
-    }
+    path, described, warnings = _described(place.weights)
+    sources = {f"the checkpoint in {place.root}": args, path: described}
     saved = {where: settings for where, settings in sources.items() if settings}
     for where, settings in saved.items():
         compare.require_usual_weights(where, settings)
@@ -75,16 +72,20 @@ def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
     return Run(model, args or described, warnings)
 
 
-def _run_config(iteration: str) -> tuple[Args, list[str]]:
-    path = storage.join(iteration, folder.RUN_CONFIG)
+def _described(iteration: str) -> tuple[str, Args, list[str]]:
+    """The YAML file in which the trainer saves its settings, those settings, and warnings."""
+    path, args_of = storage.join(iteration, folder.RUN_CONFIG), run_config.args_of
+    if storage.basename(iteration) == folder.NEMO_WEIGHTS:
+        path, args_of = storage.join(storage.parent(iteration), folder.NEMO_CONFIG), nemo_config.args_of
     if not storage.exists(path):
-        return {}, []
+        return path, {}, []
     try:
-        return run_config.args_of(yamlfile.read(path)), []
+        return path, args_of(yamlfile.read(path)), []
     except CheckpointError as error:
-        return {}, [
+        warning = (
             f"{error}. So the run's settings in it, such as its RoPE base, are not held against the config"
-        ]
+        )
+        return path, {}, [warning]
 
 
 def refuse_adapter(where: str, stored: Iterable[str]) -> None:
