@@ -19,6 +19,8 @@ from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, Unreadable, 
 _BY_TAG = {dtype.tag: dtype for dtype in dtypes.BY_NAME.values()}
 _BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # of the types whose shapes count values of less than a byte
 _METADATA = "__metadata__"
+# What torch.distributed.checkpoint writes for a name that it was told to expect and never got, such as a tied head.
+_PLACEHOLDER = {"dtype": "", "shape": [], "data_offsets": [0, 0]}
 _FIRST_READ = 1 << 16  # holds most headers whole
 _ALIGNMENT = 64
 
@@ -85,7 +87,7 @@ def _describe(fields: object) -> tuple[DType | str, Shape, Shape, int, int]:
         raise Malformed("its entry is not an object")
     tag = fields.get("dtype")
     if not isinstance(tag, str) or (tag not in _BY_TAG and tag not in _BITS):
-        found = tag[:40] if isinstance(tag, str) else "missing"
+        found = tag[:40] if tag and isinstance(tag, str) else "missing"
         raise Malformed(f"its dtype is {found}; the supported ones are {', '.join(_BY_TAG)}")
     dtype, shape = _BY_TAG.get(tag), limits.counts(fields.get("shape"), "shape")
     if dtype is dtypes.FLOAT4_PAIR and shape and shape[-1] % 2 == 0:
@@ -109,6 +111,8 @@ def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str
     views = {}
     spans = []
     for name, fields in header.items():
+        if fields == _PLACEHOLDER:
+            continue
         try:
             dtype, shape, strides, begin, end = _describe(fields)
         except Malformed as error:

@@ -155,3 +155,9 @@ def test_a_header_that_no_reader_takes_is_not_written(monkeypatch):
     monkeypatch.setattr(limits, "HEADER_BYTES", 64)
     with pytest.raises(LayoutError, match="maximum file size"):
         safetensors.frame([entry("w")])
+
+
+def test_an_entry_with_no_type_and_no_bytes_is_not_a_tensor(path):
+    header = {"head": tensor("", (), (0, 0)), "a": tensor()}
+    assert list(read(path, packed(header, bytes(8)))) == ["a"]
+    assert "its dtype is missing" in refusal(path, packed({"a": tensor("")}, bytes(8)))

@@ -1,7 +1,11 @@
 """The files and folders around the weights: each travels, or is listed."""
 
+import gzip
 import json
 import os
+import shlex
+import subprocess
+import tarfile
 
 import numpy as np
 import pytest
@@ -155,3 +159,53 @@ def test_a_side_file_of_several_tiles(cli, tiny_checkpoint, out):
     save_file({"v_head.weight": np.arange(1 << 20, dtype="f4")}, model / "value_head.safetensors")
     cli.convert(model, out)
     assert snapshot(out) == snapshot(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("my model.nemo", "w"), ("old.nemo", "w:gz"), ("run.tar.xz", "w:xz")]
+)
+def test_the_command_that_unpacks_an_archive_leads_to_its_model(
+    cli, tiny_checkpoint, tmp_path, out, name, mode
+):
+    model, folder = tiny_checkpoint(), tmp_path / "unpacked"
+    with tarfile.open(tmp_path / name, mode) as archive:
+        archive.add(model, ".")
+    with pytest.raises(npar.CheckpointError, match="is a tar archive") as caught:
+        npar.convert(tmp_path / name, out)
+    words = shlex.split(str(caught.value).split("`")[1])
+    assert words == ["tar", "-C", "FOLDER", "-xf", str(tmp_path / name)]
+    if mode == "w":  # tar needs other programs for the rest
+        folder.mkdir()
+        subprocess.run([folder if word == "FOLDER" else word for word in words], check=True)
+        assert npar.verify(folder, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("model.gguf", b"GGUF\x03" + bytes(64), "GGUF file"),
+        ("model.pt.gz", gzip.compress(b"PK"), "decompress"),
+    ],
+    ids=["gguf", "gzip"],
+)
+def test_other_containers_are_refused_by_name(cli, tmp_path, out, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    cli.refuses(tmp_path / name, out, naming=[cause])
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_head_that_was_announced_and_never_saved(cli, tiny_checkpoint, out, tied):
+    """As torchtitan's export leaves it, in a file of its own."""
+    model = tiny_checkpoint(tie_word_embeddings=tied)
+    tensors = {name: array for name, array in load(model).items() if name != "lm_head.weight"}
+    (model / "model.safetensors").unlink()
+    save_file(tensors, model / "model-1.safetensors")
+    header = json.dumps({"lm_head.weight": {"dtype": "", "shape": [], "data_offsets": [0, 0]}}).encode()
+    (model / "model-2.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    placed = dict.fromkeys(tensors, "model-1.safetensors") | {"lm_head.weight": "model-2.safetensors"}
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": placed}))
+    if tied:
+        assert "lm_head.weight" in cli.convert(model, out).err
+        assert_same(load(out), tensors)
+    else:
+        cli.refuses(model, out, naming=["lm_head.weight", "model-2.safetensors"])
