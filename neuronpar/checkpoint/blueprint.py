@@ -66,10 +66,12 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
 def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
     """Without the config and the side files that the folder `root` has."""
     model, present = contents.model, set(storage.listdir(root))
-    copies = {name: path for name, path in blueprint.copies.items() if name.partition("/")[0] not in present}
+    kept = {name for name in contents.side_files if name.partition("/")[0] in present}
+    copies = {name: path for name, path in blueprint.copies.items() if name not in kept}
+    files = {name: frame for name, frame in blueprint.files.items() if name not in kept}
     config = model.config_name
     if config not in present:
-        return replace(blueprint, copies=copies)
+        return replace(blueprint, files=files, copies=copies)
     staying = jsonfile.read(storage.join(root, config))
     if model.has_table:
         fits = not contents.cast_to and Model(staying).params == model.params
@@ -77,7 +79,7 @@ def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
         fits = staying == contents.config
     if not fits:
         raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
-    files = {name: frame for name, frame in blueprint.files.items() if name != config}
+    files.pop(config, None)
     return replace(
         blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != config]
     )

@@ -40,6 +40,8 @@ def find(source: PathLike, sharded: bool = False) -> Found:
         first, *others = known or wanted
         destination.require_finished(first.place.root)
         for layout, place, _ in others:
+            if place.adapter and layout is first.layout and layout.by_name:
+                continue  # which is merged, or else listed as left out
             kind = "adapter weights" if place.adapter else "weights"
             first.notes.append(f"there are also {layout.name} {kind} in {place.weights}, not read")
         if steps:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from neuronpar.checkpoint import special_tokens
 from neuronpar.checkpoint.extras import PREDICTION_LAYERS, is_head, is_prediction_layer
+from neuronpar.checkpoint.unread import adapter_passed_over
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Spelling, quantization
@@ -17,7 +19,7 @@ _SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype
 
 def loadable(contents: Contents) -> Contents:
     """What it has to say is in the notes and warnings of the result, and nothing else is."""
-    contents = unquantized(replace(contents, notes=(), warnings=()))
+    contents = unquantized(replace(contents, notes=(), warnings=adapter_passed_over(contents)))
     if WEIGHTS_KEY in (config := contents.model.config):
         contents = replace(
             contents, model=contents.model.having(config=amended(config, **{WEIGHTS_KEY: None}))
@@ -25,7 +27,7 @@ def loadable(contents: Contents) -> Contents:
     if contents.model.has_table:
         for step in (_without_lost_layers, _without_lost_tower, _without_lost_head, _with_rows_for_tokens):
             contents = step(contents)
-    return contents
+    return special_tokens.aligned(contents)
 
 
 def unquantized(contents: Contents) -> Contents:

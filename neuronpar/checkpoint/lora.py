@@ -16,6 +16,7 @@ from neuronpar.checkpoint.boxes import read_box
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.lora_settings import require_mergeable
 from neuronpar.checkpoint.lora_targets import Change
+from neuronpar.checkpoint.unread import adapter_beside
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import quantization
@@ -31,6 +32,10 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
     order = "the base goes first, as the source, and the adapter after --merge-adapter"
     if base.model.is_adapter:
         raise CheckpointError(f"{base.root} is a LoRA adapter, not a model; {order}")
+    if option := adapter_beside(adapter):
+        raise CheckpointError(
+            f"{adapter.root} holds both a model and an adapter; for the adapter, give {option}"
+        )
     if not adapter.model.is_adapter:
         raise CheckpointError(f"{adapter.root} is a model, not a LoRA adapter; {order}")
     require_mergeable(adapter)
@@ -61,13 +66,16 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
     held += _under_tied_names(base, changes, held)
     own = {name: path for name, path in adapter.side_files.items() if name != "README.md"}
     beside = side_files.combined([own, base.side_files])
+    left_out = {**base.left_out, **adapter.left_out}
+    if adapter.root == base.root:  # each lists the other's files
+        left_out = {name: why for name, why in base.left_out.items() if name in adapter.left_out}
     return replace(
         base,
+        left_out=left_out,
         held=[*without(base.held, {one.pieces[0].name for one in held}), *held],
         files=[*base.files, *adapter.files],
         side_files=beside,
     ).said(
-        left_out=adapter.left_out,
         notes=[*adapter.notes, f"folded the adapter in {adapter.root} into {len(changes)} tensors"],
         warnings=[
             *adapter.warnings,

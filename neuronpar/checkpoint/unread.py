@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable
 
 from neuronpar import storage
@@ -9,6 +10,7 @@ from neuronpar.checkpoint import manifest
 from neuronpar.errors import listing
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.models.config import ADAPTER_CONFIG
 from neuronpar.storage.side_files import is_tokenizer, matches
 
 _OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*")
@@ -17,10 +19,12 @@ _TRAINER = (
     "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt",
 )  # fmt: skip
 _COPIES = (
-    "model.*", "model-*", "pytorch_model*", "diffusion_pytorch_model*", "adapter_model.*", "consolidated*", "original",
+    "model.*", "model-*", "pytorch_model*", "diffusion_pytorch_model*", "consolidated*", "original",
     "metal", "tf_model*", "flax_model*", "rust_model*", "onnx", "openvino*", "coreml", "*.gguf", "*.onnx", "*.tflite",
 )  # fmt: skip
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_COPY = "it is another copy of the weights"
+_ADAPTER = "it is part of an adapter, not of the model"
 _UNKNOWN = "it is not known to belong to the model"
 
 
@@ -31,17 +35,40 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
     taken = {path.removeprefix(root).partition("/")[0] for path in (*contents.files, *copied, *used)}
     taken |= {contents.model.config_name, manifest.MANIFEST, "lost+found"}
     taken.update(name.rstrip("/") for name in contents.left_out)
-    reasons = {name: _reason(name) for name in storage.listdir(root) if name not in taken and name[0] != "."}
+    reasons = {
+        name: _reason(name, contents.model.is_adapter)
+        for name in storage.listdir(root)
+        if name not in taken and name[0] != "."
+    }
     weights = [name for name, why in reasons.items() if why is _UNKNOWN and name.endswith(_WEIGHTS)]
     warning = f"{listing(weights)} in {contents.root} may hold weights too, and is not read or copied"
     return contents.said(left_out=reasons, warnings=[warning] if weights else [])
 
 
-def _reason(name: str) -> str:
+def adapter_beside(contents: Contents) -> str | None:
+    """The option that merges an adapter which lies in a model's own folder and is left out."""
+    names = [name for name, why in contents.left_out.items() if why == _ADAPTER]
+    weights = [storage.join(contents.root, name) for name in names if name != ADAPTER_CONFIG]
+    return f"--merge-adapter {shlex.quote(weights[-1])}" if weights and ADAPTER_CONFIG in names else None
+
+
+def adapter_passed_over(contents: Contents) -> list[str]:
+    """A warning if transformers would load another model from the folder than its own weights make."""
+    if not (option := adapter_beside(contents)):
+        return []
+    return [
+        f"{contents.root} has an adapter beside the model, which transformers would apply, and which is left out. "
+        f"That is right if it is merged already. If not, give {option}"
+    ]
+
+
+def _reason(name: str, of_adapter: bool) -> str:
+    if matches(name, ("adapter_model.*", ADAPTER_CONFIG)):
+        return _COPY if of_adapter else _ADAPTER
     if matches(name, _OPTIMIZER):
         return OPTIMIZER
     if matches(name, _TRAINER):
         return "it is the trainer's state, not the model's"
     if matches(name, _COPIES):
-        return "it is another copy of the weights"
+        return _COPY
     return "the tokenizer comes from another folder" if is_tokenizer(name) else _UNKNOWN
