@@ -53,7 +53,7 @@ class CheckpointError(NeuronparError):
     """A checkpoint or its config is missing, damaged, inconsistent or of an unsupported kind."""
 
 
-class Unreadable(CheckpointError):
+class ReadFailure(CheckpointError):
     """The system failed to read a file, which says nothing of what the file holds."""
 
 
@@ -95,7 +95,7 @@ def if_usable(*others: type[Exception]) -> Iterator[None]:
     passed_over: tuple[type[Exception], ...] = (CheckpointError, *others)
     try:
         yield
-    except Unreadable:
+    except ReadFailure:
         raise
     except passed_over:
         pass

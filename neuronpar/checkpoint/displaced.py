@@ -11,8 +11,10 @@ from neuronpar import storage
 from neuronpar.checkpoint import manifest
 from neuronpar.errors import OutputError, listing
 from neuronpar.layouts import LAYOUTS
+from neuronpar.models.config import ADAPTER_CONFIG, CONFIG
 from neuronpar.storage import side_files
 
+_TOKENIZERS_OWN = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _STATE = re.compile(r"((.*/)?(optim|optimizer\.(pt|bin)))(/|$)")
 
 
@@ -27,13 +29,15 @@ class Displaced(NamedTuple):
 def earlier_checkpoint(root: str, names: Collection[str], adapter: bool) -> list[str]:
     """The files in `root` that must not lie beside a checkpoint of these `names`.
 
-    An adapter and a model do not displace each other. Side files go only with a tokenizer to replace them.
+    An adapter and a model do not displace each other. Side files go only with a tokenizer to replace them,
+    and only from a folder that is a model's or a tokenizer's: elsewhere, a vocab.txt may be anything.
     """
     parts = [name for layout in LAYOUTS.values() for name in layout.parts(root, adapter)]
     present = storage.listdir(root)
     if not adapter:
         parts += [name for name in present if name in (manifest.MANIFEST, manifest.EXTRAS)]
-    return parts + (side_files.loaded_in(root) if side_files.has_vocabulary(names) else [])
+    is_models = bool(parts) or any(name in present for name in (CONFIG, ADAPTER_CONFIG, *_TOKENIZERS_OWN))
+    return parts + (side_files.loaded_in(root) if is_models and side_files.has_vocabulary(names) else [])
 
 
 def displaced(root: str, names: Sequence[str], parts: Iterable[str], ignored: Collection[str]) -> Displaced:
@@ -93,7 +97,9 @@ def remarks(root: str, found: Displaced, adapter: bool, beside: bool) -> tuple[l
     if beside:
         return notes, []
     if state := sorted({name[: match.end(1)] for name in found.staying if (match := _STATE.match(name))}):
-        message = f"{listing(state)} stays in {root}, and is optimizer state for other weights; do not resume from it"
+        message = (
+            f"{root} keeps the optimizer state of other weights, in {listing(state)}; do not resume from it"
+        )
         # A training loop may be about to replace its own file. A folder has masters, which would undo the weights.
         (notes if all("." in name for name in state) else warnings).append(message)
     rivals = (
@@ -101,8 +107,12 @@ def remarks(root: str, found: Displaced, adapter: bool, beside: bool) -> tuple[l
     )
     if others := [name for name in found.staying if side_files.matches(name, rivals)]:
         warnings.append(
-            f"{listing(others)} stays in {root}, and loaders would take it with or before the new weights"
+            f"{root} keeps {listing(others)}, which loaders would take with or before the new weights"
         )
-    if others := [name for name in found.staying if side_files.is_loaded(name) and found.old]:
-        notes.append(f"{listing(others)} stays in {root} from before")
+    if CONFIG in found.staying and found.old and not adapter:
+        warnings.append(
+            f"the new weights have no {CONFIG}, and the old one stays in {root}; remove it unless it describes them"
+        )
+    if others := [name for name in found.staying if side_files.is_loaded(name)]:
+        notes.append(f"{root} keeps {listing(others)} from before")
     return notes, warnings

@@ -41,7 +41,7 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
         if name not in taken and name[0] != "."
     }
     weights = [name for name, why in reasons.items() if why is _UNKNOWN and name.endswith(_WEIGHTS)]
-    warning = f"{listing(weights)} in {contents.root} may hold weights too, and is not read or copied"
+    warning = f"{listing(weights)} in {contents.root} may hold weights too, and will not be read or copied"
     return contents.said(left_out=reasons, warnings=[warning] if weights else [])
 
 

@@ -194,7 +194,14 @@ class _Run:
     def _begin(self, cleanup: ExitStack, resume: bool) -> Progress:
         destination, files = self.destination, self.blueprint.files
         cleanup.enter_context(destination.locked(wait=not self.contents.files))
-        self.displaced = destination.check(self._sources)
+        try:
+            self.displaced = destination.check(self._sources)
+        except OutputError as error:
+            if resume and not self.target.overwrite and destination.is_finished():
+                raise OutputError(
+                    f"nothing to resume, since this job would write other files: {error}"
+                ) from None
+            raise
         resuming = resume and self._journal.matches(self._identity)
         cleanup.push(lambda failed, *_: self._clean_up() if failed else None)
         destination.prepare(keep=resuming)

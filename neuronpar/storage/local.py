@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from neuronpar.errors import CheckpointError, OutputError, Unreadable
+from neuronpar.errors import CheckpointError, OutputError, ReadFailure
 from neuronpar.plan.stores import File
 
 Kind = Literal["file", "folder", "other"]
@@ -18,8 +18,8 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
-def _unreadable(path: str, error: OSError) -> Unreadable:
-    return Unreadable(f"cannot read {path}: {error.strerror or error}")
+def _unreadable(path: str, error: OSError) -> ReadFailure:
+    return ReadFailure(f"cannot read {path}: {error.strerror or error}")
 
 
 def _unwritable(action: str, error: OSError) -> OutputError:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from neuronpar.errors import CheckpointError, NeuronparError, OutputError, Unreadable
+from neuronpar.errors import CheckpointError, NeuronparError, OutputError, ReadFailure
 from neuronpar.plan.stores import Writer
 from neuronpar.storage.local import Kind
 from neuronpar.storage.overlap import THREADS, map_io
@@ -86,7 +86,7 @@ class Remote:
 
     def _look(self, url: str, call: Callable[[str], Any]) -> Any:
         """The answer to a question about a path, or None if there is no such path."""
-        with reported(Unreadable, f"read {url}"), suppress(FileNotFoundError, NotADirectoryError):
+        with reported(ReadFailure, f"read {url}"), suppress(FileNotFoundError, NotADirectoryError):
             return call(self.path(url))
         return None
 
@@ -114,7 +114,7 @@ class Remote:
 
     def open_store(self, url: str) -> RangedReader:
         def fetch(start: int, end: int) -> Any:
-            with reported(Unreadable, f"read {url}"):
+            with reported(ReadFailure, f"read {url}"):
                 return self.fs.cat_file(self.path(url), start=start, end=end)
 
         info = file_info(url, self._look(url, self.fs.info))

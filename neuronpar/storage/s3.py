@@ -15,7 +15,7 @@ from typing import Any
 
 from s3fs.utils import FileExpired
 
-from neuronpar.errors import CheckpointError, OutputError, Unreadable
+from neuronpar.errors import CheckpointError, OutputError, ReadFailure
 from neuronpar.plan.stores import Writer
 from neuronpar.storage.ranged import RangedReader
 from neuronpar.storage.remote import Remote, file_info, reported
@@ -54,7 +54,7 @@ class S3(Remote):
         file = self._look(url, partial(self.fs.open, cache_type="none"))
 
         def fetch(start: int, end: int) -> Any:
-            with reported(Unreadable, f"read {url}"):
+            with reported(ReadFailure, f"read {url}"):
                 try:
                     return file._fetch_range(start, end)  # unlike seek and read, safe on many threads
                 except FileExpired as error:

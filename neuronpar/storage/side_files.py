@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import glob
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from neuronpar import storage
-from neuronpar.errors import listing
+from neuronpar.errors import if_usable, listing
 
 T = TypeVar("T")
 
@@ -100,14 +102,23 @@ def passed_over(groups: Sequence[Mapping[str, object]], found: Mapping[str, obje
 
 
 def in_folder(folder: str) -> dict[str, str]:
-    found = {}
-    for name in storage.listdir(folder):
+    found, names = {}, storage.listdir(folder)
+    folders = (*_FOLDERS, *(_modules(folder) if "modules.json" in names else ()))
+    for name in names:
         path = storage.join(folder, name)
-        if name.startswith(".") or not matches(name, (*PATTERNS, *_FOLDERS)):
+        if name.startswith(".") or not matches(name, (*PATTERNS, *folders)):
             continue
         if not storage.is_dir(path):
             found[name] = path
-        elif matches(name, _FOLDERS):
+        elif matches(name, folders):
             inner = (one for one in storage.walk(path) if "__pycache__" not in one)
             found.update((f"{name}/{one}", storage.join(path, one)) for one in inner)
     return found
+
+
+def _modules(folder: str) -> list[str]:
+    """Patterns for the folders that sentence-transformers' list of modules names."""
+    with if_usable(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        modules = json.loads(storage.read_bytes(storage.join(folder, "modules.json"), 1 << 20))
+        return [glob.escape(module["path"].partition("/")[0]) for module in modules]
+    return []

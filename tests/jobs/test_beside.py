@@ -52,6 +52,14 @@ def test_verify_speaks_of_a_head_file_that_is_absent_or_differs(tiny_checkpoint,
         npar.verify(out, model)
 
 
+def test_the_folders_that_a_list_of_modules_names_travel(tiny_checkpoint, out):
+    model = tiny_checkpoint()
+    plant(model, "pool[1]/config.json", "pool1/config.json")
+    (model / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "pool[1]"}, {"path": "../other"}]))
+    assert list(npar.convert(model, out).left_out) == ["pool1"]
+    assert (out / "pool[1]/config.json").exists()
+
+
 def test_everything_else_is_listed(tiny_checkpoint, out):
     model = tiny_checkpoint()
     names = ["optimizer.pt", "scheduler.pt", "trainer_state.json", "model.fp16.safetensors", "notes.txt"]

@@ -46,7 +46,7 @@ def test_optimizer_state_stays_with_a_warning(cli, tiny_checkpoint):
     old = tiny_checkpoint(seed=1, layout=npar.Neuron(tp=4))
     mine = plant(old, "shards/optim/dp_rank_00_tp_rank_00_pp_rank_00.pt")
     result = cli.convert(tiny_checkpoint(), old, "--overwrite", "--to", "neuron", "--tp", 2)
-    assert "warning: shards/optim stays" in result.err
+    assert "the optimizer state of other weights, in shards/optim" in result.err
     assert snapshot(old) == snapshot(tiny_checkpoint(layout=npar.Neuron(tp=2))) | mine
 
 
@@ -56,7 +56,7 @@ def test_an_adapter_does_not_take_the_place_of_a_model(cli, tiny_checkpoint, tmp
     adapter.mkdir()
     save_file({"a.lora_A.weight": load(model)["lm_head.weight"]}, adapter / "adapter_model.safetensors")
     (adapter / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "model.safetensors stays" in cli.convert(adapter, model, "--overwrite").err
+    assert "keeps model.safetensors, which loaders" in cli.convert(adapter, model, "--overwrite").err
     assert snapshot(model).items() >= before.items()
 
 
@@ -200,3 +200,24 @@ def test_the_weight_file_that_the_config_names(cli, tiny_checkpoint, out):
     assert "model.safetensors" in cli.convert(model, out).err
     assert_same(load(out), true)
     assert "transformers_weights" not in (out / "config.json").read_text()
+
+
+def test_files_named_like_a_tokenizers_stay_in_a_folder_with_no_model(cli, tiny_checkpoint, out):
+    model = tiny_checkpoint()
+    plant(model, "tokenizer.json")
+    planted = plant(out, "vocab.txt", "merges.txt")
+    assert "keeps merges.txt, vocab.txt" in cli.convert(model, out, "--overwrite").err
+    assert planted.items() <= snapshot(out).items()
+
+
+def test_a_config_that_outlives_its_weights_is_named(cli, tiny_checkpoint, tmp_path):
+    old = tiny_checkpoint()
+    save_file({"w": load(old)["model.norm.weight"]}, tmp_path / "bare.safetensors")
+    result = cli.convert(tmp_path / "bare.safetensors", old, "--overwrite")
+    assert "warning: the new weights have no config.json, and the old one stays" in result.err
+
+
+def test_resuming_over_another_jobs_output_says_so(cli, tiny_checkpoint, out):
+    cli.convert(tiny_checkpoint(), out)
+    with pytest.raises(npar.OutputError, match=r"would write other files.*--overwrite"):
+        npar.convert(tiny_checkpoint(seed=1), out, resume=True)

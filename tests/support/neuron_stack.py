@@ -16,7 +16,7 @@ class NeuronStack:
         self.flags_at_start = None
         self.started = state.get("distributed_initialized", True)
         self.has_groups = state.get("model_parallel_initialized", False)
-        self.sizes = None
+        self.sizes = (1, 1) if self.has_groups else None
         if state.get("torchrun"):
             monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
 

@@ -16,6 +16,7 @@ STATE_TRACKER = "latest_train_state.pt"  # Megatron-Bridge's, and Megatron-LM's 
 RELEASE = "release"
 RUN_CONFIG = "run_config.yaml"
 NEMO_WEIGHTS, NEMO_CONFIG = "model_weights", "model_config.yaml"  # side by side in a .nemo archive
+NEMO_2_WEIGHTS, NEMO_2_CONFIG = "weights", "context/model.yaml"
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_STATE = "common_state/shard_0_1"  # the object that replaces that file from 0.19 on

@@ -77,6 +77,9 @@ def _described(iteration: str) -> tuple[str, Args, list[str]]:
     path, args_of = storage.join(iteration, folder.RUN_CONFIG), run_config.args_of
     if storage.basename(iteration) == folder.NEMO_WEIGHTS:
         path, args_of = storage.join(storage.parent(iteration), folder.NEMO_CONFIG), nemo_config.args_of
+    elif storage.basename(iteration) == folder.NEMO_2_WEIGHTS and not storage.exists(path):
+        path = storage.join(storage.parent(iteration), folder.NEMO_2_CONFIG)
+        args_of = nemo_config.args_of_context
     if not storage.exists(path):
         return path, {}, []
     try:

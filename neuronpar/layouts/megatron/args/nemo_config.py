@@ -1,4 +1,4 @@
-"""The model_config.yaml of a .nemo archive, in the terms of `args`."""
+"""The model_config.yaml of a .nemo archive, and NeMo 2's context/model.yaml, in the terms of `args`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,21 @@ _RESPELLED = {
     "encoder_seq_length": "seq_length", "scale_positional_embedding": "use_rope_scaling",
     "scale_factor": "rope_scaling_factor",
 }  # fmt: skip
-_LLAMA3 = {
-    "low_freq_factor": 1,
-    "high_freq_factor": 4,
-    "old_context_len": 8192,
-}  # no argument has other values
+# No argument has other values.
+_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "old_context_len": 8192}
 _NORMS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm", "layernorm1p": "LayerNorm"}
+
+
+def args_of_context(document: dict[Any, Any]) -> Args:
+    """The model's config class has the fields of a Megatron-Bridge provider, and Llama 3.1's has four more."""
+    config = document.get("config")
+    args = dict(config) if isinstance(config, dict) else {}
+    if "scale_factor" in args:
+        args |= {"use_rope_scaling": True, "rope_scaling_factor": args.pop("scale_factor")}
+    usual = [name for name, value in _LLAMA3.items() if args.get(name) == value]
+    for name in (*usual, "data_step_fn", "forward_step_fn"):
+        args.pop(name, None)
+    return run_config.args_of({"model": args})
 
 
 def args_of(document: dict[Any, Any]) -> Args:
