@@ -60,7 +60,13 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
         files[markers[-1]] = Frame(jsonfile.dumps(config))
     files |= {name: Frame(data) for name, data in contents.side_files.items() if isinstance(data, bytes)}
     copies = {name: path for name, path in contents.side_files.items() if isinstance(path, str)}
-    return Blueprint(files, copies, markers, output.notes, output.warnings)
+    notes, warnings = [*output.notes], [*output.warnings]
+    if model.metadata and not output.holds_metadata:
+        # Where there is a config, that is what loaders go by.
+        (notes if model.config else warnings).append(
+            f"only safetensors files have a place for the source's metadata, so {listing(model.metadata)} is left out"
+        )
+    return Blueprint(files, copies, markers, notes, warnings)
 
 
 def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:

@@ -11,7 +11,8 @@ from neuronpar.checkpoint import destination, runs
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import LAYOUTS, OnDisk
 from neuronpar.layouts.disk import Place
-from neuronpar.storage import hub
+from neuronpar.models.config import CONFIG
+from neuronpar.storage import hub, side_files
 
 PathLike = str | os.PathLike[str]
 
@@ -67,7 +68,14 @@ def find(source: PathLike, sharded: bool = False) -> Found:
         raise _NoWeights(f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it")
     if destination.WORK in names:
         raise destination.unfinished(path)
+    if "model_index.json" in names:
+        parts = [name for name in names if name[0] != "." and storage.is_dir(storage.join(path, name))]
+        raise _NoWeights(
+            f"{path} is a diffusers pipeline; give the folder of one of its models: {listing(parts)}"
+        )
     advice = f"; it has {listing(names)}. If one of those holds the weights, give its path" if names else ""
+    if names and all(name == CONFIG or side_files.is_loaded(name) for name in names):
+        advice = f"; it has only {listing(names)}, so its save or download did not finish"
     raise _NoWeights(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -27,10 +27,11 @@ _ALIGNMENT = 64
 
 def read(path: str) -> dict[str, View]:
     """The tensors of a file, in the order of its header."""
-    return read_store(storage.open_store(path))
+    return read_with_metadata(path)[0]
 
 
-def read_store(store: File | Reader) -> dict[str, View]:
+def read_with_metadata(path: str) -> tuple[dict[str, View], dict[str, str]]:
+    store = storage.open_store(path)
     head = storage.read_range(store, 0, min(store.size, _FIRST_READ))
     try:
         start = _data_start(head, store.size)
@@ -39,7 +40,9 @@ def read_store(store: File | Reader) -> dict[str, View]:
             header = jsonfile.parse(text, "utf-8", _unique)
         except Malformed as error:
             raise Malformed(f"its header is not usable JSON: {error}") from None
-        return _views(header, store, start)
+        stated = header.pop(_METADATA, None)
+        entries = stated.items() if isinstance(stated, dict) else ()
+        return _views(header, store, start), {key: text for key, text in entries if isinstance(text, str)}
     except (Malformed, MemoryError) as error:
         impostors.refuse(store.name, head)
         raise CheckpointError(
@@ -105,7 +108,6 @@ def _describe(fields: object) -> tuple[DType | str, Shape, Shape, int, int]:
 
 
 def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str, View]:
-    header.pop(_METADATA, None)
     if len(header) > limits.TENSORS:
         raise Malformed(f"it lists {len(header)} tensors, and the limit is {limits.TENSORS}")
     views = {}
@@ -142,10 +144,10 @@ def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str
     return views
 
 
-def frame(entries: Sequence[Entry]) -> Frame:
+def frame(entries: Sequence[Entry], metadata: Mapping[str, str] = {}) -> Frame:
     """A file of these tensors. Wider types go first, so that each tensor is aligned with no gaps."""
     ordered = sorted(entries, key=lambda entry: -entry.dtype.size)
-    header: dict[str, object] = {_METADATA: {"format": "pt"}}
+    header: dict[str, object] = {_METADATA: {**metadata, "format": "pt"}}
     end = 0
     for entry in ordered:
         if entry.name in header:

@@ -17,6 +17,9 @@ def weights_in(saved: object, path: str) -> tuple[dict[str, View], dict[str, str
     """The weights of any torch file by name, and the reason for leaving out each of its other entries."""
     state = state_dict(saved, path)
     left_out: dict[str, str] = {}
+    if isinstance(inner := state.get("state"), dict) and isinstance(inner.get("model"), dict):  # Composer's
+        left_out.update((name, "the weights are those under 'state'") for name in state if name != "state")
+        state = state_dict(inner, path)
     while key := next((key for key in _WRAPPERS if isinstance(state.get(key), dict)), None):
         if views_of({name: value for name, value in state.items() if "." in name}):
             break  # a dotted name is a weight's, so this level is the state dict

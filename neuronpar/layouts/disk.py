@@ -59,6 +59,7 @@ class Output:
     recorded: Mapping[str, Any] = field(default_factory=dict)  # facts that the files cannot hold
     # Logical tensors of which the files hold only the first, so that they must be equal.
     as_one: Sequence[Sequence[str]] = ()
+    holds_metadata: bool = False  # whether the files have the model's
 
 
 # Turns a stored tensor into what is written for it: its own entry, then those of its companions.

@@ -44,6 +44,7 @@ class Model:
     extras: Mapping[str, Shape] = {}
     companions: Mapping[str, tuple[Companion, ...]] = {}  # by weight
     base: ConfigLike | None = None  # the config of an adapter's base model, if that was given
+    metadata: Mapping[str, str] = {}  # what the headers of its safetensors files say of it
 
     def __init__(self, config: Mapping[str, Any], with_head: bool = False, table: bool = True) -> None:
         self.config = config = with_true_type(config)
@@ -90,7 +91,8 @@ class Model:
 
     def rebuilt(self, config: Mapping[str, Any], with_head: bool = False) -> Model:
         """With the table's tensors for another config, and all else as it is."""
-        kept = {name: getattr(self, name) for name in ("extras", "companions", "spelling", "library", "base")}
+        names = ("extras", "companions", "spelling", "library", "base", "metadata")
+        kept = {name: getattr(self, name) for name in names}
         return Model(config, with_head or self.causal, self.has_table).having(**kept)
 
     def accompanied(self, companion: Companion, weights: Iterable[str]) -> Model:

@@ -254,3 +254,36 @@ def test_an_adapted_embedding_stays_tied(tmp_path, out, file):
     with pytest.warns(npar.CheckpointWarning, match="tied to it changes too"):
         npar.convert(tmp_path / "base", out, merge_adapter=tmp_path / "adapter", fsync=False)
     torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
+
+
+def test_metadata_travels_between_safetensors_files(tmp_path, out):
+    from safetensors import safe_open
+
+    own = {"lora_adapter_metadata": '{"lora_alpha": 32}', "ss_network_alpha": "16"}
+    source = tmp_path / "pytorch_lora_weights.safetensors"
+    save_file({"a": torch.ones(300), "b": torch.ones(300)}, source, {**own, "sshs_model_hash": "f00d"})
+    report = npar.convert(source, out, npar.HuggingFace(max_file_size=600), dtype="bf16")
+    assert list(report.left_out) == [f"sshs_model_hash in {source.name}"]
+    written = [safe_open(path, "pt").metadata() for path in out.glob("*.safetensors")]
+    assert written == [{**own, "format": "pt"}] * 2
+    with pytest.warns(npar.CheckpointWarning, match=r"lora_adapter_metadata.* is left out"):
+        npar.convert(source, tmp_path / "torch", npar.HuggingFace("pytorch"))
+
+
+def test_weights_under_a_composer_state_open_and_a_pickled_module_is_named(tmp_path):
+    net = torch.nn.Linear(2, 2)
+    torch.save({"state": {"model": net.state_dict(), "timestamp": 3}, "rng": []}, tmp_path / "composer.pt")
+    assert set(npar.open_checkpoint(tmp_path / "composer.pt")) == {"weight", "bias"}
+    torch.save({"model": net, "epoch": 1}, tmp_path / "whole.pt")
+    with pytest.raises(npar.CheckpointError, match=r"only model in whole.pt.*save its state_dict"):
+        npar.inspect(tmp_path / "whole.pt")
+
+
+def test_a_pipeline_and_a_folder_with_only_a_config_are_named(tmp_path):
+    (tmp_path / "unet").mkdir()
+    (tmp_path / "unet/config.json").write_text("{}")
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(npar.CheckpointError, match=r"diffusers pipeline.*: unet"):
+        npar.inspect(tmp_path)
+    with pytest.raises(npar.CheckpointError, match="save or download did not finish"):
+        npar.inspect(tmp_path / "unet")

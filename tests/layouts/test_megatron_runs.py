@@ -311,14 +311,14 @@ def test_nemo_2s_settings_are_held_against_the_config(job):
     (step / "model_weights").rename(step / "weights")
     (step / "context").mkdir()
     stated = RUN_CONFIG.replace("model:", "config:").replace("peft: null", "  data_step_fn: a.function")
+    (step / "context/model.yaml").write_text(stated.replace("gamma: false", "gamma: true"))
+    job.refused("model.yaml has layernorm_zero_centered_gamma=True", source=step, config=job.hf)
     (step / "context/model.yaml").write_text(stated)
     job.assert_exact(step, config=job.hf)
     assert not job.report.warnings
     (step / "context/model.yaml").write_text(stated + "  scale_factor: 32\n  low_freq_factor: 1\n")
     with pytest.warns(CheckpointWarning, match=r'"rope_type": "llama3".*"factor": 32'):
         job.assert_exact(step, config=job.hf)
-    (step / "context/model.yaml").write_text(stated.replace("gamma: false", "gamma: true"))
-    job.refused("model.yaml has layernorm_zero_centered_gamma=True", source=step, config=job.hf)
 
 
 def test_an_unpacked_nemo_archive_reads(job):

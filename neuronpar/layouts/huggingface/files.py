@@ -12,6 +12,9 @@ from neuronpar.formats.state_dicts import weights_in
 from neuronpar.layouts.huggingface.folder import INDEX, choose
 from neuronpar.plan import Entry, Frame, View
 
+# Metadata on how one file was written. The rest is the model's, as a diffusers adapter's alpha is.
+_OF_THE_FILE = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
+
 
 class WeightFiles(NamedTuple):
     format: Literal["safetensors", "pytorch"]
@@ -20,6 +23,7 @@ class WeightFiles(NamedTuple):
     absent: dict[str, str]  # names that the index gives a file which lacks them
     left_out: dict[str, str]
     warnings: list[str]
+    metadata: dict[str, str]
 
 
 def read(path: str) -> WeightFiles:
@@ -30,7 +34,7 @@ def read(path: str) -> WeightFiles:
     else:
         folder, present, names = storage.parent(path), [], [storage.basename(path)]
     weights = WeightFiles(
-        "safetensors" if ".safetensors" in names[0] else "pytorch", names[0], {}, {}, {}, []
+        "safetensors" if ".safetensors" in names[0] else "pytorch", names[0], {}, {}, {}, [], {}
     )
     if names[0] + INDEX in present:
         weights.warnings.append(
@@ -44,7 +48,8 @@ def read(path: str) -> WeightFiles:
     homes: dict[str, str] = {}
     paths = [storage.inside(folder, name) for name in names]
     read = storage.map_io(lambda path: _read_file(path, weights.format), paths, paths[-1])
-    for file, (views, others) in zip(names, read, strict=True):
+    for file, (views, others, metadata) in zip(names, read, strict=True):
+        _take_metadata(weights, file, metadata)
         weights.left_out.update((f"{name} in {file}", reason) for name, reason in others.items())
         for name, view in views.items():
             if placed.get(name, file) != file:
@@ -58,8 +63,20 @@ def read(path: str) -> WeightFiles:
                 weights.views[name] = view
     weights.absent.update((name, file) for name, file in placed.items() if name not in weights.views)
     if not weights.views:
-        raise CheckpointError(f"{path} holds no tensors")
+        advice = (
+            f" in a state dict, only {listing(weights.left_out)}. If one of those is a whole pickled module, load "
+            "it with torch and save its state_dict()"
+        )
+        raise CheckpointError(f"{path} holds no tensors{advice if weights.left_out else ''}")
     return weights
+
+
+def _take_metadata(weights: WeightFiles, file: str, metadata: Mapping[str, str]) -> None:
+    for key, text in metadata.items():
+        if "hash" in key and key.startswith(("modelspec.", "sshs_")):
+            weights.left_out[f"{key} in {file}"] = "it is a hash of the old file"
+        elif key not in _OF_THE_FILE and weights.metadata.setdefault(key, text) != text:
+            weights.left_out[f"{key} in {file}"] = "an earlier file's metadata has another value"
 
 
 def _read_index(path: str) -> dict[str, str]:
@@ -87,11 +104,17 @@ def _require_all(folder: str, names: Sequence[str]) -> None:
         )
 
 
-def _read_file(path: str, format: str) -> tuple[Mapping[str, View], Mapping[str, str]]:
-    return (safetensors.read(path), {}) if format == "safetensors" else weights_in(torchzip.read(path), path)
+def _read_file(path: str, format: str) -> tuple[Mapping[str, View], Mapping[str, str], Mapping[str, str]]:
+    """The weights, what is left out, and the metadata."""
+    if format == "safetensors":
+        views, metadata = safetensors.read_with_metadata(path)
+        return views, {}, metadata
+    return *weights_in(torchzip.read(path), path), {}
 
 
-def frames(entries: Sequence[Entry], single: str, limit: int) -> tuple[dict[str, Frame], str]:
+def frames(
+    entries: Sequence[Entry], single: str, limit: int, metadata: Mapping[str, str] = {}
+) -> tuple[dict[str, Frame], str]:
     """The files, and which of them a loader starts from. A tensor above `limit` bytes gets its own file."""
     parts: list[list[Entry]] = [[]]
     size = total = 0
@@ -104,17 +127,17 @@ def frames(entries: Sequence[Entry], single: str, limit: int) -> tuple[dict[str,
         size += nbytes
         total += nbytes
     if len(parts) == 1:
-        return {single: _frame(single, parts[0])}, single
+        return {single: _frame(single, parts[0], metadata)}, single
     stem, _, ending = single.rpartition(".")
     named = {f"{stem}-{i:05}-of-{len(parts):05}.{ending}": part for i, part in enumerate(parts, 1)}
     placed = {entry.name: name for name, part in named.items() for entry in part}
     index: dict[str, Any] = {"metadata": {"total_size": total}, "weight_map": dict(sorted(placed.items()))}
-    files = {name: _frame(name, part) for name, part in named.items()}
+    files = {name: _frame(name, part, metadata) for name, part in named.items()}
     return {**files, single + INDEX: Frame(jsonfile.dumps(index))}, single + INDEX
 
 
-def _frame(name: str, entries: list[Entry]) -> Frame:
+def _frame(name: str, entries: list[Entry], metadata: Mapping[str, str]) -> Frame:
     stem, _, ending = name.rpartition(".")
     if ending == "safetensors":
-        return safetensors.frame(entries)
+        return safetensors.frame(entries, metadata)
     return torchzip.frame({entry.name: entry for entry in entries}, stem)

@@ -78,8 +78,10 @@ class HuggingFace(OnDisk):
         entries = [entry for tensor in self.stored(model) for entry in entries_of(tensor)]
         self.require_distinct(entry.name for entry in entries)
         limit = 1 << 62 if model.is_adapter else parse_size(self.max_file_size)  # PEFT reads no index
-        frames, start = files.frames(entries, folder.single(model.library, self.format), limit)
-        return Output(frames, [start])
+        frames, start = files.frames(
+            entries, folder.single(model.library, self.format), limit, model.metadata
+        )
+        return Output(frames, [start], holds_metadata=self.format == "safetensors")
 
     @classmethod
     def own_names(cls, place: Place) -> list[str]:

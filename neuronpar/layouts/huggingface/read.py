@@ -45,7 +45,7 @@ def read(hugging_face: Callable[..., Layout], place: Place, hints: Hints) -> Con
             f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
         )
         layout, model = hugging_face(found.format), Model(hints.config, table=False)
-    contents = _bound(layout, model, views, found, place)
+    contents = _bound(layout, model.having(metadata=found.metadata), views, found, place)
     return contents.said(left_out=found.left_out, notes=notes, warnings=found.warnings)
 
 
