@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from math import prod
@@ -14,13 +14,13 @@ from neuronpar import dtypes, ops
 from neuronpar.checkpoint import lora_modules, lora_names, lora_targets
 from neuronpar.checkpoint.boxes import read_box
 from neuronpar.checkpoint.cast import cast
-from neuronpar.checkpoint.lora_settings import require_mergeable
+from neuronpar.checkpoint.lora_settings import refuse_other_lora, require_mergeable
 from neuronpar.checkpoint.lora_targets import Change
 from neuronpar.checkpoint.unread import adapter_beside
-from neuronpar.errors import CheckpointError, listing
+from neuronpar.errors import CheckpointError
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import quantization
-from neuronpar.plan import Entry, Held, Limits, Piece, Shape, View, held_whole, row_major, whole
+from neuronpar.plan import Entry, Held, Limits, Piece, Shape, View, row_major, whole
 from neuronpar.plan.compose import box, put
 from neuronpar.storage import side_files
 
@@ -37,6 +37,7 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
             f"{adapter.root} holds both a model and an adapter; for the adapter, give {option}"
         )
     if not adapter.model.is_adapter:
+        refuse_other_lora(adapter)
         raise CheckpointError(f"{adapter.root} is a model, not a LoRA adapter; {order}")
     require_mergeable(adapter)
     if quantization.any_quantized(base.dtypes) and (dtype is None or not base.scaled):
@@ -44,15 +45,10 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         raise CheckpointError(
             "an adapter cannot be folded into FP8 weights; dequantize them with --dtype bf16"
         )
-    base, targets = lora_modules.fitted(base, adapter, lora_names.parts_of(adapter.model))
-    found, every = lora_names.base_tensors(base.model, targets)
-    if unknown := [name for name in targets if name not in found]:
-        message = f"the adapter changes {listing(unknown)}, which the base does not have"
-        if not base.model.has_table:
-            message += (
-                ". If transformers renames them on loading, save the base with save_original_format=False"
-            )
-        raise CheckpointError(message)
+    parts = lora_names.parts_of(adapter.model)
+    base = base.said(notes=lora_names.on_wrapping(adapter.model, parts))
+    base, targets = lora_modules.fitted(base, adapter, parts)
+    found, _ = lora_names.base_tensors(base.model, targets)
     changes = lora_targets.changes(base.model, adapter.model, targets, found)
     base = cast(base, dtype)
     factor = lru_cache(maxsize=16)(
@@ -63,12 +59,12 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         for change in changes
         for piece in _matrices(change)
     ]
-    held += _under_tied_names(base, changes, held)
     own = {name: path for name, path in adapter.side_files.items() if name != "README.md"}
     beside = side_files.combined([own, base.side_files])
     left_out = {**base.left_out, **adapter.left_out}
     if adapter.root == base.root:  # each lists the other's files
         left_out = {name: why for name, why in base.left_out.items() if name in adapter.left_out}
+    count = "1 tensor" if len(changes) == 1 else f"{len(changes)} tensors"
     return replace(
         base,
         left_out=left_out,
@@ -76,28 +72,13 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         files=[*base.files, *adapter.files],
         side_files=beside,
     ).said(
-        notes=[*adapter.notes, f"folded the adapter in {adapter.root} into {len(changes)} tensors"],
+        notes=[*adapter.notes, f"folded the adapter in {adapter.root} into {count}"],
         warnings=[
             *adapter.warnings,
             *side_files.passed_over([own], beside),
-            *lora_names.shortfall(adapter.model, found, every),
+            *lora_names.shortfall(adapter.model, base.model, parts),
         ],
     )
-
-
-def _under_tied_names(base: Contents, changes: Sequence[Change], held: Sequence[Held]) -> list[Held]:
-    """A torch file has a tied tensor's bytes under all of its names, and PEFT's merge changes them all."""
-    places = {
-        one.name: (one.view.store.name, one.view.offset, one.view.shape, one.view.strides)
-        for one in base.held
-        if one.name in base.model.extras
-    }
-    computed = {one.name: one.view for one in held}
-    adapted = (one.tensor.name for one in changes if one.factors and not one.experts)
-    views = {places[name]: computed[name] for name in adapted if name in places}
-    return [
-        held_whole(n, views[place]) for n, place in places.items() if place in views and n not in computed
-    ]
 
 
 def _matrices(change: Change) -> Iterator[Piece]:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import count, takewhile
+from typing import Any
 
 from neuronpar.checkpoint.extras import is_head
 from neuronpar.checkpoint.lora_settings import compiled, is_named, names_in
-from neuronpar.errors import listing
+from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import HuggingFace, Rank
 from neuronpar.layouts.huggingface.names import spellings
 from neuronpar.models import Model
-from neuronpar.models.renaming import matched
+from neuronpar.models.renaming import matched, renamer
 from neuronpar.plan import Tensor
 from neuronpar.plan.compose import concat, stack
 
 _PREFIX = "base_model.model."
+_PREFIXES = re.compile(f"^({re.escape(_PREFIX)})+")
 _PART = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\."
     r"(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)(\.(?P<leaf>weight|bias))?"
@@ -35,7 +37,7 @@ def parts_of(adapter: Model) -> dict[str, Parts]:
     for stored in (
         n for n in adapter.shapes if ".original_module." not in n and ".modules_to_save." not in n
     ):
-        name = stored.removeprefix(_PREFIX).replace(".token_adapter.", ".")
+        name = _PREFIXES.sub("", stored).replace(".token_adapter.", ".")
         match = _PART.fullmatch(name)
         if not match:
             target, part = name.replace(".base_layer.", "."), "saved"
@@ -48,6 +50,32 @@ def parts_of(adapter: Model) -> dict[str, Parts]:
         parts = targets.setdefault(target, {})
         parts[stored if part in parts else part] = stored
     return targets
+
+
+def on_wrapping(adapter: Model, targets: Mapping[str, Parts]) -> list[str]:
+    """A note if the model was wrapped twice. The config is then the last call's, and says nothing of the first's."""
+    if not any(name.startswith(_PREFIX * 2) for name in adapter.shapes):
+        return []
+    cause = f"get_peft_model was called on a model that had an adapter, so the names repeat {_PREFIX[:-1]}"
+    targeted = _targeting(adapter.config)
+    adapted = (
+        name.removesuffix(".weight")
+        for name, parts in targets.items()
+        if name.endswith(".weight") and parts.keys() & {"lora_A", "lora_embedding_A"}
+    )
+    if earlier := [one for one in adapted if not (targeted(one) or targeted(_PREFIX + one))]:
+        raise CheckpointError(
+            f"{cause}, and the config lacks the earlier call's lora_alpha for {listing(earlier, 4)}. Add them to "
+            "target_modules in adapter_config.json, and to alpha_pattern if their lora_alpha was another"
+        )
+    return [f"{cause}. It is merged as it was trained, though PEFT would load none of it"]
+
+
+def _targeting(settings: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Whether `target_modules` takes in a module."""
+    pattern = compiled(stated) if isinstance(stated := settings.get("target_modules"), str) else None
+    names = names_in(settings, "target_modules")
+    return lambda module: is_named(module, names) or bool(pattern and pattern.fullmatch(module[-200:]))
 
 
 def _parameter(adapter: Model, module: str, depth: int) -> str:
@@ -66,13 +94,28 @@ def base_tensors(base: Model, names: Collection[str]) -> tuple[dict[str, Tensor]
         "",
         *(_commonest_prefix(side) for side in (names, base.extras) if side and not base.has_table),
     ]
+    renamed = renamer(base.config)
     for tensors in _forms(base):
+        moved = {} if base.has_table else {old: new for old in tensors if (new := renamed(old)) != old}
         for prefix in prefixes:
-            found = {name: tensors[stored] for name, stored in matched(names, tensors, prefix).items()}
-            if len(found) == len(names):
-                return found, tensors
-            best = max(best, (found, tensors), key=lambda one: len(one[0]))
+            one = _found(names, tensors, moved, prefix)
+            if len(one[0]) == len(names):
+                return one
+            best = max(best, one, key=lambda one: len(one[0]))
     return best
+
+
+def _found(
+    names: Collection[str], tensors: dict[str, Tensor], moved: Mapping[str, str], prefix: str
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """An adapter from transformers 4 has the names on disk, and a later one those that they are `moved` to."""
+    stored = matched(names, tensors, prefix)
+    taken = set(stored.values())
+    left = {new: old for old, new in moved.items() if old not in taken}
+    others = matched([name for name in names if name not in stored], left, prefix)
+    stored |= {name: left[new] for name, new in others.items()}
+    every = tensors if taken & moved.keys() else {moved.get(old, old): one for old, one in tensors.items()}
+    return {name: tensors[stored[name]] for name in names if name in stored}, every
 
 
 def _forms(base: Model) -> Iterator[dict[str, Tensor]]:
@@ -95,7 +138,6 @@ def _fused_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         )
         experts = [[one for one in expert if one] for expert in takewhile(all, every)]
         if experts and len({tuple(one.shape for one in expert) for expert in experts}) == 1:
-            module = module.replace(".block_sparse_moe.", ".mlp.")
             gate_up, down = f"{module}.gate_up_proj", f"{module}.down_proj"
             fused[gate_up] = stack(gate_up, [concat(gate_up, expert[:2]) for expert in experts])
             fused[down] = stack(down, [expert[2] for expert in experts])
@@ -106,11 +148,11 @@ def _commonest_prefix(names: Collection[str]) -> str:
     return Counter(name.partition(".")[0] for name in names).most_common(1)[0][0] + "."
 
 
-def shortfall(adapter: Model, found: Mapping[str, Tensor], every: Mapping[str, Tensor]) -> list[str]:
-    """A warning if the adapter's config targets more than it has tensors for."""
+def shortfall(adapter: Model, base: Model, names: Collection[str]) -> list[str]:
+    """A warning if the adapter's config targets more than the tensors of these names."""
+    found, every = base_tensors(base, names)
     settings, changed = adapter.config, {tensor.pieces[0].name for tensor in found.values()}
-    pattern = compiled(stated) if isinstance(stated := settings.get("target_modules"), str) else None
-    targets, saved = names_in(settings, "target_modules"), names_in(settings, "modules_to_save")
+    targeted, saved = _targeting(settings), names_in(settings, "modules_to_save")
     layers = settings.get("layers_to_transform")
     layers = [layers] if type(layers) is int else layers
     lacking = []
@@ -118,12 +160,11 @@ def shortfall(adapter: Model, found: Mapping[str, Tensor], every: Mapping[str, T
         module = name.removesuffix(".weight")
         if tensor.pieces[0].name in changed or module == name or ".experts." in name or is_head(name):
             continue
-        adapted = is_named(module, targets) or (pattern and pattern.fullmatch(module[-200:]))
         layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
         narrowed = settings.get("exclude_modules") or (
             isinstance(layers, list) and layers and layer not in layers
         )
-        if is_named(module, saved) or (adapted and len(tensor.shape) > 1 and not narrowed):
+        if is_named(module, saved) or (targeted(module) and len(tensor.shape) > 1 and not narrowed):
             lacking.append(module)
     lacking += [
         n for n in names_in(settings, "target_parameters") if not any(is_named(one, [n]) for one in found)

@@ -26,13 +26,37 @@ INITIALIZERS = frozenset(
 # With any other, such as PiSSA, PEFT changes the base when it loads the adapter.
 PLAIN_INITIALIZATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _LONGEST_PATTERN = 10_000
+BY_PEFT = "Merge it with PEFT's merge_and_unload, and convert the result"
+_FACTOR = re.compile(r"[._]lora[._](linear_layer\.)?([AB]|down|up)\b|\.(hada|lokr)_w1")
+
+
+def refuse_other_lora(given: Contents) -> None:
+    """Factors that came with no adapter_config.json."""
+    factors = [name for name in given.model.shapes if _FACTOR.search(name)]
+    if not factors:
+        return
+    if factors[0].startswith("base_model.model."):
+        raise CheckpointError(
+            f"{given.root} holds a PEFT adapter's tensors, but no adapter_config.json to give their lora_alpha. Put "
+            "the run's beside them, and name the file adapter_model.safetensors"
+        )
+    whose = "kohya's" if factors[0].startswith(("lora_", "lycoris_")) else "diffusers'"
+    raise CheckpointError(
+        f"{given.root} holds a LoRA in {whose} format, with {plain(factors[0])}, and only PEFT's format is merged. "
+        "Have a diffusers pipeline call load_lora_weights, fuse_lora, unload_lora_weights and save_pretrained"
+    )
 
 
 def require_mergeable(adapter: Contents) -> None:
     settings = adapter.config
-    if settings.get("peft_type") != "LORA":
+    if (kind := settings.get("peft_type")) != "LORA":
+        step = (
+            "It changes no weights, so keep it beside its base and load it with PEFT"
+            if re.search("PROMPT|PREFIX|P_TUNING|^CPT$|CARTRIDGE", str(kind))
+            else BY_PEFT
+        )
         raise CheckpointError(
-            f"the adapter in {adapter.root} has peft_type {settings.get('peft_type')!r}; only LORA is merged"
+            f"the adapter in {adapter.root} has peft_type {plain(repr(kind))}; only LORA is merged. {step}"
         )
     unmergeable = [key for key, value in settings.items() if value and key not in HARMLESS | INITIALIZERS]
     if str(start := settings.get("init_lora_weights", True)).lower() not in PLAIN_INITIALIZATIONS:
@@ -42,7 +66,7 @@ def require_mergeable(adapter: Contents) -> None:
     if unmergeable:
         raise CheckpointError(
             f"the adapter in {adapter.root} uses {listing(unmergeable)}, which is not known to be plain LoRA. "
-            "Merge it with PEFT's merge_and_unload, and convert the result"
+            + BY_PEFT
         )
 
 
@@ -54,6 +78,11 @@ def names_in(settings: Mapping[str, Any], key: str) -> list[str]:
 
 def is_named(module: str, names: list[str]) -> bool:
     return any(module == name or module.endswith("." + name) for name in names)
+
+
+def is_trained_whole(name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether a tensor lies in one of the `modules_to_save`, which PEFT takes for any ending of a module's name."""
+    return any(f"{module}." in name for module in names_in(settings, "modules_to_save"))
 
 
 def compiled(pattern: str) -> re.Pattern[str] | None:

@@ -231,28 +231,14 @@ def test_an_adapter_is_merged_as_peft_merges_it(tmp_path, out, name, auto, optio
     torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
 
 
-def test_an_adapter_of_renamed_modules_needs_the_base_under_those_names(cli, tmp_path, out):
-    base = build("vit", "AutoModel")
+def test_an_adapter_of_modules_split_on_loading_needs_the_base_under_those_names(cli, tmp_path, out):
+    base = build("nomic_bert", "AutoModel")
     base.save_pretrained(tmp_path / "base")
     base.save_pretrained(tmp_path / "renamed", save_original_format=False)
-    expected = trained(base, tmp_path / "adapter", target_modules="all-linear")
+    expected = trained(base, tmp_path / "adapter", target_modules=["k_proj"])
     merge = "--merge-adapter", tmp_path / "adapter"
-    cli.refuses(tmp_path / "base", out, *merge, naming=["attention.k_proj", "save_original_format=False"])
+    cli.refuses(tmp_path / "base", out, *merge, naming=["self_attn.k_proj", "save_original_format=False"])
     cli.convert(tmp_path / "renamed", out, *merge)
-    torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
-
-
-@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
-def test_an_adapted_embedding_stays_tied(tmp_path, out, file):
-    """safetensors has one name for the tensor, and a torch file all four."""
-    base = build("t5", OTHERS["t5"])
-    base.save_pretrained(tmp_path / "base")
-    if file == "pytorch_model.bin":
-        (tmp_path / "base/model.safetensors").unlink()
-        torch.save(base.state_dict(), tmp_path / "base" / file)
-    expected = trained(base, tmp_path / "adapter", target_modules=["shared"])
-    with pytest.warns(npar.CheckpointWarning, match="tied to it changes too"):
-        npar.convert(tmp_path / "base", out, merge_adapter=tmp_path / "adapter", fsync=False)
     torch.testing.assert_close(reloaded(expected, out).state_dict(), expected.state_dict())
 
 

@@ -1,13 +1,15 @@
 """Merging the adapters that PEFT really saves, judged by the logits of the result."""
 
 import dataclasses
+import json
 import shlex
 import time
 
 import pytest
 
 import neuronpar as npar
-from neuronpar.checkpoint import lora_settings
+from neuronpar.checkpoint import lora_settings, lora_vocabulary
+from neuronpar.models import renaming
 from neuronpar.testing.generate import tiny_config
 from tests.support.folders import edit_json, load, read_json, save_file
 
@@ -48,8 +50,10 @@ def merges(tmp_path, out):
         report = npar.convert(tmp_path / "base", out, merge_adapter=tmp_path / "adapter", max_memory="16kB")
         ours, info = auto.from_pretrained(out, output_loading_info=True)
         assert not info["missing_keys"] and not info["mismatched_keys"]
-        inputs = {"input_ids": TOKENS, **inputs}
-        torch.testing.assert_close(ours(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=1e-4)
+        inputs = (
+            inputs if {"pixel_values", "input_values"} & inputs.keys() else {"input_ids": TOKENS, **inputs}
+        )
+        torch.testing.assert_close(ours(**inputs)[0], model(**inputs)[0], atol=1e-4, rtol=1e-4)
         return report
 
     return check
@@ -306,3 +310,273 @@ def test_an_adapter_in_its_bases_own_folder(cli, base, trained, tmp_path, out):
     said = cli.convert(source, out, *option).err
     assert not any(word in said for word in ("warning", "left out", "not read"))
     torch.testing.assert_close(CAUSAL.from_pretrained(out)(TOKENS).logits, model(TOKENS).logits)
+
+
+def small(model_type, **changes):
+    from tests.support.any_model import shrunk
+
+    default = transformers.AutoConfig.for_model(model_type)
+    return type(default).from_dict(shrunk(default.to_dict()) | changes)
+
+
+def auto_for(task):
+    return getattr(transformers, f"AutoModel{task}")
+
+
+def as_torch_file(source, auto):
+    """Which has a tied tensor under all of its names."""
+    torch.save(auto.from_pretrained(source).state_dict(), source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+
+
+def whole(*modules):
+    return {"target_modules": "all-linear", "modules_to_save": list(modules)}
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "options", "how"),
+    [
+        ("gemma", "ForCausalLM", whole("embed_tokens"), "unstated"),
+        ("gemma", "ForCausalLM", whole("embed_tokens"), "torch"),
+        ("gemma", "ForCausalLM", whole("lm_head"), "resized"),
+        ("gemma", "ForCausalLM", {"target_modules": ["lm_head"]}, "torch"),
+        ("gemma", "ForCausalLM", {"target_modules": ["embed_tokens"]}, "resized"),
+        ("qwen2", "ForCausalLM", {"target_modules": ["embed_tokens"]}, "resized"),
+        ("opt", "ForCausalLM", {"target_modules": ["embed_tokens"], "task_type": "CAUSAL_LM"}, "bare"),
+        ("gpt_neox", "ForCausalLM", whole("embed_in"), ""),
+        ("bert", "ForMaskedLM", {"target_modules": ["word_embeddings"]}, ""),
+        ("bert", "ForMaskedLM", {"target_modules": ["word_embeddings", "decoder"]}, "resized"),
+        ("t5", "ForSeq2SeqLM", {"target_modules": ["shared", "q"]}, "torch"),
+        ("t5", "ForSeq2SeqLM", whole("lm_head"), "resized"),
+        ("bart", "ForSeq2SeqLM", {"target_modules": ["embed_tokens"]}, ""),
+    ],
+)
+def test_a_tie_that_training_undid_with_no_table(base, trained, merges, name, task, options, how):
+    auto = auto_for(task)
+    source = base(small(name, tie_word_embeddings=True), transformers.AutoModel if how == "bare" else auto)
+    if how == "unstated":
+        config = read_json(source / "config.json")
+        del config["tie_word_embeddings"]
+        (source / "config.json").write_text(json.dumps(config))
+    if how == "torch":
+        as_torch_file(source, auto)
+    model = auto.from_pretrained(source)
+    if how == "resized":
+        model.resize_token_embeddings(99, mean_resizing=False)
+    inputs = {"decoder_input_ids": TOKENS} if task == "ForSeq2SeqLM" else {}
+    (warning,) = merges(trained(model, **options), auto, **inputs).warnings
+    assert "no longer tied" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "options"),
+    [
+        ("gemma", "ForCausalLM", {**QV, "trainable_token_indices": [5, 70]}),
+        ("gemma", "ForCausalLM", {**QV, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("bert", "ForMaskedLM", {"target_modules": ["query"]}),
+    ],
+)
+@pytest.mark.parametrize("stored_twice", [False, True])
+def test_a_tie_that_training_kept_with_no_table(
+    base, trained, merges, out, name, task, options, stored_twice
+):
+    auto = auto_for(task)
+    source = base(small(name), auto)
+    if stored_twice:
+        as_torch_file(source, auto)
+    model = auto.from_pretrained(source)
+    model.resize_token_embeddings(99, mean_resizing=False)
+    assert not merges(trained(model, **options), auto).warnings
+    assert read_json(out / "config.json")["tie_word_embeddings"]
+
+
+def test_a_tied_head_whose_name_is_not_known(cli, base, trained, tmp_path, out):
+    source = base(small("gemma"))
+    trained(CAUSAL.from_pretrained(source), **whole("embed_tokens"))
+    edit_json(source / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
+    cli.refuses(source, out, "--merge-adapter", tmp_path / "adapter", naming=["tied", "is not known"])
+
+
+def test_the_names_of_tied_heads_are_transformers_own():
+    from transformers.models.auto import modeling_auto
+
+    unknown = set()
+    for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM"):
+        for model_type, name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
+            ties = getattr(transformers, name)._tied_weights_keys or {}
+            head = lora_vocabulary.head_of({"model_type": model_type}, name, "")
+            if ties and head:
+                in_memory = renaming.renamer({"model_type": model_type})(head)
+                assert lora_vocabulary.is_embedding(ties.get(in_memory, "")), name
+            elif ties and task == "CAUSAL_LM":
+                unknown.add(model_type)
+    assert unknown == {"bert-generation", "blt", "prophetnet"}
+
+
+IMAGE = {"pixel_values": torch.linspace(-1, 1, 3 * 32 * 32).reshape(1, 3, 32, 32)}
+SOUND = {"input_values": torch.linspace(-1, 1, 1000)[None]}
+SEQ_CLS = {"target_modules": "all-linear", "task_type": "SEQ_CLS"}
+CONVNEXT = {"hidden_sizes": [8] * 4, "depths": [1] * 4}
+WAV2VEC2 = {"conv_dim": [8] * 7}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "before", "after", "options", "inputs"),
+    [
+        ("distilbert", {"dim": 32, "hidden_dim": 8}, "ForMaskedLM", "ForSequenceClassification", SEQ_CLS, {}),
+        ("roberta", {}, "ForMaskedLM", "ForSequenceClassification", SEQ_CLS, {}),
+        ("modernbert", {}, "ForMaskedLM", "ForSequenceClassification", SEQ_CLS, {}),
+        ("deberta-v2", {"pooler_hidden_size": 32}, "", "ForSequenceClassification", SEQ_CLS | whole("pooler"), {}),
+        ("llama", {}, "ForCausalLM", "ForSequenceClassification", whole("score"), {}),
+        ("gpt_neox", {}, "ForCausalLM", "ForSequenceClassification", whole("score") | {"task_type": "CAUSAL_LM"}, {}),
+        ("convnext", CONVNEXT, "ForImageClassification", "ForImageClassification", whole("classifier"), IMAGE),
+        ("vit", {"image_size": 32}, "", "ForImageClassification", whole("classifier"), IMAGE),
+        ("wav2vec2", WAV2VEC2, "ForCTC", "ForAudioClassification", whole("classifier", "projector"), SOUND),
+    ],
+)  # fmt: skip
+def test_the_class_and_the_labels_follow_a_head(
+    base, trained, merges, out, name, changes, before, after, options, inputs
+):
+    source = base(small(name, **changes), auto_for(before))
+    model = auto_for(after).from_pretrained(source, num_labels=3, ignore_mismatched_sizes=True)
+    assert not merges(trained(model, **options), auto_for(after), **inputs).warnings
+    assert read_json(out / "config.json")["architectures"] == [type(model).__name__]
+    assert model.state_dict().keys() <= load(out).keys() or name == "vit"  # which transformers renames
+
+
+def test_a_new_head_for_speech_gives_the_vocabulary(base, trained, merges):
+    source, auto = base(small("wav2vec2", **WAV2VEC2), auto_for("")), auto_for("ForCTC")
+    merges(trained(auto.from_pretrained(source, vocab_size=11), **whole("lm_head")), auto, **SOUND)
+
+
+def test_a_reward_model_with_a_token_added(base, trained, merges):
+    model = CLASSIFIER.from_pretrained(base(small("gpt_neox")), num_labels=1)
+    model.resize_token_embeddings(97, mean_resizing=False)
+    assert not merges(trained(model, **SEQ_CLS), CLASSIFIER).warnings
+
+
+@pytest.mark.parametrize("name", ["llama", "nemotron"])
+def test_a_class_that_has_the_body_under_another_name(base, trained, merges, name):
+    source, auto = base(small(name)), auto_for("ForQuestionAnswering")
+    model = auto.from_pretrained(source)
+    model.transformer.load_state_dict(auto_for("").from_pretrained(source).state_dict())
+    (warning,) = merges(trained(model, task_type="QUESTION_ANS", **QV), auto).warnings
+    assert "leaves such layers random" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options", "naming"),
+    [
+        ("deberta-v2", {"pooler_hidden_size": 32}, {"task_type": "SEQ_CLS"}, "pooler in modules_to_save"),
+        ("bert", {}, {"task_type": "SEQ_CLS"}, "pooler in modules_to_save"),
+        ("roberta", {}, {"target_modules": ["query", "out_proj"]}, "factors for classifier.out_proj.weight"),
+        ("roberta", {}, whole("classifier") | {"task_type": "FEATURE_EXTRACTION"}, "by task_type"),
+    ],
+)
+def test_a_head_that_cannot_be_known_is_refused(
+    cli, base, trained, tmp_path, out, name, changes, options, naming
+):
+    source = base(small(name, **changes), auto_for("ForMaskedLM"))
+    trained(CLASSIFIER.from_pretrained(source), **options)
+    cli.refuses(source, out, "--merge-adapter", tmp_path / "adapter", naming=[naming])
+
+
+def test_a_head_that_was_not_saved(base, trained, tmp_path, out):
+    source = base(tiny_config("llama"))
+    trained(CLASSIFIER.from_pretrained(source), **QV)
+    (warning,) = npar.convert(source, out, merge_adapter=tmp_path / "adapter").warnings
+    assert "did not save that class's head" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rows"),
+    [
+        ("gpt_neox", whole("lm_head"), 96),
+        ("gpt_neox", {}, 99),  # its query_key_value has 96 rows too
+        ("phimoe", {**QV, "target_parameters": ["router.weight", "experts.down_proj"]}, 96),
+        (
+            "granitemoe",
+            {"target_modules": [], "target_parameters": ["router.weight", "experts.gate_up_proj"]},
+            96,
+        ),
+    ],
+)
+def test_modules_that_transformers_renames(base, trained, merges, name, options, rows):
+    model = CAUSAL.from_pretrained(base(small(name)))
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    assert not merges(trained(model, **options)).warnings
+
+
+def test_a_head_under_an_unknown_name_is_not_added_beside_it(cli, base, trained, tmp_path, out):
+    source = base(small("gpt_neox"))
+    trained(CAUSAL.from_pretrained(source), **whole("lm_head"))
+    tensors = {name.replace("embed_out", "unembed"): x for name, x in load(source).items()}
+    (source / "model.safetensors").unlink()
+    save_file(tensors, source / "model.safetensors")
+    edit_json(source / "config.json", model_type="new", tie_word_embeddings=None)
+    cli.refuses(source, out, "--merge-adapter", tmp_path / "adapter", naming=["lm_head.weight", "renames"])
+
+
+@pytest.mark.parametrize("name", renaming.RENAMINGS)
+def test_the_renamings_are_transformers_own(name):
+    from transformers.core_model_loading import revert_weight_conversion
+
+    config = transformers.AutoConfig.for_model(name)
+    if name in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config, task = small(name), "ForCausalLM"
+    else:
+        task = "ForSemanticSegmentation" if name == "segformer" else ""
+    with torch.device("meta"):
+        model = auto_for(task).from_config(config)
+    state = model.state_dict()
+    in_memory = {id(tensor): key for key, tensor in state.items()}
+    saved = revert_weight_conversion(model, state)
+    theirs = {key: in_memory[id(tensor)] for key, tensor in saved.items() if id(tensor) in in_memory}
+    renamed = renaming.renamer(config.to_dict())
+    assert {key: renamed(key) for key in theirs} == theirs
+    assert list(theirs) != list(theirs.values())
+
+
+def test_a_model_that_was_wrapped_twice(cli, base, trained, merges, tmp_path):
+    source = base(tiny_config("llama"))
+    model = trained(trained(CAUSAL.from_pretrained(source), **QV), **QV)
+    assert "get_peft_model was called" in str(merges(model).notes)
+    trained(trained(CAUSAL.from_pretrained(source), **QV), target_modules=["q_proj"])
+    cli.refuses(
+        source, tmp_path / "no", "--merge-adapter", tmp_path / "adapter", naming=["lora_alpha", "v_proj"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "naming"),
+    [
+        ("unet.mid_block.to_q.lora_A.weight", ["diffusers' format", "fuse_lora"]),
+        ("unet.mid_block.to_q.lora.down.weight", ["diffusers' format", "fuse_lora"]),
+        ("lora_unet_mid_block_to_q.lora_down.weight", ["kohya's format", "fuse_lora"]),
+        ("base_model.model.q_proj.lora_A.weight", ["adapter_config.json"]),
+    ],
+)
+def test_a_lora_in_another_format(cli, base, tmp_path, out, name, naming):
+    save_file({name: torch.ones(2, 8).numpy()}, tmp_path / "lora.safetensors")
+    cli.refuses(
+        base(tiny_config("llama")), out, "--merge-adapter", tmp_path / "lora.safetensors", naming=naming
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "step"),
+    [
+        (peft.IA3Config(), "merge_and_unload"),
+        (peft.LoHaConfig(**QV), "merge_and_unload"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "changes no weights"),
+    ],
+)
+def test_another_kind_of_adapter(cli, base, tmp_path, out, config, step):
+    source = base(tiny_config("llama"))
+    peft.get_peft_model(CAUSAL.from_pretrained(source), config).save_pretrained(tmp_path / "adapter")
+    cli.refuses(source, out, "--merge-adapter", tmp_path / "adapter", naming=[step])
+
+
+def test_one_tensor_is_counted_in_the_singular(base, trained, merges):
+    model = trained(CAUSAL.from_pretrained(base(tiny_config("llama"))), target_modules=["0.mlp.up_proj"])
+    assert any(note.endswith("into 1 tensor") for note in merges(model).notes)
