@@ -8,6 +8,7 @@ from typing import Any
 from neuronpar import dtypes
 from neuronpar.checkpoint import crc
 from neuronpar.checkpoint.cast import cast
+from neuronpar.checkpoint.extras import is_prediction_layer
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_model
 from neuronpar.checkpoint.replicas import settled
@@ -62,7 +63,7 @@ def load_into(
         for name in {piece.name for piece in part.pieces}:
             stored = contents.dtypes.get(name)
             if stored is None:
-                return "the checkpoint has no such scales"
+                return f"the checkpoint has no such {'tensor' if name in binding.model.params else 'scales'}"
             if not convertible(dtypes.FLOAT32 if _dequantized(contents, name, part) else stored, part.dtype):
                 return f"it is {part.dtype}, and the checkpoint's {stored} cannot be cast to that"
         return None
@@ -101,11 +102,13 @@ def _require_tied(contents: Contents, twins: Mapping[str, str], limits: Limits) 
 
 
 def _unused(contents: Contents, binding: Binding, ignore: Collection[str]) -> list[str]:
-    """With a table, a rank is known to need only some tensors. With none, the rest may be a mistake."""
+    """A rank of a sharded layout is known to need only some tensors. Otherwise the rest may be a mistake."""
     used = {*binding.model.shapes, *binding.twins, *map(quantization.scale_name, contents.scaled)}
     ignored = matcher(ignore)
-    unused = [name for name in contents.model.extras if name not in used and not ignored(name)]
-    if contents.model.has_table or not unused:
+    if contents.model.has_table:  # transformers builds no such layers
+        used.update(name for name in contents.model.extras if is_prediction_layer(name, contents.model))
+    unused = [name for name in contents.model.shapes if name not in used and not ignored(name)]
+    if not binding.layout.by_name or not unused:
         return []
     return [f"the model has no place for these tensors of {contents.root}: {listing(unused)}"]
 

@@ -13,8 +13,9 @@ from neuronpar import dtypes
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.write import Target
 from neuronpar.errors import LayoutError, listing, require_choice, warn
-from neuronpar.layouts import Layout, Rank, on_disk
+from neuronpar.layouts import Layout, Rank, as_layout, on_disk
 from neuronpar.layouts.contents import NO_DRIFT, Drift, Policy
+from neuronpar.live import own_model
 from neuronpar.live.bind import Binding
 from neuronpar.live.save_alone import save_alone
 from neuronpar.live.save_together import save_together
@@ -30,6 +31,7 @@ from neuronpar.ranks.joining import join
 from neuronpar.ranks.team import Team
 from neuronpar.storage import is_remote, side_files
 
+_GENERATION = "generation_config.json"
 # The last background save to each folder, until it ends. The next save there waits for it, and so wins.
 _latest: WeakValueDictionary[str, Future[Saved]] = WeakValueDictionary()
 os.register_at_fork(after_in_child=_latest.clear)
@@ -72,9 +74,14 @@ def save_shard(
         given = own_config(module_or_dict) if config is None else config
         values, folder = load_config({} if given is None else given)
         position = own_position(module_or_dict, layout, rank)
-        binding = Binding(Model(values), *position, written=False, ignore=ignore, saving=True).bind(
-            module_or_dict
-        )
+        whole = position[0] is None or as_layout(position[0]).by_name
+        described = own_model.saved_config(values, module_or_dict, whole, given=config is not None)
+        described, code = own_model.own_code(described, module_or_dict)
+        model = Model(described)
+        if whole and own_model.head_is_apart(model, module_or_dict):
+            model = own_model.untied(model)
+            warn(["the model's head is no longer its embedding, so tie_word_embeddings is saved as false"])
+        binding = Binding(model, *position, written=False, ignore=ignore, saving=True).bind(module_or_dict)
         model, target = binding.model, on_disk(binding.layout if to is None else to)
         if binding.skipped:
             raise LayoutError(
@@ -107,7 +114,7 @@ def save_shard(
                 fsync=fsync,
                 limits=make_limits(threads),
             ),
-            side_files={**_generation_config(module_or_dict), **side_files.find([folder] if folder else [])},
+            side_files={**_side_files(module_or_dict, folder), **code},
             dtype=None if dtype is None else dtypes.parse(dtype),
             check_replicas=check_replicas or replicas is not None,
             replicas=replicas,
@@ -143,11 +150,16 @@ def save_shard(
     return saved
 
 
-def _generation_config(state: State) -> dict[str, bytes]:
-    """A transformers model's. It holds, among others, the tokens at which a chat model stops."""
-    configs = (getattr(module, "generation_config", None) for module in modules(state))
-    config = next((one for one in configs if hasattr(one, "to_json_string")), None)
-    return {"generation_config.json": config.to_json_string().encode()} if config else {}
+def _side_files(state: State, folder: str | None) -> dict[str, str | bytes]:
+    """The folder's, and a transformers model's generation config, with the tokens at which a chat model stops."""
+    files: dict[str, str | bytes] = {**side_files.find([folder] if folder else [])}
+    module = next((one for one in modules(state) if hasattr(one, "generation_config")), None)
+    if module is None or not hasattr(own := module.generation_config, "to_json_string"):
+        return files
+    # One that was only derived from the model's config knows less than the folder's.
+    if _GENERATION not in files or own != own.from_model_config(module.config):
+        files[_GENERATION] = own.to_json_string().encode()
+    return files
 
 
 def _in_background(finish: Callable[[], Saved], dst: str) -> Future[Saved]:

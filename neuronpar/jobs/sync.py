@@ -11,7 +11,7 @@ from neuronpar import dtypes
 from neuronpar.checkpoint.reports import Report, Verification
 from neuronpar.errors import SyncError, listing, overflow_warning, warn
 from neuronpar.layouts import Layout
-from neuronpar.live import aliasing, routes, survey
+from neuronpar.live import aliasing, own_model, routes, survey
 from neuronpar.live.bind import Binding
 from neuronpar.live.fill import Filling, HostBuffer
 from neuronpar.live.meta_device import materialize
@@ -19,6 +19,7 @@ from neuronpar.live.pull import Offer
 from neuronpar.live.push import Courier, Leg, Traffic
 from neuronpar.live.state_dict import State, meaning, model_of, own_position, require_same_meaning
 from neuronpar.live.tensor import Part, source_of
+from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Move, Piece, Shape
 from neuronpar.plan.boxes import split
@@ -71,7 +72,7 @@ class _Ends(NamedTuple):
     offers: Sequence[Offer]
     sent: dict[str, Shape]
     wanted: dict[str, Shape]
-    twins: set[str]  # second names of tensors, which need not be on both sides
+    spare: set[str]  # second names of tensors, and ignored ones, which need not be on both sides
     delta: bool
 
 
@@ -103,29 +104,36 @@ class Sync:
         self._buffer = HostBuffer()
         self._planned = False
         self._in_place: set[Part] = set()
-        self._spare: set[str] = set()  # a source's second names that no target wants
+        self._spare: set[str] = set()  # a source's second names and ignored tensors that no target wants
         self._sent: set[str] = set()  # the logical tensors of all the sources
         self._courier: Courier | None = None
 
-        def prepare() -> dict[str, object] | None:
+        def prepare() -> tuple[dict[str, object] | None, bool]:
             self._limits = make_limits(threads)
             self._bucket = max(parse_size(bucket_size), _SMALLEST_BUCKET)
-            sides = [_unpacked(source), _unpacked(target)]
-            model = model_of(config, *(state for state, _, _ in sides))
-            self._source, self._target = (
+            self._model = model = model_of(config, _unpacked(source)[0], _unpacked(target)[0])
+            self._source, self._target = ends(model)
+            whole = self._source.binding is not None and self._source.binding.layout.by_name
+            apart = whole and own_model.head_is_apart(model, self._source.state)
+            return meaning(model) if model.has_table else None, apart
+
+        def ends(model: Model) -> list[_End]:
+            return [
                 _End(
                     state,
                     None if state is None else Binding(model, layout, rank, written=bool(i), ignore=ignore),
                 )
-                for i, (state, layout, rank) in enumerate(sides)
-            )
-            return meaning(model) if model.has_table else None
+                for i, (state, layout, rank) in enumerate(map(_unpacked, (source, target)))
+            ]
 
         self._team = join(group, timeout)
         try:
-            meanings = [one for one in self._team.collect(prepare) if one]
+            prepared = self._team.collect(prepare)
+            meanings = [one for one, _ in prepared if one]
             for other in meanings[1:]:
                 require_same_meaning(meanings[0], other)
+            if any(apart for _, apart in prepared):  # then the embedding cannot serve any target as its head
+                self._source, self._target = self._team.run(lambda: ends(own_model.untied(self._model)))
             self._get_ready()
         except BaseException:
             self.close()
@@ -232,9 +240,10 @@ class Sync:
     def _plan(self) -> None:
         team, sources, targets = self._team, self._source.parts, self._target.parts
         offers = list(map(Offer.of, sources))
-        twins = {name for end in (self._source, self._target) if end.binding for name in end.binding.twins}
-        everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, twins, self._delta))
-        self._spare = {name for other in everyone for name in other.twins}.difference(
+        bindings = [end.binding for end in (self._source, self._target) if end.binding]
+        spare = {name for binding in bindings for name in (*binding.twins, *binding.skipped)}
+        everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, spare, self._delta))
+        self._spare = {name for other in everyone for name in other.spare}.difference(
             *(one.wanted for one in everyone)
         )
         self._sent = {name for other in everyone for name in other.sent}

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from neuronpar.errors import LayoutError, plain
+from neuronpar.live.state_dict import own_class
 from neuronpar.plan import Piece, Shape, Tensor, row_major
 from neuronpar.plan.compose import put
 
@@ -53,8 +54,7 @@ def as_saved(module: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Tensor
 
 def _in_its_own_classes(module: Any) -> Any:
     """A shallow copy. transformers finds conversions by a module's class, which FSDP2 replaces with a subclass."""
-    kind, base = type(module), type(module).__bases__[-1]
-    twin: Any = object.__new__(base if kind.__name__ == f"FSDP{base.__name__}" else kind)
+    twin: Any = object.__new__(own_class(module))
     children = {
         name: _in_its_own_classes(child) for name, child in module._modules.items() if child is not None
     }

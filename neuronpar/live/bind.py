@@ -12,7 +12,7 @@ from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout
-from neuronpar.live import aliasing, by_name, dtensor
+from neuronpar.live import aliasing, by_name, dtensor, own_model
 from neuronpar.live.state_dict import (
     Home,
     State,
@@ -81,7 +81,9 @@ class Binding:
 
     def bind(self, state: State, objection: Callable[[Part], str | None] = lambda part: None) -> Binding:
         """Raises one LayoutError that lists everything wrong, including what `objection` says of a part."""
-        found = places(state, self._ignored)
+        found = places(state, self._ignored, self._given.has_table, self._saving)
+        if not self._expected:
+            self._given = own_model.with_its_head(self._given, state, self.layout.by_name)
         self._check_own_config(state)
         problems: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "unusable": []}
         parts: dict[Hashable, Part] = {}
@@ -119,6 +121,10 @@ class Binding:
                 lines.append(
                     "This is a PEFT model: load its base before wrapping it, and merge it before saving."
                 )
+            elif self._lacks_only_a_head(state, problems["missing"]):
+                lines.append(
+                    "If this is no causal language model, name its class in the config's architectures."
+                )
             elif problems["unexpected"]:
                 lines.append("Pass ignore= to leave out tensors that are not the model's.")
             raise LayoutError("\n  ".join([f"these tensors do not fit the model{where}:", *lines]))
@@ -128,6 +134,12 @@ class Binding:
     @property
     def has_meta(self) -> bool:
         return any(is_meta(dtensor.local(place.tensor)) for place in self.places)
+
+    def _lacks_only_a_head(self, state: State, missing: Collection[str]) -> bool:
+        """Only a module's class tells a model that has no head from one that has lost it."""
+        if not (self.layout.by_name and self.model.head and len(missing) == 1) or transformers_model(state):
+            return False
+        return all(name.endswith(self.model.head.name) for name in missing)
 
     def _check_own_config(self, state: State) -> None:
         """A sharded model's config is passed over, as it may count one rank's heads."""
@@ -148,6 +160,9 @@ class Binding:
     ) -> list[tuple[Tensor, Home]]:
         """Pairs tensors by name, and takes note of the model that they make."""
         model = self.layout.spelled(self._given, found)
+        on_disk = self._on_disk(state, model, found)
+        if not on_disk.has_table:
+            model = on_disk
         if model.spelling not in self._expected:
             self._expected[model.spelling] = self.layout.tensors(model, self.rank)
         tensors, scaled = self._expected[model.spelling], []
@@ -175,12 +190,23 @@ class Binding:
         self.derived = {name: home for name, home in found.items() if name.endswith(model.family.derived)}
         rest = {name: home for name, home in found.items() if name not in self.derived}
         extras, shapes = self._extras(state, model, rest)
-        problems["unexpected"] += [name for name in rest if name not in extras]
-        self.model = model.having(extras=shapes)
+        left = [name for name in rest if name not in extras]
+        unsaved = getattr(transformers_model(state), "_keys_to_ignore_on_save", None) or ()
+        self.derived.update((name, rest[name]) for name in left if name in unsaved)
+        problems["unexpected"] += [name for name in left if name not in unsaved]
+        self.model = model.having(extras=shapes, spelling=on_disk.spelling)
         return [*pairs, *((tensor, rest[name]) for name, tensor in extras.items())]
 
+    def _on_disk(self, state: State, model: Model, found: Mapping[str, Home]) -> Model:
+        """A multimodal model that is being saved, in the spelling of transformers' files, which is another."""
+        module = transformers_model(state) if self._saving and self.layout.by_name else None
+        if module is None or not (model.has_table and model.multimodal):
+            return model
+        return self.layout.spelled(model, by_name.as_its_library_saves(found, module).shapes)
+
     def _extras(self, state: State, model: Model, homes: Mapping[str, Home]) -> by_name.Named:
-        module = None if model.has_table else transformers_model(state)
+        by_library = self.layout.by_name and (model.multimodal or not model.has_table)
+        module = transformers_model(state) if by_library else None
         if self._offered is not None:
             tensors, shapes = by_name.as_offered(homes, module, self._offered)
         else:
@@ -196,8 +222,11 @@ class Binding:
                 continue
             first, *others = known
             self.twins.update((other.pieces[0].name, first.pieces[0].name) for other in others)
-            if self._written or self._offered is not None or (self._saving and module is not None):
+            if self._written or self._offered is not None:
                 tensors.update((name, first._replace(name=name)) for name in names)
+            elif self._saving and module is not None:  # a name is left out only if loading ties it again
+                restored = getattr(module, "all_tied_weights_keys", names)
+                tensors.update((name, first._replace(name=name)) for name in names if name in restored)
         held = {piece.name for tensor in tensors.values() for piece in tensor.pieces}
         return by_name.Named(tensors, {name: shape for name, shape in shapes.items() if name in held})
 

@@ -18,8 +18,19 @@ from neuronpar.models.config import ConfigLike
 # A torch module, a mapping from names to tensors, or a list of either for Megatron's virtual stages.
 State = Any
 
-# DistributedDataParallel and Float16Module wrap a whole model; the others may wrap any module.
-_WRAPPERS = re.compile(rf"^(module\.)+|{wrappers.ANYWHERE}")
+_ANYWHERE = re.compile(wrappers.ANYWHERE)
+_OUTERMOST = re.compile(r"^(module\.)+")
+# Where the classes come from that keep a whole model as `module`, such as DDP and Float16Module.
+_WRAPPING = (
+    "torch.nn.parallel.",
+    "apex.",
+    "colossalai.",
+    "deepspeed.",
+    "fairscale.",
+    "megatron.",
+    "neuronx_distributed.",
+    "torch_xla.",
+)
 
 
 class Home(NamedTuple):
@@ -45,23 +56,55 @@ def modules(state: State) -> Iterator[Any]:
             yield from chunk.modules()
 
 
+def own_class(module: Any) -> type:
+    """Its class before torch made a subclass of it, as FSDP2 does."""
+    kind = type(module)
+    while kind.__bases__[1:] and kind.__bases__[0].__module__.startswith("torch.distributed."):
+        if not kind.__name__.endswith(kind.__bases__[-1].__name__):
+            break
+        kind = kind.__bases__[-1]
+    return kind
+
+
+def unwrapped(module: Any) -> tuple[Any, str]:
+    """The module inside any wrappers, and the `module.` that they put before its names."""
+    for name, child in module.named_children():
+        if _ANYWHERE.fullmatch(name + "."):
+            return unwrapped(child)
+        if name == "module":
+            inner, prefix = unwrapped(child)
+            known = any(kind.__module__.startswith(_WRAPPING) for kind in type(module).__mro__)
+            alone = len(module._modules) == 1 and not module._parameters
+            if known or (alone and hasattr(inner, "config")):
+                return inner, "module." + prefix
+    return module, ""
+
+
 def own_config(state: State) -> Any:
-    """The config that a transformers or diffusers model carries, or None."""
-    for module in modules(state):
-        if hasattr(getattr(module, "config", None), "model_type"):
-            return module.config
+    """The config of a transformers or diffusers model, or None. That of a part does not describe a whole."""
+    chunks = state if isinstance(state, (list, tuple)) else [state]
+    for module, _ in map(unwrapped, filter(is_module, chunks)):
         if hasattr(type(module), "register_to_config"):
-            return json.loads(module.to_json_string())
+            return json.loads(module.to_json_string()) | {"_class_name": own_class(module).__name__}
+        # A body that is kept under its usual name has the names that it would have under any head.
+        bodies = (child for name, child in module.named_children() if _is_body(name, child))
+        for one in (module, *bodies):
+            if hasattr(getattr(one, "config", None), "model_type"):
+                return one.config
     return None
+
+
+def _is_body(name: str, module: Any) -> bool:
+    module = unwrapped(module)[0]
+    return getattr(type(module), "base_model_prefix", None) == name and module.base_model is module
 
 
 def transformers_model(state: State) -> Any:
     """`state` less its wrappers if that is a transformers model, or else None."""
-    while is_module(state) and not hasattr(type(state), "base_model_prefix"):
-        state = next(
-            (inner for name, inner in state.named_children() if _WRAPPERS.fullmatch(name + ".")), None
-        )
-    return state if is_module(state) else None
+    if not is_module(state):
+        return None
+    module = trainers.whole_model(unwrapped(state)[0])
+    return module if hasattr(type(module), "base_model_prefix") else None
 
 
 def trn_config(state: State) -> Any:
@@ -104,14 +147,24 @@ def matcher(patterns: Collection[str]) -> Callable[[str], bool]:
     return lambda name: bool(either.fullmatch(name) and either.pattern)
 
 
-def places(state: State, ignored: Callable[[str], bool]) -> dict[str, Home]:
-    """Parameters and persistent buffers."""
+def places(
+    state: State, ignored: Callable[[str], bool], tabled: bool = True, saving: bool = False
+) -> dict[str, Home]:
+    """Parameters and persistent buffers.
+
+    No table has a name that begins with `module.`, but any other model may. It loses what wrappers add and, as
+    in a file that is read, what all names share; a module that is being saved loses only the first.
+    """
     chunks = state if isinstance(state, (list, tuple)) else [state]
     found: dict[str, Home] = {}
     for index, chunk in enumerate(chunks):
-        for name, place in _walk(chunk):
-            while (bare := _WRAPPERS.sub("", name)) != name:
-                name = bare
+        walked = [(_ANYWHERE.sub("", name), place) for name, place in _walk(chunk)]
+        prefix = unwrapped(chunk)[1] if is_module(chunk) else ""
+        if not (saving and is_module(chunk)):
+            while walked and all(name.startswith(prefix + "module.") for name, _ in walked):
+                prefix += "module."
+        for name, place in walked:
+            name = _OUTERMOST.sub("", name) if tabled else name.removeprefix(prefix)
             if len(chunks) > 1:
                 name = f"model{index}.{name}"
             if not ignored(name) and found.setdefault(name, place).tensor is not place.tensor:

@@ -20,6 +20,11 @@ def stage_tensors(module: Any) -> Mapping[str, Any] | None:
     return None
 
 
+def whole_model(module: Any) -> Any:
+    """The model that an `NxDPPModel` was made of, or else `module`."""
+    return getattr(module, "original_torch_module", module)
+
+
 def stage_names(module: Any) -> Collection[str] | None:
     """Until it becomes a pipeline, an optimum-neuron model has every stage's parameters. These are its own."""
     names: Collection[str] | None = getattr(module, "parameters_for_current_stage", None)

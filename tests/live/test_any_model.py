@@ -54,7 +54,7 @@ def test_from_pretrained_loads_what_save_shard_wrote(tmp_path, out, name):
     model = build(name, MODELS[name])
     npar.save_shard(model, out, fsync=False)
     assert_equal(reloaded(model, out).state_dict(), model.state_dict())
-    model.save_pretrained(tmp_path / "theirs", save_original_format=name != "llava")
+    model.save_pretrained(tmp_path / "theirs")
     assert_equal(stored(out), stored(tmp_path / "theirs"))
 
 

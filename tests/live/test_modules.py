@@ -193,9 +193,9 @@ def test_a_save_keeps_the_generation_config_and_an_untied_head(tiny_checkpoint, 
     model.generation_config.eos_token_id = [2, 7]
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight * 2)
     with pytest.raises(npar.SyncError, match="set tie_word_embeddings=False"):
+        npar.save_shard(model.state_dict(), out, config=model.config)
+    with pytest.warns(npar.CheckpointWarning, match="tie_word_embeddings is saved as false"):
         npar.save_shard(model, out)
-    model.config.tie_word_embeddings = False
-    npar.save_shard(model, out)
     saved = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert saved.generation_config.eos_token_id == [2, 7]
     assert torch.equal(saved.lm_head.weight, model.lm_head.weight)
