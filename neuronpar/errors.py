@@ -57,6 +57,10 @@ class ReadFailure(CheckpointError):
     """The system failed to read a file, which says nothing of what the file holds."""
 
 
+class Incomplete(CheckpointError):
+    """A checkpoint lacks tensors that its config calls for."""
+
+
 class Inconsistent(CheckpointError):
     """A source contradicts itself, so nothing that was written from it is worth keeping."""
 

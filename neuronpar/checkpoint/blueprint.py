@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from neuronpar import storage
 from neuronpar.arithmetic import choices
@@ -15,8 +16,10 @@ from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
 from neuronpar.models.companions import SplitBlock
+from neuronpar.models.config import amended
 from neuronpar.plan import Frame, Limits, Source, uncovered, whole
 
+_TYPE_KEYS = ("dtype", "torch_dtype")
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
 
@@ -79,16 +82,22 @@ def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
     if config not in present:
         return replace(blueprint, files=files, copies=copies)
     staying = jsonfile.read(storage.join(root, config))
+    fits = _untyped(staying) == _untyped(contents.config)
     if model.has_table:
-        fits = not contents.cast_to and Model(staying).params == model.params
-    else:
-        fits = staying == contents.config
+        fits = Model(staying).params == model.params
+    if contents.cast_to:
+        typed = all(staying.get(key) in (None, contents.cast_to.name) for key in _TYPE_KEYS)
+        fits = fits and typed and "quantization_config" not in staying
     if not fits:
         raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
     files.pop(config, None)
     return replace(
         blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != config]
     )
+
+
+def _untyped(config: Mapping[str, Any]) -> dict[str, Any]:
+    return amended(config, **dict.fromkeys(_TYPE_KEYS))
 
 
 def _require_whole(contents: Contents, layout: OnDisk, output: Output) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from neuronpar import storage
 from neuronpar.checkpoint import manifest
 from neuronpar.errors import OutputError, listing
-from neuronpar.layouts import LAYOUTS
+from neuronpar.layouts import LAYOUTS, OnDisk
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG
 from neuronpar.storage import side_files
 
@@ -26,13 +26,14 @@ class Displaced(NamedTuple):
     staying: list[str]  # the other files in subfolders that gain or lose any, and the other top-level names
 
 
-def earlier_checkpoint(root: str, names: Collection[str], adapter: bool) -> list[str]:
+def earlier_checkpoint(root: str, names: Collection[str], adapter: bool, new: OnDisk) -> list[str]:
     """The files in `root` that must not lie beside a checkpoint of these `names`.
 
     An adapter and a model do not displace each other. Side files go only with a tokenizer to replace them,
     and only from a folder that is a model's or a tokenizer's: elsewhere, a vocab.txt may be anything.
     """
-    parts = [name for layout in LAYOUTS.values() for name in layout.parts(root, adapter)]
+    rivals = [layout for layout in LAYOUTS.values() if new.coexists or not layout.coexists]
+    parts = [name for layout in rivals for name in layout.parts(root, adapter)]
     present = storage.listdir(root)
     if not adapter:
         parts += [name for name in present if name in (manifest.MANIFEST, manifest.EXTRAS)]

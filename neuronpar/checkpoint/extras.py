@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -14,7 +14,7 @@ from neuronpar.layouts.binder import layer_count, layer_of
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import amended
-from neuronpar.plan import Held
+from neuronpar.plan import Held, Shape
 
 PREDICTION_LAYERS = "num_nextn_predict_layers"
 _TASK_HEADS = (
@@ -30,13 +30,13 @@ _TASK_HEADS = (
 _LANGUAGE_MODEL = re.compile(r"(^|\.)language_model\.")
 
 
-def added(contents: Contents, held: Sequence[Held]) -> Contents:
-    """With whole tensors as extras, unless it has its own of those names."""
+def added(contents: Contents, shapes: Mapping[str, Shape], held: Sequence[Held]) -> Contents:
+    """With more extras, unless it has its own of those names."""
     if not held:
         return contents
     own = contents.model.extras
-    extras = {**{one.name: one.view.shape for one in held}, **own}
-    new = [one for one in held if one.name not in own]
+    extras = {**shapes, **own}
+    new = [one for one in held if one.pieces[0].name not in own]
     return replace(contents, model=contents.model.having(extras=extras), held=[*contents.held, *new])
 
 
@@ -52,9 +52,8 @@ def taken_from(contents: Contents, original: Contents) -> Contents:
         )
     if count := theirs.settings[PREDICTION_LAYERS]:
         model = model.rebuilt(amended(model.config, **{PREDICTION_LAYERS: count}))
-    contents = added(
-        replace(contents, model=model), [one for one in original.held if one.name in theirs.extras]
-    )
+    held = [one for one in original.held if one.pieces[0].name in theirs.extras]
+    contents = added(replace(contents, model=model), theirs.extras, held)
     return contents.said(
         notes=[f"{len(theirs.extras)} tensors outside the language model are taken from {original.root}"]
     )
@@ -157,7 +156,9 @@ def _known(contents: Contents, carried: Collection[str]) -> Contents:
     # A sharded layout has its own names for what is inside, and may have cut the rest.
     whole = others if contents.layout.by_name else carried
     if unknown := [n for n in others if _is_inside(n, model) or not (model.multimodal or n in whole)]:
-        diagnosis.refuse_what_is_known({one.name: one.view for one in contents.held if one.name in unknown})
+        diagnosis.refuse_what_is_known(
+            {name: one.view for one in contents.held if (name := one.pieces[0].name) in unknown}
+        )
         raise CheckpointError(
             f"the checkpoint has tensors that a {model.model_type} model with "
             f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.checkpoint import destination, runs
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts import LAYOUTS, OnDisk
+from neuronpar.layouts import LAYOUTS, HuggingFace, OnDisk
 from neuronpar.layouts.disk import Place
 from neuronpar.models.config import CONFIG
 from neuronpar.storage import hub, side_files
@@ -22,6 +23,10 @@ class Found(NamedTuple):
     place: Place
     notes: list[str]  # on any choice that had to be made
 
+    def __fspath__(self) -> str:
+        """So it can be given as a source, and is then not chosen a second time."""
+        return self.place.weights
+
 
 class _NoWeights(CheckpointError):
     """A folder holds no checkpoint at all."""
@@ -29,14 +34,21 @@ class _NoWeights(CheckpointError):
 
 def find(source: PathLike, sharded: bool = False) -> Found:
     """With `sharded`, Hugging Face's files are passed over."""
+    if isinstance(source, Found):
+        return source
     path = hub.resolve(source)
     destination.require_finished(path)
-    every = [Found(layout, place, []) for layout in LAYOUTS.values() for place in layout.locate(path)]
-    wanted = [one for one in every if not (sharded and one.layout.name == "hf")]
+    every = _claims(path)
+    wanted = [one for one in every if not (sharded and one.layout is HuggingFace)]
     known = sorted((one for one in wanted if not one.place.bare), key=lambda one: bool(one.place.adapter))
     names = storage.listdir(path) if storage.is_dir(path) else []
     steps = runs.steps(path, names)
     inner = [] if known or steps else _inner(path, names, sharded)
+    if known and known[0].layout.coexists and not sharded and runs.EXPORT in runs.inner(path, names):
+        # Hugging Face weights go first here too, though they are in a folder of their own.
+        with suppress(_NoWeights):
+            known.insert(0, find(storage.join(path, runs.EXPORT)))
+            known[0].notes.insert(0, f"reading {runs.EXPORT}/ in {path}")
     if known or (wanted and not steps and not inner):
         first, *others = known or wanted
         destination.require_finished(first.place.root)
@@ -44,9 +56,12 @@ def find(source: PathLike, sharded: bool = False) -> Found:
             if place.adapter and layout is first.layout and layout.by_name:
                 continue  # which is merged, or else listed as left out
             kind = "adapter weights" if place.adapter else "weights"
-            first.notes.append(f"there are also {layout.name} {kind} in {place.weights}, not read")
-        if steps:
-            first.notes.append(f"reading the weights in {path} itself, not {listing(steps)}")
+            remark = f"; {place.remark}" if place.remark and first.layout is HuggingFace else ""
+            first.notes.append(f"there are also {layout.name} {kind} in {place.weights}, not read{remark}")
+        claimed = [storage.basename(one.place.weights) for one in known]
+        if steps := [name for name in steps if name not in claimed]:
+            own = first.place.weights if first.layout.coexists else f"{path} itself"
+            first.notes.append(f"reading the weights in {own}, not {listing(steps)}")
         return first
     if steps:
         *earlier, latest = steps
@@ -77,6 +92,20 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     if names and all(name == CONFIG or side_files.is_loaded(name) for name in names):
         advice = f"; it has only {listing(names)}, so its save or download did not finish"
     raise _NoWeights(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
+
+
+def _claims(path: str) -> list[Found]:
+    """Where one layout's files are a special case of another's, they are the first one's."""
+    found: list[Found] = []
+    for layout in LAYOUTS.values():
+        taken = {one.place.weights.rstrip("/") for one in found if one.layout is not HuggingFace}
+        places = (place for place in layout.locate(path) if not (layout.coexists and _is_in(place, taken)))
+        found += [Found(layout, place, []) for place in places]
+    return found
+
+
+def _is_in(place: Place, folders: Collection[str]) -> bool:
+    return storage.is_file(place.weights) and storage.parent(place.weights) in folders
 
 
 def _inner(path: str, names: list[str], sharded: bool) -> list[tuple[str, Found]]:

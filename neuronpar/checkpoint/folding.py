@@ -12,7 +12,7 @@ from neuronpar.layouts import HuggingFace
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG
-from neuronpar.plan import View, held_whole
+from neuronpar.plan.chunked import Chunk, Stored, assembled, chunks_in, holding, widened
 
 
 class Folding:
@@ -24,23 +24,31 @@ class Folding:
         self.warnings: list[str] = []
 
     def __call__(
-        self, weights: Mapping[str, View], factors: Mapping[str, View], config: Mapping[str, Any] | None
-    ) -> dict[str, View]:
+        self, weights: Mapping[str, Stored], factors: Mapping[str, Stored], config: Mapping[str, Any] | None
+    ) -> dict[str, Stored]:
         from neuronpar.checkpoint.lora import merged  # only this needs NumPy
 
-        self.files.update((view.store.name, None) for view in (*weights.values(), *factors.values()))
+        every = (*weights.values(), *factors.values())
+        self.files.update((view.store.name, None) for one in every for _, view in chunks_in(one))
         settings = self._own_config(next(iter(factors))) if config is None else config
         base = self._contents(weights, Model({}))
         result = merged(
             base, self._contents(factors, Model(settings, table=False).having(library="peft")), None
         )
         self.warnings += result.warnings
-        return {one.pieces[0].name: one.view for one in result.held}
+        chunks: dict[str, list[Chunk]] = {}
+        for one in result.held:
+            chunks.setdefault(one.pieces[0].name, []).append((one.pieces[0].offset, one.view))
+        return {
+            name: widened(assembled(result.model.shapes[name], own), result.dtypes[name])
+            for name, own in chunks.items()
+        }
 
-    def _contents(self, views: Mapping[str, View], model: Model) -> Contents:
+    def _contents(self, views: Mapping[str, Stored], model: Model) -> Contents:
         model = model.having(extras={name: view.shape for name, view in views.items()})
-        held = [held_whole(*one) for one in views.items()]
-        return Contents(model=model, layout=HuggingFace(), held=held, root=self._root)
+        held = [one for name, view in views.items() for one in holding(name, view)]
+        types = {name: view.dtype for name, view in views.items()}
+        return Contents(model=model, layout=HuggingFace(), held=held, types=types, root=self._root)
 
     def _own_config(self, factor: str) -> dict[str, Any]:
         path = storage.join(self._root, ADAPTER_CONFIG)

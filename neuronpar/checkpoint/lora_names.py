@@ -12,7 +12,7 @@ from neuronpar.checkpoint.extras import is_head
 from neuronpar.checkpoint.lora_settings import compiled, is_named, names_in
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import HuggingFace, Rank
-from neuronpar.layouts.huggingface.names import spellings
+from neuronpar.layouts.names import spellings
 from neuronpar.models import Model
 from neuronpar.models.renaming import matched, renamer
 from neuronpar.plan import Tensor

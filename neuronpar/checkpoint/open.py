@@ -75,18 +75,23 @@ def open_contents(
         values, folders, warnings = _config(place, config, fallback_config, notes)
     recorded, kept_aside = ({}, {}) if layout.by_name else manifest.read(place.root)
     vocab_size = _vocab_size(None if config is None else values, fallback_config)
-    beside = _side_files(folders, place.root, warnings)
+    own = layout.own_names(place)
+    beside = {
+        name: path for name, path in _side_files(folders, place.root, warnings).items() if name not in own
+    }
     folding = Folding(place.root)
     contents = layout.read(
         place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding)
     )
-    model = (
-        contents.model.having(base=config) if place.adapter else manifest.spelled(contents.model, recorded)
-    )
+    model = contents.model
+    model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)
     contents = replace(
         contents, model=model, root=place.root, told=told, replicas=replicas, side_files=beside
     )
-    contents = _truly_quantized(extras.added(contents, [held_whole(*one) for one in kept_aside.items()]))
+    shapes = {name: view.shape for name, view in kept_aside.items()}
+    contents = _truly_quantized(
+        extras.added(contents, shapes, [held_whole(*one) for one in kept_aside.items()])
+    )
     if extras_from is not None:
         contents = extras.taken_from(contents, open_model(extras_from))
     carried = {*kept_aside, *contents.model.extras.keys() - model.extras.keys()}
@@ -110,7 +115,7 @@ def open_contents(
         )
     if place.root not in folders:
         return contents
-    return with_unread(contents, [place.weights, *place.beside, *layout.own_names(place)])
+    return with_unread(contents, [place.weights, *place.beside, *own])
 
 
 def _truly_quantized(contents: Contents) -> Contents:
@@ -200,7 +205,7 @@ def _vocab_size(values: Mapping[str, Any] | None, fallback: ConfigLike | None) -
 
 
 def _retyped(stated: Mapping[str, Any], model: Model) -> list[str]:
-    if not stated or stated.get("model_type") == model.config.get("model_type"):
+    if not stated or model.is_adapter or stated.get("model_type") == model.config.get("model_type"):
         return []
     return [
         f"the config has model_type {stated['model_type']}, but the architecture and settings of "

@@ -13,7 +13,8 @@ _TRACKER = "latest_checkpointed_iteration.txt"  # verl's names the last step tha
 _INNER = (
     "checkpoints", "checkpoint", "actor", "policy", "huggingface", "model", "dist_ckpt", "weights", "model_weights",
 )  # fmt: skip
-_BESIDE = ("huggingface", "context")  # where verl and NeMo keep the config and the tokenizer
+EXPORT = "huggingface"  # where verl may save a whole model too, beside its shards
+_BESIDE = (EXPORT, "context")  # where verl and NeMo keep the config and the tokenizer
 
 
 def steps(path: str, names: Sequence[str]) -> list[str]:

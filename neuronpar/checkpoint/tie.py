@@ -39,7 +39,9 @@ def untied(contents: Contents) -> Contents:
     model = contents.model.rebuilt(amended(contents.model.config, tie_word_embeddings=False), with_head=True)
     assert model.head
     head = renamed(contents.head_copies or _embedding(contents), model.head.name)
-    return replace(contents, model=model, held=[*contents.held, *head], head_copies=())
+    wide = contents.types.get(model.embedding.name)
+    types = {**contents.types, model.head.name: wide} if wide else contents.types
+    return replace(contents, model=model, held=[*contents.held, *head], head_copies=(), types=types)
 
 
 def _embedding(contents: Contents) -> list[Held]:

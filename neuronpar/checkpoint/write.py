@@ -60,13 +60,14 @@ class Target:
     def destination(self, contents: Contents, blueprint: Blueprint) -> Destination:
         names, adapter = [*blueprint.copies, *blueprint.files], contents.model.is_adapter
         own = partial(self.layout.parts, adapter=adapter)
+        earlier = partial(earlier_checkpoint, names=names, adapter=adapter, new=self.layout)
         return Destination(
             self.path,
             names,
             blueprint.markers,
             overwrite=self.overwrite,
             flush=self.fsync,
-            parts=own if self.keep_others else partial(earlier_checkpoint, names=names, adapter=adapter),
+            parts=own if self.keep_others else earlier,
             keep_others=self.keep_others,
         )
 

@@ -15,7 +15,8 @@ from neuronpar.layouts.base import Option
 def add(
     convert: argparse.ArgumentParser, consolidate: argparse.ArgumentParser, readers: Iterable[Any]
 ) -> None:
-    convert.add_argument("--to", choices=tuple(LAYOUTS), default="hf", help="the layout (default: hf)")
+    writable = [name for name, layout in LAYOUTS.items() if layout.writable]
+    convert.add_argument("--to", choices=writable, default="hf", help="the layout (default: hf)")
     groups: dict[str, Any] = {}
     for name, takers in _takers().items():
         title = "with " + " or ".join(f"--to {layout}" for layout in takers)

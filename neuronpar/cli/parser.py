@@ -14,7 +14,7 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
     """The layouts add their own options. Without those, nothing more is imported."""
     parser = argparse.ArgumentParser(
         prog="neuronpar",
-        description="Move model weights between Hugging Face, AWS Neuron and Megatron-Core layouts.",
+        description="Move model weights between Hugging Face, AWS Neuron, Megatron-Core, FSDP and DeepSpeed layouts.",
         epilog="example:\n  neuronpar convert my-model shards --to neuron --tp 8\n\n"
         "exit status: 0 done or equal, 1 verify found a difference, 2 refused or failed, 130 interrupted",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -47,7 +47,7 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
 
     consolidate = command(
         "consolidate",
-        "merge shards into Hugging Face files, as `optimum-cli neuron consolidate` does",
+        "merge shards into Hugging Face files, as each trainer's own merger does",
         "run/checkpoint-500 my-model",
     )
     consolidate.usage = "%(prog)s DIR [OUT] [-f {safetensors,pytorch}] [options]"

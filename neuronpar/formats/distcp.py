@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -89,6 +89,7 @@ class Index:
         self.folder = folder
         self.tensors: dict[str, GlobalTensor] = {}
         self.objects: list[str] = []
+        self._paths: object = None
         self._name = storage.join(folder, METADATA)
         self._places: dict[tuple[str, Shape | None], tuple[Any, ...]] = {}
         self._stores: dict[str, File | Reader] = {}
@@ -105,6 +106,7 @@ class Index:
         entries, places = fields.get("state_dict_metadata"), fields.get("storage_data")
         if type(entries) is not dict or type(places) is not dict:
             raise Malformed("it lacks state_dict_metadata or storage_data")
+        self._paths = fields.get("planner_data")
         for key, record in entries.items():
             if type(key) is not str:
                 raise Malformed("a key is not text")
@@ -129,6 +131,19 @@ class Index:
                 place.get("length"),
                 place.get("transform_descriptors"),
             )
+
+    def path(self, key: str) -> tuple[str, ...] | None:
+        """The way to an item through the dicts that were saved, if that was recorded. Its key joins it with dots."""
+        path = self._paths.get(key) if type(self._paths) is dict else None
+        if type(path) is not tuple or len(path) > limits.NESTING or not {*map(type, path)} <= {str, int}:
+            return None
+        steps = tuple(map(str, path))
+        return steps if ".".join(steps) == key else None
+
+    def files(self, keys: Collection[str]) -> list[str]:
+        """The names of the files that hold any of these items."""
+        named = (place[0] for (key, _), place in self._places.items() if key in keys)
+        return sorted({file for file in named if type(file) is str})
 
     def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
         """`chunks` for several tensors at once."""
@@ -210,10 +225,11 @@ def frames(
     files: Mapping[str, Sequence[Chunk]],
     objects: Mapping[str, Any],
     apart: Mapping[str, tuple[str, Any]] = {},
+    paths: Mapping[str, tuple[str, ...]] | None = None,
 ) -> dict[str, Frame]:
     """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file.
 
-    `apart` has more files, each with the key and the value of one object.
+    `apart` has more files, each with the key and the value of one object. `paths` are as `Index.path` gives them.
     """
     metadata = _Metadata()
     lay_out = cache(_lay_out)  # the files of different ranks mostly differ in their tensor data alone
@@ -239,7 +255,7 @@ def frames(
     for file, (key, value) in apart.items():
         results[file] = torchzip.pack(pickles.dumps(value))
         metadata.add_object(key, file, (0, results[file].size))
-    results[METADATA] = Frame(metadata.dumps())
+    results[METADATA] = Frame(metadata.dumps(paths))
     return results
 
 
@@ -299,7 +315,7 @@ class _Metadata:
         self._objects.append(key)
         self._add_place(self._object_index % (self._share(key), b"N"), file, span)
 
-    def dumps(self) -> bytes:
+    def dumps(self, paths: Mapping[str, tuple[str, ...]] | None) -> bytes:
         entries: dict[Raw, object] = {}
         for key, (dtype, shape, boxes) in self._tensors.items():
             fields = {
@@ -310,5 +326,5 @@ class _Metadata:
             entries[self._share(key)] = Record(_TENSOR, (), fields)
         entries.update(dict.fromkeys(map(self._share, self._objects), Record(_BYTES)))
         places = Raw(b"}(%bu" % bytes(self._places))
-        state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
+        state = {"state_dict_metadata": entries, "planner_data": paths, "storage_data": places}
         return self._pickler.dumps(Record(_ROOT, (), state))

@@ -10,7 +10,7 @@ from neuronpar.formats import torchzip
 from neuronpar.plan import View
 
 # Where training scripts keep the weights, among the rest of a run's state.
-_WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
+WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 
 
 def weights_in(saved: object, path: str) -> tuple[dict[str, View], dict[str, str]]:
@@ -20,7 +20,7 @@ def weights_in(saved: object, path: str) -> tuple[dict[str, View], dict[str, str
     if isinstance(inner := state.get("state"), dict) and isinstance(inner.get("model"), dict):  # Composer's
         left_out.update((name, "the weights are those under 'state'") for name in state if name != "state")
         state = state_dict(inner, path)
-    while key := next((key for key in _WRAPPERS if isinstance(state.get(key), dict)), None):
+    while key := next((key for key in WRAPPERS if isinstance(state.get(key), dict)), None):
         if views_of({name: value for name, value in state.items() if "." in name}):
             break  # a dotted name is a weight's, so this level is the state dict
         left_out.update((name, f"the weights are those under '{key}'") for name in state if name != key)

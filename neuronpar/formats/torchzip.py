@@ -21,6 +21,7 @@ from neuronpar.plan.stores import Checksum, Entry, File, Frame, Reader, Slot, Un
 _REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
 _REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
+WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 _STORAGES = {
     Global("torch", f"{kind}Storage"): dtypes.BY_NAME[name]
@@ -58,7 +59,10 @@ _ITEM_SIZES = {
 
 
 class Deferred(Record):
-    """A tensor that is not opened, and cannot fail, until it is used."""
+    """A tensor that is not opened, and cannot fail, until it is used.
+
+    A subclass that only wraps other tensors has the `args` (its class, the wrapper's arguments, its state).
+    """
 
     __slots__ = ("_resolve",)
 
@@ -179,10 +183,13 @@ def _builders(name: str, bind: Callable[[_Pickled], object]) -> dict[Global, pic
         return unreadable(kind, described) if isinstance(described, str) else bind(described)
 
     def subclass(args: tuple[Any, ...]) -> object:
-        kind, _, inner, _ = args
+        kind, own, inner, state = args
         if type(kind) is not Global or type(inner) is not tuple:
             raise Malformed("a tensor subclass is damaged")
-        return plain[kind](inner) if kind in plain else unreadable(kind, f"built by {kind}")
+        built = plain[kind](inner) if kind in plain else unreadable(kind, f"built by {kind}")
+        if kind == WRAPPER and isinstance(built, Deferred):
+            built.args = own, inner, state
+        return built
 
     plain: dict[Global, pickles.Builder] = {
         kind: partial(tensor, kind) for kind in (_REBUILD_V1, _REBUILD_V2, _REBUILD_V3)

@@ -1,4 +1,4 @@
-"""Shards to Hugging Face files, as optimum-neuron consolidates them."""
+"""Shards to Hugging Face files, as each trainer's own merger gives them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.checkpoint.find import PathLike, find
+from neuronpar.checkpoint.find import Found, PathLike, find
 from neuronpar.jobs.convert import Conversion, convert
 
 
@@ -25,9 +25,8 @@ def consolidate(src: PathLike, dst: PathLike | None = None, **options: Any) -> C
     if dst is None or _same(dst, home):
         dst, options["beside"] = home, True
     for name, place in places.items():
-        report = convert(
-            place.weights, dst if name == "default" else storage.join(os.fspath(dst), name), **options
-        )
+        folder = dst if name == "default" else storage.join(os.fspath(dst), name)
+        report = convert(Found(layout, place, []), folder, **options)
         if len(places) > 1:
             notes.append(f"the adapter {name} is in {report.path}")
     return replace(report, notes=[*notes, *report.notes])

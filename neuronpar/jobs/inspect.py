@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import require_agreement, settled
@@ -63,7 +64,7 @@ def inspect(
         limits = make_limits(threads)
         contents = settled(contents, limits)
         require_agreement(contents, contents.source.check_replicas(limits))
-        prints = contents.source.fingerprints(limits)
+        prints = fingerprints(contents, limits)
     tensors = {
         name: TensorInfo(
             contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None

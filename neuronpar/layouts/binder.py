@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError, Incomplete, listing, plain
 from neuronpar.layouts import diagnosis
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import SplitBlock
 from neuronpar.models.roles import BY_TOKENS
-from neuronpar.plan import Held, Tensor, View, held_whole, require_readable
+from neuronpar.plan import Held, Tensor, require_readable
+from neuronpar.plan.chunked import Chunked, Stored, chunks_in, holding, is_widened
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,9})\.")
 
@@ -36,15 +38,16 @@ class Binder:
         self.model, self._layout = model, layout
         self.left_out: dict[str, str] = {}
         # Stored tensors that the table does not know, each with every copy. They become the model's extras.
-        self.unclaimed: dict[str, list[View]] = {}
+        self.unclaimed: dict[str, list[Stored]] = {}
         self._held: list[Held] = []
         self._head_copies: list[Held] = []
         self._scales = quantization.block_scales(model.config) if model.has_table else None
         self._scaled: dict[str, None] = {}
         self._embedding: str | None = None
         self._missing: list[str] = []
+        self._types: dict[str, DType] = {}
 
-    def bind(self, tensors: Iterable[Tensor], found: Mapping[str, View], where: str = "") -> None:
+    def bind(self, tensors: Iterable[Tensor], found: Mapping[str, Stored], where: str = "") -> None:
         """Binds `tensors` to the views of the same names in the file `where`; the other views are unclaimed.
 
         The embedding must come before a tied head, which need not be stored.
@@ -58,16 +61,17 @@ class Binder:
                 if not head_copy:
                     self._missing.append(tensor.name + suffix)
                 continue
-            require_readable(tensor.name, view)
+            require_readable(tensor.name, chunks_in(view)[0][1])
             if view.shape != tensor.shape:
                 raise self._misshapen(tensor, view, found)
             if quantization.is_fp8(view.dtype):
                 view = self._with_scales(
                     tensor, view, rest.pop(quantization.scale_name(tensor.name), None), suffix
                 )
-            (self._head_copies if head_copy else self._held).append(
-                Held(tensor.name + suffix, view, tensor.pieces)
-            )
+            held = holding(tensor.name + suffix, view, tensor.pieces)
+            (self._head_copies if head_copy else self._held).extend(held)
+            if is_widened(view) and not head_copy:
+                self._types.update((piece.name, view.dtype) for piece in tensor.pieces)
         for name, view in rest.items():
             if name.endswith(self.model.family.derived):
                 self.left_out[name] = "the model recomputes it from the config"
@@ -81,7 +85,7 @@ class Binder:
             instead = f". Stored but not expected: {listing(unclaimed, 4)}" if unclaimed else ""
             counts = ["num_hidden_layers", "num_experts"] if model.experts else ["num_hidden_layers"]
             logical = (piece.name for held in self._held for piece in held.pieces)
-            raise CheckpointError(
+            raise Incomplete(
                 f"missing from the checkpoint: {listing(self._missing)}. The config describes a "
                 f"{model.model_type} model with {model.settings.explain(*counts)} and tie_word_embeddings="
                 f"{model.tied}{layer_count(logical, model)}{instead}. Check that the config belongs "
@@ -89,12 +93,14 @@ class Binder:
             )
         if self._scales:
             model = model.accompanied(self._scales, self._scaled)
-        extras = [held_whole(name, view) for name, views in unclaimed.items() for view in views]
+        extras = [held for name, views in unclaimed.items() for view in views for held in holding(name, view)]
+        widened = {name: views[0].dtype for name, views in unclaimed.items() if is_widened(views[0])}
         return Contents(
             model=model.having(extras={name: views[0].shape for name, views in unclaimed.items()}),
             layout=self._layout,
             held=[*self._held, *extras],
             head_copies=self._head_copies,
+            types={**self._types, **widened},
             left_out=self.left_out,
         )
 
@@ -104,7 +110,7 @@ class Binder:
         self._embedding = self._embedding or tensor.name
         return tensor.name != self._embedding
 
-    def _misshapen(self, tensor: Tensor, view: View, found: Mapping[str, View]) -> CheckpointError:
+    def _misshapen(self, tensor: Tensor, view: Stored, found: Mapping[str, Stored]) -> CheckpointError:
         diagnosis.refuse_what_is_known(found)
         name, advice = tensor.pieces[0].name, "Check that the config belongs to these weights"
         if len(view.shape) == 1 < len(tensor.shape):
@@ -122,7 +128,7 @@ class Binder:
             f"({self.model.explain(name)}) gives {list(tensor.shape)} in the layout {self._layout}. {advice}"
         )
 
-    def _with_scales(self, tensor: Tensor, view: View, factors: View | None, suffix: str) -> View:
+    def _with_scales(self, tensor: Tensor, view: Stored, factors: Stored | None, suffix: str) -> Stored:
         if self._scales is None:
             if factors is None:
                 return view
@@ -130,6 +136,10 @@ class Binder:
             raise CheckpointError(
                 f"{tensor.name} is FP8 with scales, but the config has no quantization_config to give their "
                 "weight_block_size; pass the original config with --config"
+            )
+        if isinstance(view, Chunked) or isinstance(factors, Chunked):
+            raise CheckpointError(
+                f"{tensor.name} is FP8 with scales and is cut over ranks, which is not supported; save it gathered"
             )
         try:
             expected = self._scales.follow(tensor, self.model.shapes)

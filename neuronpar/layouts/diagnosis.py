@@ -8,10 +8,10 @@ from contextlib import suppress
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
 from neuronpar.models import Model, families, quantization
 from neuronpar.models.config import amended, text_part
-from neuronpar.plan import View
+from neuronpar.plan.chunked import Stored
 
 
-def refuse_what_is_known(views: Mapping[str, View]) -> None:
+def refuse_what_is_known(views: Mapping[str, Stored]) -> None:
     """Raises if the names or shapes show something that no config would mend."""
     quantization.refuse_packed(views)
     refuse_unsharded_save(views)
@@ -23,13 +23,14 @@ def refuse_what_is_known(views: Mapping[str, View]) -> None:
         )
 
 
-def refuse_unsharded_save(views: Mapping[str, View]) -> None:
+def refuse_unsharded_save(views: Mapping[str, Stored]) -> None:
     """One rank's own tensors, saved as if they were the model's."""
     weights = {name: view.shape for name, view in views.items() if name.endswith(".weight")}
     if 2 * len(empty := [name for name, shape in weights.items() if shape == (0,)]) >= len(weights) > 0:
         raise CheckpointError(
             f"{listing(empty, 3)} have no elements: the model was saved from one rank of DeepSpeed ZeRO-3 or FSDP, "
-            "without gathering its weights. They are only in the trainer's sharded checkpoint, if it wrote one"
+            "without gathering its weights. They are only in the trainer's sharded checkpoint, if it wrote one, "
+            "which `neuronpar consolidate` reads"
         )
     if flat := [name for name in views if name.endswith(("_flat_param", "flat_param_0"))]:
         raise CheckpointError(

@@ -12,7 +12,8 @@ from neuronpar import storage
 from neuronpar.layouts.base import Layout, Option
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model
-from neuronpar.plan import Entry, Frame, Tensor, View
+from neuronpar.plan import Entry, Frame, Tensor
+from neuronpar.plan.chunked import Stored
 from neuronpar.storage.side_files import matches
 
 OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
@@ -25,13 +26,13 @@ class Place(NamedTuple):
     weights: str
     adapter: str | None = None  # its name, if it is one
     bare: bool = False  # a file of tensors that shows no sign of any layout, so any other reading goes first
-    beside: tuple[
-        str, ...
-    ] = ()  # folders where the trainer keeps a config or tokenizer, which go before `root`'s
+    # Folders where the trainer keeps a config or tokenizer, which go before `root`'s.
+    beside: tuple[str, ...] = ()
+    remark: str = ""  # what to say of it when Hugging Face files beside it are read instead
 
 
 # From weights, a LoRA adapter's tensors for them and its config, or None for the folder's, gives the merged weights.
-Fold = Callable[[Mapping[str, View], Mapping[str, View], Mapping[str, Any] | None], dict[str, View]]
+Fold = Callable[[Mapping[str, Stored], Mapping[str, Stored], Mapping[str, Any] | None], dict[str, Stored]]
 
 
 class Hints(NamedTuple):
@@ -74,6 +75,10 @@ class OnDisk(Layout):
     owned: ClassVar[tuple[str, ...]] = ()
     owned_within: ClassVar[str] = ".*"
     holds_companions: ClassVar[bool] = True
+    # Whether trainers keep it beside a copy of the model in another layout. It then holds a run's state too, and
+    # only a checkpoint of such a layout replaces it.
+    coexists: ClassVar[bool] = False
+    writable: ClassVar[bool] = True  # or else `output` always refuses
     # What a reader may need to be told. The jobs take each with `source_` in front of its name.
     source_options: ClassVar[Mapping[str, Option]] = {}
 

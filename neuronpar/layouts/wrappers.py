@@ -58,9 +58,22 @@ def holds_lora(names: Collection[str]) -> bool:
     return any(".base_layer." in name for name in names) and any(".lora_" in name for name in names)
 
 
+def is_adapters(name: str) -> bool:
+    return ".lora_" in name or bool(_ADAPTER_NAME.search(name))
+
+
+def is_adapter_alone(names: Collection[str]) -> bool:
+    """Whether there are LoRA factors without the weights that they change. PEFT may save an embedding's."""
+    plain_names = {re.sub(ANYWHERE, "", name) for name in names}
+    modules = {name.partition(".lora_")[0] for name in plain_names if ".lora_" in name}
+    frozen = (name for name in plain_names if ".lora_" not in name and not name.endswith("bias"))
+    based = {name.partition(".base_layer.")[0] for name in frozen}
+    return any(module.partition(".base_layer")[0] not in based for module in modules)
+
+
 def base_and_adapter(tensors: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     """A whole PEFT model's tensors as the base and the adapter would each be saved."""
-    adapter = {name: one for name, one in tensors.items() if _ADAPTER_NAME.search(name) or ".lora_" in name}
+    adapter = {name: one for name, one in tensors.items() if is_adapters(name)}
     base = {name: one for name, one in tensors.items() if name not in adapter}
     inner = r"^base_model\.model\.|\b(base_layer|original_module|token_adapter)\."
     return _renamed(base, [re.sub(inner, "", name) for name in base]), as_peft_saves(adapter)[0]

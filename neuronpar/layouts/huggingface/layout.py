@@ -8,12 +8,13 @@ from typing import ClassVar, Literal
 
 from neuronpar import storage
 from neuronpar.errors import LayoutError
+from neuronpar.layouts import names
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
-from neuronpar.layouts.huggingface import files, folder, names, read
+from neuronpar.layouts.huggingface import files, folder, read
 from neuronpar.models import Model, Role
-from neuronpar.plan import Tensor, whole
+from neuronpar.plan import Tensor
 from neuronpar.units import parse_size
 
 
@@ -58,20 +59,10 @@ class HuggingFace(OnDisk):
         """The tensors in its files, where a tied head has no name."""
         if self.experts:
             model = model.having(spelling=model.spelling._replace(fused_experts=self.experts == "fused"))
-        tensors = list(names.tensors(model))
-        if tied_head and model.tied_head:
-            tensors.append(whole(model.embedding.name, model.embedding.shape, names.head_name(model)))
-        return [*tensors, *(whole(name, shape) for name, shape in model.extras.items())]
+        return names.stored(model, tied_head)
 
     def spelled(self, model: Model, stored: Collection[str]) -> Model:
-        if not model.has_table:
-            return model
-        spelling = names.spelling_of(model, stored)
-        spelled = model.having(spelling=spelling or model.usual_spelling)
-        if model.multimodal and not (spelling and names.has_layers(spelled, stored)):
-            # The table is its language model's, which this wrapper keeps under names that are not known here.
-            return Model(model.config, table=False)
-        return spelled
+        return names.spelled(model, stored)
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         self.check(model)

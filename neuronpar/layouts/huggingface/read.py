@@ -1,132 +1,34 @@
-"""Working out which model a Hugging Face folder's tensors are."""
+"""Reading a Hugging Face folder, whose index may promise more than its files have."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts import diagnosis, wrappers
-from neuronpar.layouts.base import Layout, Rank
-from neuronpar.layouts.binder import Binder
+from neuronpar.layouts import named, names
+from neuronpar.layouts.base import Layout
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
-from neuronpar.layouts.huggingface import files, folder, names
-from neuronpar.layouts.room import require_room
-from neuronpar.models import Model, quantization
-from neuronpar.models.config import labels
-from neuronpar.plan import View
-
-_QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_TASKS = {"score.weight": "ForSequenceClassification", "qa_outputs.weight": "ForQuestionAnswering"}
+from neuronpar.layouts.huggingface import files, folder
 
 
 def read(hugging_face: Callable[..., Layout], place: Place, hints: Hints) -> Contents:
     found = files.read(place.weights)
-    views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(found.views)
-    diagnosis.refuse_unsharded_save(views)
-    if not place.adapter and hints.config and wrappers.holds_lora(views):
-        views = hints.fold(*wrappers.base_and_adapter(views), None)
-    if not place.adapter:
-        require_room(hints.config, (view.shape for view in views.values()), place.root)
-    model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
-    if prefix := _wrapper_around(model, views):
-        views, more = wrappers.unwrapped(views, prefix)
-        notes += more
-    model = hugging_face().spelled(model, {*views, *found.absent})
-    if place.adapter or found.start.startswith(folder.DIFFUSERS):
-        model = model.having(library="peft" if place.adapter else "diffusers")
-    if model.has_table:
-        model = _with_its_head(model, views, found.warnings)
-    layout = hugging_face(found.format, experts="fused" if model.spelling.fused_experts else None)
-    if _has_own_code(model) and _changes_layers(layout, model, views):
-        notes.append(
-            f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
-        )
-        layout, model = hugging_face(found.format), Model(hints.config, table=False)
-    contents = _bound(layout, model.having(metadata=found.metadata), views, found, place)
-    return contents.said(left_out=found.left_out, notes=notes, warnings=found.warnings)
-
-
-def _bound(
-    layout: Layout, model: Model, views: dict[str, View], found: files.WeightFiles, place: Place
-) -> Contents:
-    tensors = layout.tensors(model, Rank())
-    needed = tensors[:-1] if model.tied_head else tensors
-    if model.tied_head and tensors[-1].name in views:
-        # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
-        views = {needed[0].name: views[tensors[-1].name], **views}
-    absent = [t.name for t in needed if t.name in found.absent] if model.has_table else list(found.absent)
+    known = named.identified(found.views, place, hints, promised=found.absent)
+    model = known.model.having(metadata=found.metadata)
+    if found.start.startswith(folder.DIFFUSERS):
+        model = model.having(library="diffusers")
+    absent = list(found.absent)
+    if absent and model.has_table:
+        absent = [one.name for one in names.tensors(model) if one.name in found.absent]
     if absent:
         raise CheckpointError(
             f"the index in {place.root} places tensors in files that do not have them: "
             f"{listing(f'{name} in {found.absent[name]}' for name in absent)}. Download or save the "
             "checkpoint again"
         )
-    binder = Binder(model, layout)
-    binder.bind(tensors, views)
-    unneeded = listing(f"{name} in {file}" for name, file in found.absent.items())
-    warning = f"the index names {unneeded}, which is not there; the model does not need it"
-    return binder.finish().said(warnings=[warning] if unneeded else [])
-
-
-def _is_packed(place: Place, hints: Hints, views: Mapping[str, View]) -> bool:
-    """Whether the weights are quantized in a way that is described, but that no table can cut."""
-    if quantization.block_scales(hints.config) or not quantization.any_quantized(
-        {n: v.dtype for n, v in views.items()}
-    ):
-        return False
-    described = (storage.exists(storage.join(place.root, name)) for name in _QUANTIZERS_FILES)
-    return bool(quantization.stated(hints.config)) or any(described)
-
-
-def _wrapper_around(model: Model, views: Mapping[str, View]) -> str:
-    """The attribute under which a trainer's own module keeps the model, as in Lightning's `model.model.norm`."""
-    if not model.has_table or any(one.body + _embedding(model) in views for one in names.spellings(model)):
-        return ""
-    ending = model.usual_spelling.body + _embedding(model)
-    prefixes = [name.removesuffix(ending) for name in views if name.endswith("." + ending)]
-    return prefixes[0] if len(prefixes) == 1 and not model.multimodal else ""
-
-
-def _embedding(model: Model) -> str:
-    return model.embedding.name.removeprefix(model.body)
-
-
-def _with_its_head(model: Model, views: Mapping[str, View], warnings: list[str]) -> Model:
-    """A config often keeps the `architectures` of the model that training began with."""
-    if names.head_name(model) in views:
-        return model if model.causal else model.rebuilt(model.config, with_head=True)
-    task = next((task for name, task in _TASKS.items() if name in views), None)
-    if not model.causal or model.multimodal or model.tied or not (task or not model.spelling.body):
-        return model
-    true = re.sub(r"ForCausalLM|LMHeadModel", task or "Model", model.family.architecture)
-    config = {**model.config, "architectures": [true]}
-    if "score.weight" in views and len(config.get("id2label") or "01") != (
-        count := views["score.weight"].shape[0]
-    ):
-        config |= labels(count)
-    warnings.append(
-        f"the tensors are those of {true}, with no {names.head_name(model)}, so it is read as that"
-    )
-    return Model(config).having(spelling=model.spelling)
-
-
-def _has_own_code(model: Model) -> bool:
-    classes = model.config.get("auto_map")
-    return (
-        model.has_table and isinstance(classes, dict) and any(key.startswith("AutoModel") for key in classes)
-    )
-
-
-def _changes_layers(layout: Layout, model: Model, views: Mapping[str, View]) -> bool:
-    """Whether a layer has a tensor that the table does not, scales and buffers aside."""
-    known = {tensor.name for tensor in layout.tensors(model, Rank())}
-    others = [
-        n
-        for n in views
-        if n not in known and not n.endswith(model.family.derived) and not quantization.is_scale(n)
-    ]
-    inside = re.compile(re.escape(model.spelling.body) + r"(layers|h)\.(\d{1,9})\.")
-    return any((match := inside.match(name)) and int(match[2]) < model.layers for name in others)
+    if unneeded := listing(f"{name} in {file}" for name, file in found.absent.items()):
+        found.warnings.append(f"the index names {unneeded}, which is not there; the model does not need it")
+    layout = hugging_face(found.format, experts="fused" if model.spelling.fused_experts else None)
+    contents = named.bound(known._replace(model=model), layout)
+    return contents.said(left_out=found.left_out, warnings=found.warnings)

@@ -7,6 +7,7 @@ factor which is not cut may differ between ranks.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import cast
 
 from neuronpar.layouts.disk import Fold
 from neuronpar.plan import View
@@ -43,4 +44,5 @@ def folded(views: Mapping[str, View], settings: object, fold: Fold) -> dict[str,
         "lora_alpha": settings.get("lora_alpha"),
         "use_rslora": settings.get("use_rslora"),
     }
-    return rest | {name.removesuffix(".weight"): view for name, view in fold(layers, factors, config).items()}
+    merged = cast("dict[str, View]", fold(layers, factors, config))  # what was in one place still is
+    return rest | {name.removesuffix(".weight"): view for name, view in merged.items()}

@@ -37,6 +37,18 @@ def spelling_of(model: Model, names: Collection[str]) -> Spelling | None:
     return found._replace(fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes))
 
 
+def spelled(model: Model, names: Collection[str]) -> Model:
+    """The model in the spelling of these names."""
+    if not model.has_table:
+        return model
+    spelling = spelling_of(model, names)
+    found = model.having(spelling=spelling or model.usual_spelling)
+    if model.multimodal and not (spelling and has_layers(found, names)):
+        # The table is its language model's, which this wrapper keeps under names that are not known here.
+        return Model(model.config, table=False)
+    return found
+
+
 def has_layers(model: Model, names: Collection[str]) -> bool:
     """Whether any of the names is one that the table gives a tensor of a layer."""
     return any(
@@ -46,6 +58,14 @@ def has_layers(model: Model, names: Collection[str]) -> bool:
 
 def head_name(model: Model) -> str:
     return model.spelling.head + model.row(Role.HEAD).name
+
+
+def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
+    """Those of the table, then with `tied_head` the embedding under the head's name, and then the extras."""
+    found = list(tensors(model))
+    if tied_head and model.tied_head:
+        found.append(whole(model.embedding.name, model.embedding.shape, head_name(model)))
+    return [*found, *(whole(name, shape) for name, shape in model.extras.items())]
 
 
 def tensors(model: Model) -> Iterator[Tensor]:

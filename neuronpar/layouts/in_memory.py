@@ -1,0 +1,161 @@
+"""Layouts that store a transformers model under the names that it has in memory, as FSDP and ZeRO do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+from neuronpar import dtypes, storage
+from neuronpar.errors import CheckpointError, LayoutError, NoConfig, listing, plain
+from neuronpar.formats import jsonfile
+from neuronpar.layouts import named, names, wrappers
+from neuronpar.layouts.base import Rank, option
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import Hints, OnDisk, Place
+from neuronpar.models import Model
+from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, amended
+from neuronpar.models.model import WRAPPER
+from neuronpar.plan import Tensor
+from neuronpar.plan.chunked import Stored
+
+SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
+
+
+@dataclass(frozen=True)
+class InMemoryNames(OnDisk):
+    """Its one rank stands for all data-parallel ones, whose number the files do not depend on."""
+
+    experts: Literal["separate", "fused"] = option(
+        "fused", "as transformers 4 or 5 holds them", choices=("separate", "fused")
+    )
+
+    by_name: ClassVar[bool] = True
+    holds_companions: ClassVar[bool] = False
+    coexists: ClassVar[bool] = True
+
+    def check(self, model: Model) -> None:
+        if model.is_adapter:
+            raise LayoutError(
+                f"an adapter is not written as {self.name}; fold it into its base with --merge-adapter, or have "
+                "PEFT load it from --to hf"
+            )
+
+    def ranks(self, model: Model) -> list[Rank]:
+        return [Rank()]
+
+    def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
+        return names.stored(self.in_memory(model), tied_head=True)
+
+    def spelled(self, model: Model, stored: Collection[str]) -> Model:
+        return names.spelled(model, stored)
+
+    def in_memory(self, model: Model) -> Model:
+        """In the spelling of the class that transformers builds for it."""
+        spelling = model.usual_spelling if model.causal and not model.multimodal else model.spelling
+        fused = bool(model.family.fused_experts) and self.experts == "fused"
+        return model.having(spelling=spelling._replace(fused_experts=fused))
+
+    def __str__(self) -> str:
+        return super().__str__().removesuffix(" ()")
+
+
+def on_renaming(model: Model) -> list[str]:
+    """A note, if it is not known that the model has these names in memory too."""
+    known = model.has_table and (not model.multimodal or model.spelling.body == model.body + WRAPPER)
+    note = (
+        "the tensors keep the source's names. If the model has others in memory, as with a tied head, some experts "
+        "and some multimodal models, convert a torch.save of its state_dict() instead"
+    )
+    return [] if known else [note]
+
+
+def place_in(root: str, weights: str, remark: str = SHARDS) -> Place:
+    """It is an adapter's if PEFT saved one beside it. Otherwise the tensors will tell."""
+    present = storage.listdir(root)
+    saved = ADAPTER_CONFIG in present and any(name.startswith("adapter_model.") for name in present)
+    return Place(root, weights, "default" if saved else None, remark=remark)
+
+
+def contents(
+    layout: type[InMemoryNames],
+    tensors: Mapping[str, Stored],
+    place: Place,
+    hints: Hints,
+    *,
+    lora: Mapping[str, Any] | None = None,
+    trained: Collection[str] | None = None,
+) -> Contents:
+    """The model or adapter, as its library would save it.
+
+    `lora` is an adapter's config that the trainer recorded. `trained` are the optimizer's tensors, if it says.
+    """
+    left_out = {}
+    if not place.adapter and _is_adapter(tensors, place, hints):
+        config = lora or _adapter_config(place.root)
+        place, hints = place._replace(adapter="default"), hints._replace(config=config)
+    if place.adapter:
+        own = _adapter_among(tensors, trained, place, hints.config)
+        if len(own) < len(tensors):
+            left_out["the base model"] = (
+                "only the adapter was trained; --merge-adapter folds it into its base"
+            )
+        tensors = own
+    known = named.identified(tensors, place, hints, lora=lora)
+    separate = (
+        known.model.family.fused_experts and known.model.experts and not known.model.spelling.fused_experts
+    )
+    found = named.bound(known, layout("separate" if separate else "fused"))
+    model = found.model.having(spelling=found.model.spelling._replace(fused_experts=False))
+    note = f"{place.root} has no {CONFIG}, so the tensors keep their names in memory; give it with --config"
+    return truly_typed(replace(found, model=model)).said(
+        left_out=left_out, notes=[] if hints.config else [note]
+    )
+
+
+def truly_typed(found: Contents) -> Contents:
+    """A run's config states the type that it computed in, to which transformers would round the masters."""
+    config = found.model.config
+    stated = {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key)}
+    if {dtype for dtype in found.dtypes.values() if dtype.castable} != {dtypes.FLOAT32}:
+        return found
+    return replace(found, model=found.model.having(config=amended(config, **stated)))
+
+
+def _is_adapter(tensors: Collection[str], place: Place, hints: Hints) -> bool:
+    """Factors among their weights are folded in, unless the only config there is the adapter's."""
+    if wrappers.is_adapter_alone(tensors):
+        return True
+    described = not hints.config and storage.exists(storage.join(place.root, ADAPTER_CONFIG))
+    return described and wrappers.holds_lora(tensors)
+
+
+def _adapter_config(root: str) -> dict[str, Any]:
+    path = storage.join(root, ADAPTER_CONFIG)
+    if not storage.exists(path):
+        raise NoConfig(
+            f"{root} holds only an adapter's tensors, and no {ADAPTER_CONFIG} to say how they apply. Put the run's "
+            "there, as LoraConfig.save_pretrained writes it"
+        )
+    return jsonfile.read(path)
+
+
+def _adapter_among(
+    tensors: Mapping[str, Stored], trained: Collection[str] | None, place: Place, config: Mapping[str, Any]
+) -> Mapping[str, Stored]:
+    if (kind := str(config.get("peft_type", "LORA"))) != "LORA":
+        raise CheckpointError(
+            f"{place.weights} is from training a {plain(kind)} adapter, and only LoRA is read from shards. Use "
+            "the adapter_model file that PEFT saves"
+        )
+    if not any(".lora_" in name for name in tensors):
+        raise CheckpointError(
+            f"{place.root} has an {ADAPTER_CONFIG}, but {place.weights} holds no LoRA factors, only "
+            f"{listing(tensors, 3)}. Move that file away to read these as a model"
+        )
+    if trained is None:
+        if wrappers.is_adapter_alone(tensors):
+            return tensors
+        ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(str(config.get("bias")), ())
+        trained = {name for name in tensors if name.endswith(ending) and ".original_module." not in name}
+    return {name: one for name, one in tensors.items() if wrappers.is_adapters(name) or name in trained}

@@ -1,0 +1,135 @@
+"""Working out which model a set of named tensors is, for every layout that uses transformers' names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from neuronpar import storage
+from neuronpar.layouts import diagnosis, names, wrappers
+from neuronpar.layouts.base import Layout
+from neuronpar.layouts.binder import Binder
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import Hints, Place
+from neuronpar.layouts.room import require_room
+from neuronpar.models import Model, quantization
+from neuronpar.models.config import labels
+from neuronpar.plan.chunked import Stored
+
+_QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_TASKS = {"score.weight": "ForSequenceClassification", "qa_outputs.weight": "ForQuestionAnswering"}
+
+
+class Identified(NamedTuple):
+    """A model, and its stored tensors under the names that its spelling gives them."""
+
+    model: Model
+    tensors: Mapping[str, Stored]
+    notes: list[str]
+    warnings: list[str]
+
+
+def identified(
+    tensors: Mapping[str, Stored],
+    place: Place,
+    hints: Hints,
+    *,
+    promised: Collection[str] = (),
+    lora: Mapping[str, Any] | None = None,
+) -> Identified:
+    """`promised` are names that should be there too. `lora` is the config of factors among the weights."""
+    views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(tensors)
+    warnings: list[str] = []
+    diagnosis.refuse_unsharded_save(views)
+    if not place.adapter and hints.config and wrappers.holds_lora(views):
+        views = hints.fold(*wrappers.base_and_adapter(views), lora)
+    if not place.adapter:
+        require_room(hints.config, (view.shape for view in views.values()), place.root)
+    model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
+    if prefix := _wrapper_around(model, views):
+        views, more = wrappers.unwrapped(views, prefix)
+        notes += more
+    model = names.spelled(model, {*views, *promised})
+    if place.adapter:
+        model = model.having(library="peft")
+    if model.has_table:
+        model = _with_its_head(model, views, warnings)
+    if _has_own_code(model) and _changes_layers(model, views):
+        notes.append(
+            f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
+        )
+        model = Model(hints.config, table=False)
+    return Identified(model, views, notes, warnings)
+
+
+def bound(known: Identified, layout: Layout) -> Contents:
+    model, views, notes, warnings = known
+    tensors = names.stored(model, tied_head=True)
+    if model.tied_head and tensors[-1].name in views:
+        # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
+        views = {tensors[0].name: views[tensors[-1].name], **views}
+    binder = Binder(model, layout)
+    binder.bind(tensors, views)
+    return binder.finish().said(notes=notes, warnings=warnings)
+
+
+def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
+    """Whether the weights are quantized in a way that is described, but that no table can cut."""
+    if quantization.block_scales(hints.config) or not quantization.any_quantized(
+        {n: v.dtype for n, v in views.items()}
+    ):
+        return False
+    described = (storage.exists(storage.join(place.root, name)) for name in _QUANTIZERS_FILES)
+    return bool(quantization.stated(hints.config)) or any(described)
+
+
+def _wrapper_around(model: Model, views: Mapping[str, Stored]) -> str:
+    """The attribute under which a trainer's own module keeps the model, as in Lightning's `model.model.norm`."""
+    if not model.has_table or any(one.body + _embedding(model) in views for one in names.spellings(model)):
+        return ""
+    ending = model.usual_spelling.body + _embedding(model)
+    prefixes = [name.removesuffix(ending) for name in views if name.endswith("." + ending)]
+    return prefixes[0] if len(prefixes) == 1 and not model.multimodal else ""
+
+
+def _embedding(model: Model) -> str:
+    return model.embedding.name.removeprefix(model.body)
+
+
+def _with_its_head(model: Model, views: Mapping[str, Stored], warnings: list[str]) -> Model:
+    """A config often keeps the `architectures` of the model that training began with."""
+    if names.head_name(model) in views:
+        return model if model.causal else model.rebuilt(model.config, with_head=True)
+    task = next((task for name, task in _TASKS.items() if name in views), None)
+    if not model.causal or model.multimodal or model.tied or not (task or not model.spelling.body):
+        return model
+    true = re.sub(r"ForCausalLM|LMHeadModel", task or "Model", model.family.architecture)
+    config = {**model.config, "architectures": [true]}
+    if "score.weight" in views and len(config.get("id2label") or "01") != (
+        count := views["score.weight"].shape[0]
+    ):
+        config |= labels(count)
+    warnings.append(
+        f"the tensors are those of {true}, with no {names.head_name(model)}, so it is read as that"
+    )
+    return Model(config).having(spelling=model.spelling)
+
+
+def _has_own_code(model: Model) -> bool:
+    classes = model.config.get("auto_map")
+    return (
+        model.has_table and isinstance(classes, dict) and any(key.startswith("AutoModel") for key in classes)
+    )
+
+
+def _changes_layers(model: Model, views: Mapping[str, Stored]) -> bool:
+    """Whether a layer has a tensor that the table does not, scales and buffers aside."""
+    known = {tensor.name for tensor in names.stored(model, tied_head=True)}
+    others = [
+        n
+        for n in views
+        if n not in known and not n.endswith(model.family.derived) and not quantization.is_scale(n)
+    ]
+    inside = re.compile(re.escape(model.spelling.body) + r"(layers|h)\.(\d{1,9})\.")
+    return any((match := inside.match(name)) and int(match[2]) < model.layers for name in others)

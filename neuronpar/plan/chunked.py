@@ -1,0 +1,107 @@
+"""Stored tensors whose bytes lie in several places, as when each rank saved a part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from neuronpar.dtypes import DType
+from neuronpar.plan.boxes import Box, crop, spans
+from neuronpar.plan.compose import box
+from neuronpar.plan.cover import uncovered
+from neuronpar.plan.piece import Piece, Shape, whole
+from neuronpar.plan.stores import Held, Store, View, row_major
+
+Chunk = tuple[Shape, View]  # the offset of a box, and its bytes
+
+
+class Chunked(NamedTuple):
+    """A stored tensor made of boxes. Those that overlap are replicas. `dtype` may be wider than theirs."""
+
+    shape: Shape
+    dtype: DType
+    chunks: Sequence[Chunk]
+
+    @property
+    def store(self) -> Store:
+        """Where it begins, for a message."""
+        return self.chunks[0][1].store
+
+
+Stored = View | Chunked
+
+
+def assembled(shape: Shape, chunks: Sequence[Chunk]) -> Stored:
+    """The tensor that one or more chunks make up."""
+    first = chunks[0][1]
+    if 0 in shape:
+        return first._replace(shape=shape, strides=row_major(shape, first.dtype.size))
+    filled = [chunk for chunk in chunks if 0 not in chunk[1].shape]
+    if len(filled) == 1 and filled[0][1].shape == shape:
+        return filled[0][1]
+    return Chunked(shape, first.dtype, filled or chunks)
+
+
+def chunks_in(stored: Stored) -> Sequence[Chunk]:
+    return stored.chunks if isinstance(stored, Chunked) else [((0,) * len(stored.shape), stored)]
+
+
+def widened(stored: Stored, dtype: DType) -> Stored:
+    """To be delivered in a type that holds all of its values."""
+    return stored if stored.dtype is dtype else Chunked(stored.shape, dtype, chunks_in(stored))
+
+
+def is_widened(stored: Stored) -> bool:
+    return isinstance(stored, Chunked) and stored.dtype is not stored.chunks[0][1].dtype
+
+
+def is_complete(stored: Stored) -> bool:
+    """Whether every element is in a chunk."""
+    return _covered(stored.shape, *((offset, view.shape) for offset, view in chunks_in(stored)))
+
+
+@lru_cache(maxsize=64)
+def _covered(shape: Shape, *boxes: Box) -> bool:
+    return not uncovered({"": shape}, (box("", *one).pieces[0] for one in boxes))
+
+
+def unflattened(shape: Shape, elements: range, vector: View, at: int) -> Iterator[Chunk]:
+    """The chunks of a range of a tensor's elements in row-major order, which `vector` has from index `at` on."""
+    (stride,) = vector.strides
+    strides = row_major(shape, stride)
+    for offset, extent in spans(shape, elements.start, elements.stop):
+        yield offset, vector._replace(offset=vector.offset + at * stride, shape=extent, strides=strides)
+        at += prod(extent)
+
+
+def holding(name: str, stored: Stored, pieces: Sequence[Piece] | None = None) -> list[Held]:
+    """What holds a stored tensor's `pieces`, which by default are all of the logical tensor `name`."""
+    pieces = whole(name, stored.shape).pieces if pieces is None else pieces
+    if isinstance(stored, View):
+        return [Held(name, stored, pieces)]
+    # A stack of experts has many pieces, and each of its many chunks meets few of them.
+    rows = [_rows(piece) for piece in pieces]
+    held = []
+    for offset, view in stored.chunks:
+        low, high = (offset[0], offset[0] + view.shape[0]) if offset else (0, 1)
+        near = [
+            piece for piece, (first, last) in zip(pieces, rows, strict=True) if first < high and last >= low
+        ]
+        if own := [Piece(p.name, *form) for p in near for form in _cropped(p[1:], offset, view.shape)]:
+            held.append(Held(f"{name} in {view.store.name}", view, own))
+    return held
+
+
+@lru_cache(maxsize=1 << 14)
+def _cropped(form: tuple[Shape, ...], offset: Shape, extent: Shape) -> list[tuple[Shape, ...]]:
+    """`crop` for a piece without its name, since every layer is cut alike."""
+    return [part[1:] for part in crop([Piece("", *form)], offset, extent)]
+
+
+def _rows(piece: Piece) -> tuple[int, int]:
+    """The first and the last index that a piece has on the first stored axis."""
+    first = piece.at[0] if piece.at else 0
+    along = zip(piece.axes, piece.extent, piece.steps, strict=True)
+    return first, first + sum((size - 1) * step for axis, size, step in along if axis == 0)
