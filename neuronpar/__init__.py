@@ -1,4 +1,4 @@
-"""Move model weights between Hugging Face, AWS Neuron and Megatron-Core layouts.
+"""Move model weights between Hugging Face, AWS Neuron, Megatron-Core, FSDP and DeepSpeed layouts.
 
 The names in `__all__` are the public surface. Each is imported on first use, so that importing the
 package costs nothing and needs neither torch nor NumPy.
@@ -30,7 +30,7 @@ _EXPORTS = {
         "copy", "shard", "shard_of", "unshard", "fuse_qkv", "split_qkv", "fuse_gate_up", "split_gate_up",
         "replicate_kv", "pad_vocab", "fingerprint", "dedup", "set_num_threads", "get_num_threads",
     ),
-    "layouts": ("HuggingFace", "Neuron", "Megatron", "Rank"),
+    "layouts": ("HuggingFace", "Neuron", "Megatron", "DCP", "Rank"),
     "compat.config": ("TrainingNeuronConfig",),
     "compat.arguments": (
         "NeuronTrainingArgumentsMixin", "NeuronTrainingArguments", "Seq2SeqNeuronTrainingArguments",

@@ -38,7 +38,7 @@ from neuronpar.jobs.recover import recover
 from neuronpar.jobs.sync import Sync, Synced
 from neuronpar.jobs.verify import verify
 from neuronpar.jobs.verify_shards import verify_shards
-from neuronpar.layouts import HuggingFace, Layout, Megatron, Neuron, Rank
+from neuronpar.layouts import DCP, HuggingFace, Layout, Megatron, Neuron, Rank
 from neuronpar.layouts.contents import Policy
 from neuronpar.live.saving import Saved
 from neuronpar.live.state_dict import State
@@ -63,6 +63,7 @@ from neuronpar.ops import (
 
 __version__: str
 __all__ = [
+    "DCP",
     "AutocastBackend",
     "BaseSynchronizer",
     "Checkpoint",

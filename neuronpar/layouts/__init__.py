@@ -1,15 +1,29 @@
 """Rules that turn a model into each rank's stored tensors and files."""
 
 from neuronpar.layouts.base import Layout, Rank
+from neuronpar.layouts.dcp import DCP
 from neuronpar.layouts.disk import OnDisk
 from neuronpar.layouts.huggingface import HuggingFace
 from neuronpar.layouts.megatron import Megatron
 from neuronpar.layouts.neuron import Neuron
 
 # In the order in which they are tried on a folder.
-LAYOUTS: dict[str, type[OnDisk]] = {layout.name: layout for layout in (HuggingFace, Neuron, Megatron)}
+LAYOUTS: dict[str, type[OnDisk]] = {
+    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP)
+}
 
-__all__ = ["LAYOUTS", "HuggingFace", "Layout", "Megatron", "Neuron", "OnDisk", "Rank", "as_layout", "on_disk"]
+__all__ = [
+    "DCP",
+    "LAYOUTS",
+    "HuggingFace",
+    "Layout",
+    "Megatron",
+    "Neuron",
+    "OnDisk",
+    "Rank",
+    "as_layout",
+    "on_disk",
+]
 
 
 def as_layout(value: Layout | str) -> Layout:

@@ -1,0 +1,66 @@
+"""The layout as its users see it. Reading and writing are imported on first use, to keep start-up short."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from neuronpar.layouts.base import Rank, option
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.dcp import folder
+from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place
+from neuronpar.layouts.in_memory import InMemoryNames
+from neuronpar.models import Model
+from neuronpar.plan import Tensor
+
+_NAMES = ("transformers", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4")
+
+
+@dataclass(frozen=True)
+class DCP(InMemoryNames):
+    """A torch.distributed.checkpoint, which loads at any world size.
+
+    `names` says whose model it is for: a transformers class, or that of a release of torchtitan. With the first,
+    `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does.
+    """
+
+    names: Literal["transformers", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4"] = option(
+        "transformers", "whose model it is for", choices=_NAMES
+    )
+
+    name: ClassVar[str] = "dcp"
+    owned: ClassVar[tuple[str, ...]] = (f"{folder.TRAINER}/", folder.INDEX, f"__*{folder.ENDING}")
+    owned_within: ClassVar[str] = r"\.metadata|__\d+_\d+\.distcp"
+
+    def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
+        if self.names == "transformers":
+            return super().tensors(model, rank)
+        from neuronpar.layouts.dcp import torchtitan
+
+        return torchtitan.tensors(self, model, self.names)
+
+    def output(self, model: Model, entries_of: EntriesOf) -> Output:
+        from neuronpar.layouts.dcp import write
+
+        self.check(model)
+        entries = [entry for tensor in self.tensors(model, Rank()) for entry in entries_of(tensor)]
+        self.require_distinct(entry.name for entry in entries)
+        if self.names == "transformers":
+            return write.for_transformers(model, entries)
+        return write.for_torchtitan(model, entries, self.names)
+
+    @classmethod
+    def locate(cls, path: str) -> list[Place]:
+        return folder.locate(path)
+
+    @classmethod
+    def read(cls, place: Place, hints: Hints) -> Contents:
+        from neuronpar.layouts import in_memory
+        from neuronpar.layouts.dcp import read, torchtitan
+
+        tensors, left_out = read.weights(place.weights)
+        if release := torchtitan.release_of(tensors):
+            contents = torchtitan.contents(cls(names=release), release, tensors, place, hints)
+        else:
+            contents = in_memory.contents(cls, tensors, place, hints)
+        return contents.said(left_out=left_out)

@@ -1,0 +1,125 @@
+"""Finding the model among all that a trainer has saved in one distributed checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from neuronpar import storage
+from neuronpar.dtypes import DType
+from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.formats import distcp
+from neuronpar.formats.state_dicts import WRAPPERS
+from neuronpar.layouts.dcp import folder
+from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.plan.chunked import Stored, assembled, is_complete
+from neuronpar.plan.stores import Unreadable
+
+Path = tuple[str, ...]
+
+_OPTIMIZER = re.compile(r"(\w+_)?(opt|optim|optimi[sz]ers?)(_\w+)?")
+_MOMENT = re.compile(r"exp_avg(_sq)?|momentum_buffer")
+_MODEL = (*WRAPPERS, "model_state")
+
+
+def weights(file: str) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The model's tensors by name in the checkpoint that `file` is a part of, and why all else is left out."""
+    where = storage.parent(file)
+    _require_index(where)
+    index = distcp.read(where)
+    paths = {key: index.path(key) or _guessed(key, where) for key in (*index.tensors, *index.objects)}
+    top = _model_among({key: paths[key] for key in index.tensors if not _is_optimizers(paths[key])}, where)
+    names, left_out = {}, {}
+    for key, path in paths.items():
+        if _is_optimizers(path):
+            left_out[_shown(path, top)] = OPTIMIZER
+        elif path[: len(top)] != top or not (top or len(path) == 1):
+            left_out[_shown(path, top)] = f"the weights are those {_under(top)}"
+        elif key in index.tensors:
+            names[key] = ".".join(path[len(top) :])
+        else:
+            left_out[key] = "it is not a tensor"
+    _require_files(index, names)
+    tensors = storage.map_io(lambda key: _tensor(index, key), list(names), file)
+    return dict(zip(names.values(), tensors, strict=True)), left_out
+
+
+def _require_index(where: str) -> None:
+    present = storage.listdir(where)
+    if folder.INDEX in present:
+        return
+    if any(name.endswith(folder.INDEX) for name in present):
+        raise CheckpointError(
+            f"{where} has an index for each rank, as dcp.save writes with use_collectives=False, which is not "
+            "supported; save it with collectives"
+        )
+    raise CheckpointError(
+        f"{where} has no {folder.INDEX}, so its save did not finish, or a copy passed over that hidden file"
+    )
+
+
+def _guessed(key: str, where: str) -> Path:
+    """Without recorded paths, a name's first part may be the saver's or the model's own."""
+    first, _, rest = key.partition(".")
+    savers = _OPTIMIZER.fullmatch(first) or (first == "model" and folder.is_accelerates(where))
+    return (first, rest) if rest and savers else (key,)
+
+
+def _is_optimizers(path: Path) -> bool:
+    return any(map(_OPTIMIZER.fullmatch, path[:-1])) or bool(path[1:] and _MOMENT.fullmatch(path[-1]))
+
+
+def _model_among(paths: Mapping[str, Path], where: str) -> Path:
+    """The way to the dict of weights. A dotted name is a weight's."""
+    dotted = dict.fromkeys(path[:-1] for path in paths.values() if "." in path[-1])
+    if () in dotted:
+        return ()
+    named = dict.fromkeys(top for path in paths.values() if (top := _named_as_model(path)))
+    tops = list(named or dotted or dict.fromkeys(path[:-1] for path in paths.values()))
+    if not tops:
+        raise CheckpointError(
+            f"{where} holds no weights, only an optimizer's or a trainer's state. The Trainer keeps the weights in "
+            f"{folder.TRAINER}; give the folder that has that"
+        )
+    if tops[1:]:
+        raise CheckpointError(
+            f"{where} holds tensors under {listing('.'.join(top) or 'its top level' for top in tops)}, and nothing "
+            "says which are the model's. Save the model by itself, or as the only one under the key 'model'"
+        )
+    return tops[0]
+
+
+def _named_as_model(path: Path) -> Path:
+    return next((path[: i + 1] for i, step in enumerate(path[:-1]) if step in _MODEL), ())
+
+
+def _shown(path: Path, top: Path) -> str:
+    """Up to where it parts from the way to the weights."""
+    shared = next((i for i, (a, b) in enumerate(zip(path, top, strict=False)) if a != b), len(top))
+    return ".".join(path[: shared + 1]) + (".*" if path[shared + 1 :] else "")
+
+
+def _under(top: Path) -> str:
+    return f"under '{plain('.'.join(top))}'" if top else "at the top level"
+
+
+def _require_files(index: distcp.Index, keys: Mapping[str, str]) -> None:
+    present = set(storage.listdir(index.folder))
+    if missing := [file for file in index.files(keys) if file.partition("/")[0] not in present]:
+        raise CheckpointError(
+            f"{index.folder} lacks {listing(missing)}. Each rank writes a file of its own; if they were on several "
+            "machines, copy all into one folder"
+        )
+
+
+def _tensor(index: distcp.Index, key: str) -> Stored:
+    dtype, shape, boxes = index.tensors[key]
+    if not isinstance(dtype, DType):
+        return Unreadable(index.folder, f"of the type {dtype}").view()
+    chunks = index.chunks(key)
+    if not chunks or not is_complete(tensor := assembled(shape, chunks)):
+        raise CheckpointError(
+            f"the {len(boxes)} chunks of {plain(key)} in {index.folder} do not cover its shape, {list(shape)}. The "
+            f"{folder.INDEX} file is damaged, or some ranks did not take part in the save"
+        )
+    return tensor
