@@ -38,7 +38,7 @@ from neuronpar.jobs.recover import recover
 from neuronpar.jobs.sync import Sync, Synced
 from neuronpar.jobs.verify import verify
 from neuronpar.jobs.verify_shards import verify_shards
-from neuronpar.layouts import DCP, HuggingFace, Layout, Megatron, Neuron, Rank
+from neuronpar.layouts import DCP, DeepSpeed, HuggingFace, Layout, Megatron, Neuron, Rank
 from neuronpar.layouts.contents import Policy
 from neuronpar.live.saving import Saved
 from neuronpar.live.state_dict import State
@@ -72,6 +72,7 @@ __all__ = [
     "Config",
     "Conversion",
     "Custom",
+    "DeepSpeed",
     "Family",
     "HF2MGSynchronizer",
     "HashableSlice",

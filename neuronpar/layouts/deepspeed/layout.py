@@ -1,0 +1,45 @@
+"""The layout as its users see it. Reading and writing are imported on first use, to keep start-up short."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from neuronpar.layouts import in_memory, names
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.deepspeed import folder
+from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place
+from neuronpar.models import Model
+
+
+@dataclass(frozen=True)
+class DeepSpeed(in_memory.InMemoryNames):
+    """A DeepSpeed checkpoint. It is written in the universal form, which loads at any stage and world size.
+
+    `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does.
+    """
+
+    name: ClassVar[str] = "deepspeed"
+    owned: ClassVar[tuple[str, ...]] = (folder.LATEST, folder.LATEST_UNIVERSAL, *folder.SCRIPTS)
+
+    def output(self, model: Model, entries_of: EntriesOf) -> Output:
+        from neuronpar.layouts.deepspeed import write
+
+        self.check(model)
+        entries = [entry for tensor in names.stored(self.in_memory(model)) for entry in entries_of(tensor)]
+        self.require_distinct(entry.name for entry in entries)
+        return write.output(model, entries)
+
+    @classmethod
+    def locate(cls, path: str) -> list[Place]:
+        return folder.locate(path)
+
+    @classmethod
+    def parts(cls, root: str, adapter: bool) -> list[str]:
+        return [] if adapter else folder.parts(root)
+
+    @classmethod
+    def read(cls, place: Place, hints: Hints) -> Contents:
+        from neuronpar.layouts.deepspeed import read
+
+        return read.read(cls, place, hints)
