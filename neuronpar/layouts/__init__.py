@@ -4,13 +4,14 @@ from neuronpar.layouts.base import Layout, Rank
 from neuronpar.layouts.dcp import DCP
 from neuronpar.layouts.deepspeed import DeepSpeed
 from neuronpar.layouts.disk import OnDisk
+from neuronpar.layouts.fsdp import RankFiles
 from neuronpar.layouts.huggingface import HuggingFace
 from neuronpar.layouts.megatron import Megatron
 from neuronpar.layouts.neuron import Neuron
 
 # In the order in which they are tried on a folder.
 LAYOUTS: dict[str, type[OnDisk]] = {
-    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP, DeepSpeed)
+    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP, DeepSpeed, RankFiles)
 }
 
 __all__ = [
