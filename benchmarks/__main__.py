@@ -18,6 +18,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 SECTIONS = {
     "convert": ("convert", "measure"),
+    "sharded": ("sharded", "measure"),
     "scale": ("scale", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
@@ -26,7 +27,16 @@ SECTIONS = {
     "pretrained": ("pretrained", "measure"),
 }
 ONLY_BY_NAME = {"pretrained"}  # it needs optimum-neuron, which pins other releases of the libraries
-PEERS = ("numpy", "torch", "safetensors", "xxhash", "fastsafetensors", "runai-model-streamer")
+PEERS = (
+    "numpy",
+    "torch",
+    "safetensors",
+    "accelerate",
+    "deepspeed",
+    "xxhash",
+    "fastsafetensors",
+    "runai-model-streamer",
+)
 
 
 def machine() -> str:
