@@ -26,7 +26,7 @@ class Folding:
     def __call__(
         self, weights: Mapping[str, Stored], factors: Mapping[str, Stored], config: Mapping[str, Any] | None
     ) -> dict[str, Stored]:
-        from neuronpar.checkpoint.lora import merged  # only this needs NumPy
+        from neuronpar.checkpoint.lora.merge import merged  # only this needs NumPy
 
         every = (*weights.values(), *factors.values())
         self.files.update((view.store.name, None) for one in every for _, view in chunks_in(one))

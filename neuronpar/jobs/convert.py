@@ -86,7 +86,7 @@ def convert(
         )
         quiet = team.watching(limits._replace(progress=None))
         if merge_adapter is not None:
-            from neuronpar.checkpoint.lora import merged  # only this needs NumPy
+            from neuronpar.checkpoint.lora.merge import merged  # only this needs NumPy
 
             source = settled(source, quiet)
             return source, merged(

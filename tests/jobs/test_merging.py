@@ -8,7 +8,8 @@ import time
 import pytest
 
 import neuronpar as npar
-from neuronpar.checkpoint import lora_settings, lora_vocabulary
+from neuronpar.checkpoint.lora import settings as lora_settings
+from neuronpar.checkpoint.lora import vocabulary
 from neuronpar.models import renaming
 from neuronpar.testing.generate import tiny_config
 from tests.support.folders import edit_json, load, read_json, save_file
@@ -404,10 +405,10 @@ def test_the_names_of_tied_heads_are_transformers_own():
     for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM"):
         for model_type, name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
             ties = getattr(transformers, name)._tied_weights_keys or {}
-            head = lora_vocabulary.head_of({"model_type": model_type}, name, "")
+            head = vocabulary.head_of({"model_type": model_type}, name, "")
             if ties and head:
                 in_memory = renaming.renamer({"model_type": model_type})(head)
-                assert lora_vocabulary.is_embedding(ties.get(in_memory, "")), name
+                assert vocabulary.is_embedding(ties.get(in_memory, "")), name
             elif ties and task == "CAUSAL_LM":
                 unknown.add(model_type)
     assert unknown == {"bert-generation", "blt", "prophetnet"}

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from neuronpar.checkpoint import extras
-from neuronpar.checkpoint.lora_names import Parts, base_tensors
-from neuronpar.checkpoint.lora_settings import is_trained_whole
-from neuronpar.checkpoint.lora_vocabulary import by_token, embedding_of, head_of, is_embedding, is_token_head
-from neuronpar.checkpoint.lora_whole import equal, with_copies
+from neuronpar.checkpoint.lora.names import Parts, base_tensors
+from neuronpar.checkpoint.lora.settings import is_trained_whole
+from neuronpar.checkpoint.lora.vocabulary import by_token, embedding_of, head_of, is_embedding, is_token_head
+from neuronpar.checkpoint.lora.whole import equal, with_copies
 from neuronpar.checkpoint.tie import untied
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.layouts.contents import Contents

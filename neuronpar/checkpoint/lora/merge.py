@@ -11,11 +11,12 @@ from typing import Any
 import numpy
 
 from neuronpar import dtypes, ops
-from neuronpar.checkpoint import lora_modules, lora_names, lora_targets
 from neuronpar.checkpoint.boxes import read_box
 from neuronpar.checkpoint.cast import cast
-from neuronpar.checkpoint.lora_settings import refuse_other_lora, require_mergeable
-from neuronpar.checkpoint.lora_targets import Change
+from neuronpar.checkpoint.lora import names
+from neuronpar.checkpoint.lora.modules import fitted
+from neuronpar.checkpoint.lora.settings import refuse_other_lora, require_mergeable
+from neuronpar.checkpoint.lora.targets import Change, changes_for
 from neuronpar.checkpoint.unread import adapter_beside
 from neuronpar.errors import CheckpointError
 from neuronpar.layouts.contents import Contents, without
@@ -45,11 +46,11 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         raise CheckpointError(
             "an adapter cannot be folded into FP8 weights; dequantize them with --dtype bf16"
         )
-    parts = lora_names.parts_of(adapter.model)
-    base = base.said(notes=lora_names.on_wrapping(adapter.model, parts))
-    base, targets = lora_modules.fitted(base, adapter, parts)
-    found, _ = lora_names.base_tensors(base.model, targets)
-    changes = lora_targets.changes(base.model, adapter.model, targets, found)
+    parts = names.parts_of(adapter.model)
+    base = base.said(notes=names.on_wrapping(adapter.model, parts))
+    base, targets = fitted(base, adapter, parts)
+    found, _ = names.base_tensors(base.model, targets)
+    changes = changes_for(base.model, adapter.model, targets, found)
     base = cast(base, dtype)
     factor = lru_cache(maxsize=16)(
         lambda name: _rows(adapter, name, (), range(adapter.model.shapes[name][0]))
@@ -76,7 +77,7 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         warnings=[
             *adapter.warnings,
             *side_files.passed_over([own], beside),
-            *lora_names.shortfall(adapter.model, base.model, parts),
+            *names.shortfall(adapter.model, base.model, parts),
         ],
     )
 

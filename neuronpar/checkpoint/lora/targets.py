@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from neuronpar.checkpoint.lora_names import Parts
-from neuronpar.checkpoint.lora_settings import is_named, names_in, scaling, token_indices
+from neuronpar.checkpoint.lora.names import Parts
+from neuronpar.checkpoint.lora.settings import is_named, names_in, scaling, token_indices
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.models import Model
 from neuronpar.plan import Shape, Tensor
@@ -31,7 +31,7 @@ class Change(NamedTuple):
         return (names[0], names[1]) if names else None
 
 
-def changes(
+def changes_for(
     base: Model, adapter: Model, targets: Mapping[str, Parts], found: Mapping[str, Tensor]
 ) -> list[Change]:
     scale, made = scaling(adapter.config), []

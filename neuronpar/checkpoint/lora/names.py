@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from typing import Any
 
 from neuronpar.checkpoint.extras import is_head
-from neuronpar.checkpoint.lora_settings import compiled, is_named, names_in
+from neuronpar.checkpoint.lora.settings import compiled, is_named, names_in
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import HuggingFace, Rank
 from neuronpar.layouts.names import spellings

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar.checkpoint import extras
-from neuronpar.checkpoint.lora_names import Parts, base_tensors
-from neuronpar.checkpoint.lora_settings import is_trained_whole
-from neuronpar.checkpoint.lora_vocabulary import PREDICTS, is_embedding, is_token_head
-from neuronpar.checkpoint.lora_whole import with_copies, with_names
+from neuronpar.checkpoint.lora.names import Parts, base_tensors
+from neuronpar.checkpoint.lora.settings import is_trained_whole
+from neuronpar.checkpoint.lora.vocabulary import PREDICTS, is_embedding, is_token_head
+from neuronpar.checkpoint.lora.whole import with_copies, with_names
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import Model, Role

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from neuronpar.checkpoint.lora_heads import is_task_layer, trained_class, with_heads
-from neuronpar.checkpoint.lora_names import Parts, base_tensors
-from neuronpar.checkpoint.lora_settings import BY_PEFT
-from neuronpar.checkpoint.lora_ties import tied_as_trained
-from neuronpar.checkpoint.lora_vocabulary import by_token, is_embedding, is_token_head
-from neuronpar.checkpoint.lora_whole import held_as
+from neuronpar.checkpoint.lora.heads import is_task_layer, trained_class, with_heads
+from neuronpar.checkpoint.lora.names import Parts, base_tensors
+from neuronpar.checkpoint.lora.settings import BY_PEFT
+from neuronpar.checkpoint.lora.ties import tied_as_trained
+from neuronpar.checkpoint.lora.vocabulary import by_token, is_embedding, is_token_head
+from neuronpar.checkpoint.lora.whole import held_as
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models.config import text_part, with_vocab_size
