@@ -20,6 +20,7 @@ from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts import LAYOUTS
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import Hints, Place
+from neuronpar.layouts.huggingface.files import is_stray
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import (
     ADAPTER_CONFIG,
@@ -163,6 +164,9 @@ def _config(
     own = first_in(folders)
     if place.bare and not own:  # a lone file may lie among anything
         folders = []
+    if config is None and own and place.bare and is_stray(place.weights):
+        notes.append(f"{place.weights} is no part of the model beside it, so it is read with no {CONFIG}")
+        return {}, [], []
     if config is None and own:
         return jsonfile.read(own), folders, []
     if (given := fallback if config is None else config) is not None:

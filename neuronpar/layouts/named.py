@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from neuronpar import storage
+from neuronpar.errors import listing
 from neuronpar.layouts import diagnosis, names, wrappers
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.binder import Binder
@@ -37,8 +38,12 @@ def identified(
     *,
     promised: Collection[str] = (),
     lora: Mapping[str, Any] | None = None,
+    nested: bool = False,
 ) -> Identified:
-    """`promised` are names that should be there too. `lora` is the config of factors among the weights."""
+    """`promised` are names that should be there too. `lora` is the config of factors among the weights.
+
+    `nested` says that they are those of a trainer's own module, which has the model as an attribute.
+    """
     views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(tensors)
     warnings: list[str] = []
     diagnosis.refuse_unsharded_save(views)
@@ -47,7 +52,10 @@ def identified(
     if not place.adapter:
         require_room(hints.config, (view.shape for view in views.values()), place.root)
     model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
-    if prefix := _wrapper_around(model, views):
+    prefix = _wrapper_around(model, views)
+    if nested and not model.has_table and "model_type" in hints.config:
+        prefix = _only_child(views, warnings)
+    if prefix:
         views, more = wrappers.unwrapped(views, prefix)
         notes += more
     model = names.spelled(model, {*views, *promised})
@@ -91,6 +99,16 @@ def _wrapper_around(model: Model, views: Mapping[str, Stored]) -> str:
     ending = model.usual_spelling.body + _embedding(model)
     prefixes = [name.removesuffix(ending) for name in views if name.endswith("." + ending)]
     return prefixes[0] if len(prefixes) == 1 and not model.multimodal else ""
+
+
+def _only_child(names: Collection[str], warnings: list[str]) -> str:
+    children = sorted({"".join(name.partition(".")[:2]) for name in names})
+    if children[1:]:
+        warnings.append(
+            f"the trainer's module has tensors under {listing(children)}, and their names are kept, so transformers "
+            "may not find them. To get the config's model alone, call its save_pretrained"
+        )
+    return "" if children[1:] else children[0]
 
 
 def _embedding(model: Model) -> str:

@@ -273,3 +273,36 @@ def test_a_pipeline_and_a_folder_with_only_a_config_are_named(tmp_path):
         npar.inspect(tmp_path)
     with pytest.raises(npar.CheckpointError, match="save or download did not finish"):
         npar.inspect(tmp_path / "unet")
+
+
+@pytest.mark.parametrize("name", ["bert", "whisper"])
+def test_a_lightning_checkpoint_gives_the_model_that_its_module_held(tmp_path, out, name):
+    model, path = build(name, OTHERS[name]), tmp_path / "run/last.ckpt"
+    model.config.save_pretrained(path.parent)
+    module = torch.nn.ModuleDict({"model": model})
+    torch.save({"pytorch-lightning_version": "2.5.0", "state_dict": module.state_dict()}, path)
+    npar.convert(path, out)
+    assert stored(out).keys() == model.state_dict().keys()
+    assert_equal(reloaded(model, out).state_dict(), model.state_dict())
+    module["probe"] = torch.nn.Linear(2, 2)
+    torch.save({"pytorch-lightning_version": "2.5.0", "state_dict": module.state_dict()}, path)
+    with pytest.warns(npar.CheckpointWarning, match="under model., probe., and their names are kept"):
+        npar.convert(path, tmp_path / "both")
+
+
+@pytest.mark.parametrize(("name", "auto"), [("llama", "AutoModelForCausalLM"), ("bert", OTHERS["bert"])])
+def test_a_lone_file_takes_its_folders_config_only_if_it_is_that_model(tmp_path, out, name, auto):
+    model, folder = build(name, auto), tmp_path / "model"
+    model.save_pretrained(folder)
+    save_file({"v_head.summary.weight": torch.ones(1, 8)}, folder / "value_head.safetensors")
+    npar.convert(folder / "value_head.safetensors", out, dtype="bf16")
+    assert [path.name for path in out.iterdir()] == ["model.safetensors"]
+    (folder / "ema.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    npar.convert(folder / "ema.safetensors", tmp_path / "ema")
+    assert_equal(reloaded(model, tmp_path / "ema").state_dict(), model.state_dict())
+
+
+def test_a_variants_index_is_not_called_another_copy(tmp_path, out):
+    build("llama").save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="20kB")
+    assert list((tmp_path / "model").glob("*.index.fp16.json"))
+    assert not npar.convert(tmp_path / "model", out).left_out

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.errors import CheckpointError, if_usable, listing, plain
 from neuronpar.formats import jsonfile, safetensors, torchzip
 from neuronpar.formats.state_dicts import weights_in
 from neuronpar.layouts.huggingface.folder import INDEX, choose
@@ -24,6 +24,22 @@ class WeightFiles(NamedTuple):
     left_out: dict[str, str]
     warnings: list[str]
     metadata: dict[str, str]
+
+    @property
+    def from_lightning(self) -> bool:
+        return f"pytorch-lightning_version in {self.start}" in self.left_out
+
+
+def is_stray(path: str) -> bool:
+    """Whether a file has no tensor in common with the model of its folder, whatever their names begin with."""
+    folder = storage.parent(path)
+    if storage.is_file(path) and choose(storage.listdir(folder)):
+        with if_usable():
+            own, theirs = (
+                {tuple(name.split(".")[-3:]) for name in read(one).views} for one in (path, folder)
+            )
+            return own.isdisjoint(theirs)
+    return False
 
 
 def read(path: str) -> WeightFiles:

@@ -54,6 +54,13 @@ def choose(names: Sequence[str]) -> list[str]:
     return []
 
 
+def with_index(names: Sequence[str]) -> list[str]:
+    """What is chosen, and the index of a variant such as fp16, whose parts are read without it."""
+    chosen = choose(names)
+    indexes = (re.fullmatch(r".+\.index(\.[^.]+)\.json", name) for name in names)
+    return chosen + [one[0] for one in indexes if one and any(one[1] in name for name in chosen)]
+
+
 def parts(root: str, adapter: bool) -> list[str]:
     """The files that have the libraries' names, and those that their indexes and the config name."""
     names = storage.listdir(root)

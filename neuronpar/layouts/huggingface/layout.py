@@ -76,7 +76,7 @@ class HuggingFace(OnDisk):
 
     @classmethod
     def own_names(cls, place: Place) -> list[str]:
-        return folder.choose(storage.listdir(place.root)) if place.weights == place.root else []
+        return folder.with_index(storage.listdir(place.root)) if place.weights == place.root else []
 
     @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:

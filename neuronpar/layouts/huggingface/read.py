@@ -14,7 +14,7 @@ from neuronpar.layouts.huggingface import files, folder
 
 def read(hugging_face: Callable[..., Layout], place: Place, hints: Hints) -> Contents:
     found = files.read(place.weights)
-    known = named.identified(found.views, place, hints, promised=found.absent)
+    known = named.identified(found.views, place, hints, promised=found.absent, nested=found.from_lightning)
     model = known.model.having(metadata=found.metadata)
     if found.start.startswith(folder.DIFFUSERS):
         model = model.having(library="diffusers")
