@@ -83,7 +83,7 @@ def test_a_lazy_tensor_is_not_read_from_a_replaced_object(tiny_checkpoint, tmp_p
 def test_a_replacement_while_the_headers_are_read_is_an_error(tiny_checkpoint, monkeypatch, job, after):
     folder, new = tiny_checkpoint(layout=PARTS), tiny_checkpoint(layout=PARTS, seed=1)
     arguments = {"load_into": [blank(load(new))], "verify": [folder]}.get(job, [])
-    read, turns = safetensors.read, iter(range(1000))
+    read, turns = safetensors.read_with_metadata, iter(range(1000))
 
     def read_and_replace(path):
         if next(turns) == after:
@@ -91,7 +91,7 @@ def test_a_replacement_while_the_headers_are_read_is_an_error(tiny_checkpoint, m
         return read(path)
 
     monkeypatch.setattr(storage, "map_io", lambda function, items, *_: list(map(function, items)))
-    monkeypatch.setattr(safetensors, "read", read_and_replace)
+    monkeypatch.setattr(safetensors, "read_with_metadata", read_and_replace)
     with pytest.raises(npar.CheckpointError, match="changed while"):
         getattr(npar, job)(*arguments, folder)
 
