@@ -85,15 +85,21 @@ def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
     fits = _untyped(staying) == _untyped(contents.config)
     if model.has_table:
         fits = Model(staying).params == model.params
-    if contents.cast_to:
-        typed = all(staying.get(key) in (None, contents.cast_to.name) for key in _TYPE_KEYS)
-        fits = fits and typed and "quantization_config" not in staying
-    if not fits:
+    if not fits or (contents.cast_to and "quantization_config" in staying):
         raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
     files.pop(config, None)
-    return replace(
-        blueprint, files=files, copies=copies, markers=[m for m in blueprint.markers if m != config]
+    markers = [marker for marker in blueprint.markers if marker != config]
+    warnings = [*blueprint.warnings, *_on_type(staying, contents.config, storage.join(root, config))]
+    return replace(blueprint, files=files, copies=copies, markers=markers, warnings=warnings)
+
+
+def _on_type(staying: Mapping[str, Any], fitting: Mapping[str, Any], path: str) -> list[str]:
+    old, new = (next(filter(None, map(one.get, _TYPE_KEYS)), None) for one in (staying, fitting))
+    warning = (
+        f"the weights are {new}, but {path} stays and says {old}, to which transformers casts them. Load them with "
+        f"dtype={new!r}, or write them elsewhere"
     )
+    return [warning] if old and new and old != new else []
 
 
 def _untyped(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from neuronpar.models.config import ADAPTER_CONFIG, CONFIG
 from neuronpar.storage import side_files
 
 _TOKENIZERS_OWN = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_STATE = re.compile(r"((.*/)?(optim|optimizer\.(pt|bin)))(/|$)")
+_STATE = re.compile(r"((.*/)?(optim|optimizer_\d+|optimizer\.(pt|bin)))(/|$)")
 
 
 class Displaced(NamedTuple):

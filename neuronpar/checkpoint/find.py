@@ -71,7 +71,10 @@ def find(source: PathLike, sharded: bool = False) -> Found:
             raise CheckpointError(
                 f"{error}. Earlier checkpoints there: {listing(earlier[::-1]) or 'none'}"
             ) from None
-        return found._replace(notes=[f"reading {latest}, the latest checkpoint in {path}", *found.notes])
+        notes = [f"reading {latest}, the latest checkpoint in {path}", *found.notes]
+        if any(not one.place.bare for one in every):
+            notes.append(f"there are also hf weights in {path} itself, not read; they may be later ones")
+        return found._replace(notes=notes)
     if inner:
         (name, found), *rest = inner
         notes = [f"reading {name}/ in {path}", *found.notes]

@@ -17,10 +17,13 @@ from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Mismatch, Verification
 from neuronpar.checkpoint.tie import untied
+from neuronpar.checkpoint.whole import with_copies, with_names
 from neuronpar.errors import Changed, Inconsistent, NoConfig, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models import Role
 from neuronpar.models.config import ConfigLike
+from neuronpar.models.renaming import own_renamer
+from neuronpar.models.vocabulary import unstored
 from neuronpar.plan import Difference, Held, Limits, check_members
 from neuronpar.plan.budget import make_limits
 from neuronpar.ranks.joining import for_files
@@ -109,6 +112,7 @@ def _compare(
     quiet = team.watching(limits._replace(progress=None))
     a, b = settled(a, quiet), settled(b, quiet)
     a, b = _untied_like(a, b), _untied_like(b, a)
+    a, b = _named_like(a, b), _named_like(b, a)
     types = b.dtypes | a.dtypes
     own = team.share(
         {name: prod(shape) * types[name].size for name, shape in (a.model.shapes | b.model.shapes).items()}
@@ -194,6 +198,19 @@ def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[
 def _untied_like(contents: Contents, other: Contents) -> Contents:
     """Gives a tied model a head of its own if the other has one, so that the two are compared."""
     return untied(contents) if contents.model.tied_head and other.model.find(Role.HEAD) else contents
+
+
+def _named_like(contents: Contents, other: Contents) -> Contents:
+    """With no table, the other may have the names that the model has in memory, and a tied tensor under each."""
+    model, theirs = contents.model, other.model.extras
+    if model.has_table or model.extras.keys() == theirs.keys():
+        return contents
+    renamed = own_renamer(model.config)
+    tied = {name: own for name, own in unstored(model).items() if name in theirs or renamed(name) in theirs}
+    contents = with_copies(contents, contents, tied)
+    ours = contents.model.extras
+    moved = {name: renamed(name) for name in ours if name not in theirs}
+    return with_names(contents, {old: new for old, new in moved.items() if new in theirs and new not in ours})
 
 
 def _unchecked(contents: Contents) -> Contents:

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from neuronpar import dtypes, storage
-from neuronpar.errors import CheckpointError, LayoutError, NoConfig, listing, plain
-from neuronpar.formats import jsonfile
-from neuronpar.layouts import named, names, wrappers
+from neuronpar.errors import CheckpointError, LayoutError, NoConfig, if_usable, listing, plain
+from neuronpar.formats import jsonfile, safetensors, torchzip
+from neuronpar.formats.state_dicts import weights_in
+from neuronpar.layouts import named, names, untabled, wrappers
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.models import Model
-from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, amended
+from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, amended, with_vocab_size
 from neuronpar.models.model import WRAPPER
-from neuronpar.plan import Tensor
+from neuronpar.plan import Tensor, View
 from neuronpar.plan.chunked import Stored
 
 SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
@@ -45,7 +46,12 @@ class InMemoryNames(OnDisk):
         return [Rank()]
 
     def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
-        return names.stored(self.in_memory(model), tied_head=True)
+        return self.stored(model, tied_head=True)
+
+    def stored(self, model: Model, tied_head: bool = False) -> list[Tensor]:
+        if not model.has_table:
+            return untabled.tensors(model, self.experts == "fused", tied_head)
+        return names.stored(self.in_memory(model), tied_head)
 
     def spelled(self, model: Model, stored: Collection[str]) -> Model:
         return names.spelled(model, stored)
@@ -60,14 +66,20 @@ class InMemoryNames(OnDisk):
         return super().__str__().removesuffix(" ()")
 
 
-def on_renaming(model: Model) -> list[str]:
-    """A note, if it is not known that the model has these names in memory too."""
-    known = model.has_table and (not model.multimodal or model.spelling.body == model.body + WRAPPER)
+def on_renaming(model: Model) -> tuple[list[str], list[str]]:
+    """A note if the names in memory are not known, or a warning if they are likely to be others."""
+    advice = "convert a torch.save of its state_dict() instead"
+    if any(tensor.name.startswith(WRAPPER + "model.") for tensor in names.stored(model)) or (
+        model.has_table and model.multimodal and model.spelling.body != model.body + WRAPPER
+    ):
+        return [], [
+            "transformers renames the tensors of most multimodal models as it loads them, and these keep the "
+            f"source's names. If the trainer misses some, {advice}"
+        ]
     note = (
-        "the tensors keep the source's names. If the model has others in memory, as with a tied head, some experts "
-        "and some multimodal models, convert a torch.save of its state_dict() instead"
+        f"the model has no table, so its names in memory may be others. If the trainer misses some, {advice}"
     )
-    return [] if known else [note]
+    return [] if model.has_table else [note], []
 
 
 def place_in(root: str, weights: str, remark: str = SHARDS) -> Place:
@@ -102,14 +114,58 @@ def contents(
             )
         tensors = own
     known = named.identified(tensors, place, hints, lora=lora)
+    known = _with_frozen_parts(known, place.root) if place.adapter else _with_its_rows(known)
     separate = (
         known.model.family.fused_experts and known.model.experts and not known.model.spelling.fused_experts
     )
     found = named.bound(known, layout("separate" if separate else "fused"))
     model = found.model.having(spelling=found.model.spelling._replace(fused_experts=False))
-    note = f"{place.root} has no {CONFIG}, so the tensors keep their names in memory; give it with --config"
-    return truly_typed(replace(found, model=model)).said(
-        left_out=left_out, notes=[] if hints.config else [note]
+    return truly_typed(replace(found, model=model)).said(left_out=left_out, notes=_on_config(model, place))
+
+
+def _on_config(model: Model, place: Place) -> list[str]:
+    if not model.config:
+        return [
+            f"{place.root} has no {CONFIG}, so the tensors keep their names in memory; give it with --config"
+        ]
+    own = any(storage.exists(storage.join(folder, CONFIG)) for folder in (place.root, *place.beside))
+    note = (
+        "the model has no table, so the config is copied unchecked. It must have the class, the labels and the "
+        "vocab_size of the model as it was trained"
+    )
+    return [] if own or model.has_table or model.is_adapter else [note]
+
+
+def _with_its_rows(known: named.Identified) -> named.Identified:
+    """Shards often come with their base's config, from before tokens were added."""
+    model = known.model
+    stored = known.tensors.get(next(names.tensors(model)).name) if model.has_table else None
+    if not stored or stored.shape[1:] != model.embedding.shape[1:] or stored.shape[0] <= model.vocab:
+        return known
+    rows = stored.shape[0]
+    warning = (
+        f"the embedding has {rows} rows and the config {model.vocab}, so vocab_size is set to {rows}. If tokens were "
+        "added for training, use the tokenizer that has them"
+    )
+    resized = model.rebuilt(with_vocab_size(model.config, rows))
+    return known._replace(model=resized, warnings=[*known.warnings, warning])
+
+
+def _with_frozen_parts(known: named.Identified, root: str) -> named.Identified:
+    """PEFT also saves a resized embedding and head, which shards lack, or have as the base's, if they were frozen."""
+    theirs: Mapping[str, View] = {}
+    with if_usable():  # a damaged file is a reason to read the shards
+        if storage.exists(path := storage.join(root, "adapter_model.safetensors")):
+            theirs = safetensors.read(path)
+        elif storage.exists(path := storage.join(root, "adapter_model.bin")):
+            theirs = weights_in(torchzip.read(path), path)[0]
+    more = {name: view for name, view in theirs.items() if name not in known.tensors}
+    frozen = {name: view for name, view in more.items() if 0 not in view.shape and ".lora_" not in name}
+    notes = [f"what was not trained is taken from {path}: {listing(frozen)}"] if frozen else []
+    lost = more.keys() - frozen.keys()
+    warnings = [f"{path} also names {listing(sorted(lost))}, which the result lacks"] if lost else []
+    return named.Identified(
+        known.model, {**known.tensors, **frozen}, [*known.notes, *notes], [*known.warnings, *warnings]
     )
 
 

@@ -71,6 +71,12 @@ def renamer(config: Mapping[str, Any]) -> Callable[[str], str]:
     return renamed
 
 
+def own_renamer(config: Mapping[str, Any], like_mixtral: bool = False) -> Callable[[str], str]:
+    """`renamer` with only the rules that are sure to hold, so it may be applied to every name."""
+    model_type = str(config.get("model_type"))
+    return renamer({"model_type": model_type}) if like_mixtral or model_type in RENAMINGS else str
+
+
 def _types(config: Mapping[str, Any]) -> Iterator[str]:
     for part in (config, *config.values()):
         if isinstance(part, Mapping):

@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::neuronpar.CheckpointWarning")]
 
+import torch.distributed.checkpoint as dcp  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 
 from tests.support.any_model import CAUSAL, OTHERS, assert_equal, build, reloaded, scrambled, stored  # noqa: E402
@@ -306,3 +307,39 @@ def test_a_variants_index_is_not_called_another_copy(tmp_path, out):
     build("llama").save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="20kB")
     assert list((tmp_path / "model").glob("*.index.fp16.json"))
     assert not npar.convert(tmp_path / "model", out).left_out
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    "name", [*OTHERS, "gemma", "opt", "gpt_neox", "phimoe", "granitemoe", "granitemoe_swa", "jamba", "vit"]
+)
+def test_a_model_with_no_table_gets_its_names_in_memory_for_fsdp(tmp_path, out, name):
+    model = build(name, {**OTHERS, "vit": "AutoModel"}.get(name, "AutoModelForCausalLM"))
+    model.save_pretrained(tmp_path / "saved")
+    npar.convert(tmp_path / "saved", out, "dcp", fsync=False)
+    state = {key: torch.zeros_like(tensor) for key, tensor in model.state_dict().items()}
+    dcp.load({"model": state}, checkpoint_id=out)
+    assert_equal(state, model.state_dict())
+    if name not in ("phimoe", "jamba"):  # whose experts are fused
+        assert npar.verify(tmp_path / "saved", out) and npar.verify(out, tmp_path / "saved")
+
+
+def test_verify_compares_a_tied_name_that_one_side_stores(tmp_path, out):
+    model = build("gemma")
+    model.save_pretrained(tmp_path / "saved")
+    model.config.save_pretrained(out)
+    torch.save(model.state_dict() | {"lm_head.weight": model.lm_head.weight * 2}, out / "pytorch_model.bin")
+    (difference,) = npar.verify(tmp_path / "saved", out).differences
+    assert (difference.name, difference.kind) == ("lm_head.weight", "values")
+
+
+@pytest.mark.parametrize("name", ["llava", "gemma3"])
+def test_a_multimodal_models_names_on_disk_are_warned_of_for_fsdp(tmp_path, out, name):
+    model = build(name, "AutoModelForImageTextToText")
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.warns(npar.CheckpointWarning, match="convert a torch.save"):
+        npar.convert(tmp_path / "saved", out, "dcp")
+    torch.save(model.state_dict(), tmp_path / "saved/state.pt")
+    npar.convert(tmp_path / "saved/state.pt", tmp_path / "advised", "dcp", config=tmp_path / "saved")
+    keys = dcp.FileSystemReader(tmp_path / "advised").read_metadata().planner_data
+    assert {path[1] for path in keys.values()} == model.state_dict().keys()

@@ -9,8 +9,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar.checkpoint.lora import settings as lora_settings
-from neuronpar.checkpoint.lora import vocabulary
-from neuronpar.models import renaming
+from neuronpar.models import renaming, vocabulary
 from neuronpar.testing.generate import tiny_config
 from tests.support.folders import edit_json, load, read_json, save_file
 
@@ -429,7 +428,7 @@ WAV2VEC2 = {"conv_dim": [8] * 7}
         ("modernbert", {}, "ForMaskedLM", "ForSequenceClassification", SEQ_CLS, {}),
         ("deberta-v2", {"pooler_hidden_size": 32}, "", "ForSequenceClassification", SEQ_CLS | whole("pooler"), {}),
         ("llama", {}, "ForCausalLM", "ForSequenceClassification", whole("score"), {}),
-        ("gpt_neox", {}, "ForCausalLM", "ForSequenceClassification", whole("score") | {"task_type": "CAUSAL_LM"}, {}),
+        ("gpt_neox", {}, "ForCausalLM", "ForSequenceClassification", whole("score"), {}),
         ("convnext", CONVNEXT, "ForImageClassification", "ForImageClassification", whole("classifier"), IMAGE),
         ("vit", {"image_size": 32}, "", "ForImageClassification", whole("classifier"), IMAGE),
         ("wav2vec2", WAV2VEC2, "ForCTC", "ForAudioClassification", whole("classifier", "projector"), SOUND),
@@ -440,14 +439,17 @@ def test_the_class_and_the_labels_follow_a_head(
 ):
     source = base(small(name, **changes), auto_for(before))
     model = auto_for(after).from_pretrained(source, num_labels=3, ignore_mismatched_sizes=True)
+    names = set(model.state_dict())
     assert not merges(trained(model, **options), auto_for(after), **inputs).warnings
     assert read_json(out / "config.json")["architectures"] == [type(model).__name__]
-    assert model.state_dict().keys() <= load(out).keys() or name == "vit"  # which transformers renames
+    assert names <= load(out).keys() or name == "vit"  # which transformers renames
 
 
 def test_a_new_head_for_speech_gives_the_vocabulary(base, trained, merges):
     source, auto = base(small("wav2vec2", **WAV2VEC2), auto_for("")), auto_for("ForCTC")
-    merges(trained(auto.from_pretrained(source, vocab_size=11), **whole("lm_head")), auto, **SOUND)
+    model = auto.from_pretrained(source, vocab_size=11)
+    model.name_or_path = model.config._name_or_path = ""  # or PEFT would look for a resized embedding
+    merges(trained(model, **QV, modules_to_save=["lm_head"]), auto, **SOUND)
 
 
 def test_a_reward_model_with_a_token_added(base, trained, merges):

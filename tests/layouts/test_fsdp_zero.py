@@ -25,6 +25,7 @@ from tests.support.folders import (
     load_file,
     load_torch,
     read_json,
+    save_file,
     snapshot,
 )
 from tests.support.torchrun import torchrun
@@ -368,9 +369,9 @@ def test_what_cannot_be_written_is_refused(cli, tiny_checkpoint, out):
 
 
 @ONE_OF_EACH
-def test_hugging_face_files_do_not_replace_a_runs_shards(copy, case):
+def test_hugging_face_files_do_not_replace_a_runs_shards(cli, copy, case):
     before = snapshot(folder := copy(case))
-    npar.convert(case / "hf", folder, overwrite=True, fsync=False)
+    cli.convert(case / "hf", folder, "--overwrite")
     after = snapshot(folder)
     assert {name for name in before if before[name] != after.get(name)} <= {"config.json"}
 
@@ -379,7 +380,7 @@ def test_hugging_face_files_do_not_replace_a_runs_shards(copy, case):
 @pytest.mark.parametrize(
     "old", [npar.DCP(), npar.DCP(names="torchtitan-0.2"), npar.DeepSpeed(), ZERO3, VERL], ids=str
 )
-def test_overwriting_leaves_one_checkpoint_and_all_other_files(tiny_checkpoint, copy, out, layout, old):
+def test_overwriting_leaves_one_checkpoint_and_all_other_files(cli, tiny_checkpoint, copy, out, layout, old):
     if old in (ZERO3, VERL):
         shutil.rmtree(copy(old, "out") / "huggingface", ignore_errors=True)
     else:
@@ -389,12 +390,14 @@ def test_overwriting_leaves_one_checkpoint_and_all_other_files(tiny_checkpoint, 
     staying = {name: data for name, data in snapshot(out).items() if "notes" in name or "rank_1" in name}
     npar.convert(model := tiny_checkpoint(dtype="fp32"), out, layout, overwrite=True)
     assert staying.items() < snapshot(out).items()
-    assert npar.verify(model, out)
+    cli.ok("verify", model, out)
 
 
 def test_the_optimizer_of_replaced_shards_is_warned_of(cli, copy):
     ((folder := copy(TRAINER)) / "optimizer_0").mkdir(exist_ok=True)
-    assert "warning: optimizer_0 stays" in cli.convert(TITAN / "hf", folder, "--to", "dcp", "--overwrite").err
+    assert (
+        "other weights, in optimizer_0" in cli.convert(TITAN / "hf", folder, "--to", "dcp", "--overwrite").err
+    )
 
 
 @WRITTEN
@@ -428,3 +431,49 @@ def test_from_and_to_object_storage(s3_server, bucket, case, layout):
         s3_server.put_object(Bucket=bucket.removeprefix("s3://"), Key=f"run/checkpoint-3/{name}", Body=data)
     npar.convert(f"{bucket}/run", f"{bucket}/out", layout, config=config_of(case))
     assert npar.verify(f"{bucket}/out", case / "hf")
+
+
+def test_an_adapter_keeps_the_frozen_embedding_that_only_pefts_file_has(cli, copy, out):
+    folder, name = copy(LORA), "base_model.model.model.embed_tokens.weight"
+    expected = {**load(LORA / "hf"), name: np.arange(64, dtype="f4").reshape(2, 32)}
+    (folder / "adapter_model.safetensors").unlink()
+    save_file(
+        {**{n: x * 0 for n, x in expected.items()}, name: expected[name]},
+        folder / "adapter_model.safetensors",
+    )
+    assert "part of the source" in cli("consolidate", folder, "--overwrite").err
+    assert "was not trained" in cli.ok("consolidate", folder, out).err
+    assert_same(load_file(out / "adapter_model.safetensors"), expected)
+
+
+def test_a_config_that_stays_with_another_type_is_warned_of(cli, copy):
+    edit_json((folder := copy(ZERO3)) / "config.json", dtype="bfloat16")
+    assert "are float32, but" in cli.ok("consolidate", folder).err
+    assert "warning" not in cli.ok("consolidate", folder, "--dtype", "bf16", "--overwrite").err
+    assert "are float16, but" in cli.ok("consolidate", folder, "--dtype", "fp16", "--overwrite").err
+
+
+def test_the_bases_config_follows_a_grown_embedding(cli, tmp_path, out):
+    rows = read_json(config := shutil.copyfile(TRAINER / "hf/config.json", tmp_path / "config.json"))[
+        "vocab_size"
+    ]
+    edit_json(config, vocab_size=rows - 3)
+    assert (
+        f"vocab_size is set to {rows}"
+        in cli.ok("consolidate", TRAINER / "sharded", out, "--config", config).err
+    )
+    assert read_json(out / "config.json")["vocab_size"] == rows
+    assert_same(load(out), load(TRAINER / "hf"))
+
+
+def test_a_runs_final_model_is_named_when_shards_are_read(cli, copy, out):
+    run = copy(ZERO3, "run/checkpoint-3").parent
+    shutil.copyfile(ZERO3 / "hf/model.safetensors", run / "model.safetensors")
+    assert f"also hf weights in {run} itself" in cli.ok("consolidate", run, out).err
+
+
+@pytest.mark.parametrize(("stage", "start"), [(1, "mp_rank"), (2, "mp_rank"), (3, "zero_pp_rank_0_mp_rank")])
+def test_the_model_states_have_one_stages_name(cli, tiny_checkpoint, out, stage, start):
+    cli.convert(model := tiny_checkpoint(dtype="fp32"), out, "--to", "deepspeed", "--zero-stage", stage)
+    assert [path.name for path in out.glob("*/*_model_states.pt")] == [f"{start}_00_model_states.pt"]
+    assert npar.verify(model, out)

@@ -11,13 +11,13 @@ from typing import Any
 from neuronpar.checkpoint import extras
 from neuronpar.checkpoint.lora.names import Parts, base_tensors
 from neuronpar.checkpoint.lora.settings import is_trained_whole
-from neuronpar.checkpoint.lora.vocabulary import PREDICTS, is_embedding, is_token_head
-from neuronpar.checkpoint.lora.whole import with_copies, with_names
+from neuronpar.checkpoint.whole import with_copies, with_names
 from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import Model, Role
 from neuronpar.models.config import amended, labels, with_vocab_size
 from neuronpar.models.renaming import renamer
+from neuronpar.models.vocabulary import PREDICTS, is_embedding, is_token_head
 from neuronpar.plan import Shape, Tensor
 
 _TASKS = {

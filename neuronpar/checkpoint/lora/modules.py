@@ -9,11 +9,11 @@ from neuronpar.checkpoint.lora.heads import is_task_layer, trained_class, with_h
 from neuronpar.checkpoint.lora.names import Parts, base_tensors
 from neuronpar.checkpoint.lora.settings import BY_PEFT
 from neuronpar.checkpoint.lora.ties import tied_as_trained
-from neuronpar.checkpoint.lora.vocabulary import by_token, is_embedding, is_token_head
-from neuronpar.checkpoint.lora.whole import held_as
+from neuronpar.checkpoint.whole import held_as
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models.config import text_part, with_vocab_size
+from neuronpar.models.vocabulary import by_token, is_embedding, is_token_head
 
 
 def fitted(base: Contents, adapter: Contents, targets: dict[str, Parts]) -> tuple[Contents, dict[str, Parts]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import count, takewhile
 from typing import Any
 
 from neuronpar.checkpoint.extras import is_head
@@ -13,10 +12,10 @@ from neuronpar.checkpoint.lora.settings import compiled, is_named, names_in
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import HuggingFace, Rank
 from neuronpar.layouts.names import spellings
+from neuronpar.layouts.untabled import fused_experts
 from neuronpar.models import Model
 from neuronpar.models.renaming import matched, renamer
 from neuronpar.plan import Tensor
-from neuronpar.plan.compose import concat, stack
 
 _PREFIX = "base_model.model."
 _PREFIXES = re.compile(f"^({re.escape(_PREFIX)})+")
@@ -24,8 +23,6 @@ _PART = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\."
     r"(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)(\.(?P<leaf>weight|bias))?"
 )
-_FIRST_EXPERT = re.compile(r"(.*\.experts)\.0\.(gate_proj|w1)\.weight")
-_EXPERT_NAMES = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
 
 Parts = dict[str, str]  # the adapter's tensors for one of the base's, by what each is
 
@@ -121,27 +118,12 @@ def _found(
 def _forms(base: Model) -> Iterator[dict[str, Tensor]]:
     if not base.has_table:
         tensors = {one.name: one for one in HuggingFace().tensors(base, Rank())}
-        yield tensors | _fused_experts(tensors)
+        yield tensors | fused_experts(tensors)
         return
     for spelling in dict.fromkeys((base.spelling._replace(fused_experts=False), *spellings(base))):
         for fused in (False, True) if base.family.fused_experts else (False,):
             model = base.having(spelling=spelling._replace(fused_experts=fused))
             yield {one.name: one for one in HuggingFace().tensors(model, Rank())}
-
-
-def _fused_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Experts that are saved one by one, as transformers 5 holds them."""
-    fused = {}
-    for module, first in (match.groups() for name in tensors if (match := _FIRST_EXPERT.fullmatch(name))):
-        every = (
-            [tensors.get(f"{module}.{e}.{part}.weight") for part in _EXPERT_NAMES[first]] for e in count()
-        )
-        experts = [[one for one in expert if one] for expert in takewhile(all, every)]
-        if experts and len({tuple(one.shape for one in expert) for expert in experts}) == 1:
-            gate_up, down = f"{module}.gate_up_proj", f"{module}.down_proj"
-            fused[gate_up] = stack(gate_up, [concat(gate_up, expert[:2]) for expert in experts])
-            fused[down] = stack(down, [expert[2] for expert in experts])
-    return fused
 
 
 def _commonest_prefix(names: Collection[str]) -> str:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 from neuronpar.checkpoint import extras
 from neuronpar.checkpoint.lora.names import Parts, base_tensors
 from neuronpar.checkpoint.lora.settings import is_trained_whole
-from neuronpar.checkpoint.lora.vocabulary import by_token, embedding_of, head_of, is_embedding, is_token_head
-from neuronpar.checkpoint.lora.whole import equal, with_copies
 from neuronpar.checkpoint.tie import untied
+from neuronpar.checkpoint.whole import equal, with_copies
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Role
-from neuronpar.models.config import amended, text_part
+from neuronpar.models.config import amended
+from neuronpar.models.vocabulary import (
+    bias_of,
+    embedding_of,
+    head_of,
+    is_token_head,
+    may_be_tied,
+    other_names,
+)
 
 Targets = dict[str, Parts]
 
@@ -88,13 +94,13 @@ def _by_name(
     if not group[1:]:
         changed = [name for name in targets if found.get(name) == embedding]
         headless = _HEADLESS.search(architecture) or adapter.config.get("task_type") == "FEATURE_EXTRACTION"
-        unknown = not head and not headless and _may_be_tied(base, embedding)
+        unknown = not head and not headless and may_be_tied(model, embedding)
         if changed and unknown and not _stay_tied(adapter, targets, changed, []):
             return _with_unknown_head(base, embedding, architecture), targets
         return base, targets
 
     whole = with_copies(base, base, {name: embedding for name in group if name not in model.extras})
-    bias = _bias_of(base, head)
+    bias = {n: own for n, own in bias_of(model, head).items() if n not in model.extras or equal(base, own, n)}
     whole = with_copies(whole, base, bias)
     found = {name: one.pieces[0].name for name, one in base_tensors(whole.model, targets)[0].items()}
     ends = [name for name in targets if found.get(name) in group]
@@ -105,8 +111,8 @@ def _by_name(
         first = min(ends, key=lambda name: (name in heads, found[name] != embedding))
         kept = {bias.get(found.get(name, ""), name): one for name, one in targets.items() if name not in ends}
         kept[first if found[first] == embedding else embedding] = targets[first]
-        copies = [name for name in group[1:] if name in model.extras]
-        return extras.dropped(base, copies, f"it is tied to {plain(embedding)}"), kept
+        copies = [name for name in (*group[1:], *bias) if name in model.extras]
+        return extras.dropped(base, copies, "it is a tied tensor's second name"), kept
 
     others = [name for name in group if name not in {found[end] for end in ends}]
     targets = targets | _shared(adapter, targets, ends, others)
@@ -122,39 +128,13 @@ def _by_name(
 
 def _group(base: Contents, embedding: str, head: str | None) -> list[str]:
     """The embedding, and the other names that it has in memory."""
-    stored, group = base.model.extras, [embedding]
-    if not _may_be_tied(base, embedding, head):
-        head = None
-    if embedding.rpartition(".")[0].endswith("shared"):
-        sides = (embedding.removesuffix("shared.weight") + side for side in ("encoder.", "decoder."))
-        group += [f"{side}embed_tokens.weight" for side in sides if any(n.startswith(side) for n in stored)]
-    group += filter(None, [head])
+    model = base.model
     # With no config, nothing would tie again what is stored twice.
-    return [
+    return [embedding] + [
         name
-        for name in group
-        if name == embedding or name not in stored or (base.model.config and equal(base, embedding, name))
+        for name in other_names(model, embedding, head)
+        if name not in model.extras or (model.config and equal(base, embedding, name))
     ]
-
-
-def _may_be_tied(base: Contents, embedding: str, head: str | None = None) -> bool:
-    """Not if the config says so, or if some other tensor looks like the head."""
-    config, stored = base.model.config, base.model.extras
-    if config.get("tie_word_embeddings", text_part(config).get("tie_word_embeddings")) is False:
-        return False
-    rivals = [
-        name
-        for name in (by_token(base.model) if config else filter(is_token_head, stored))
-        if stored[name] == stored[embedding] and name != head and not is_embedding(name)
-    ]
-    return head in stored or not rivals
-
-
-def _bias_of(base: Contents, head: str | None) -> Mapping[str, str]:
-    """BERT's head has its bias under a second name too, which the same setting ties."""
-    owner = (head or "").removesuffix(".decoder.weight")
-    own, stored = f"{owner}.decoder.bias", base.model.extras
-    return {own: f"{owner}.bias"} if f"{owner}.bias" in stored and own not in stored else {}
 
 
 def _with_unknown_head(base: Contents, embedding: str, architecture: str) -> Contents:

@@ -41,7 +41,8 @@ def for_transformers(model: Model, entries: Sequence[Entry]) -> Output:
         "load it with dcp.load({'model': state}, checkpoint_id=FOLDER), or as the Trainer's resume_from_checkpoint. "
         "The Trainer takes its logging, evaluation and saving intervals from trainer_state.json, where each is 500"
     )
-    return Output(files, [inner, folder.INDEX], notes=[note, *on_renaming(model)])
+    notes, warnings = on_renaming(model)
+    return Output(files, [inner, folder.INDEX], notes=[note, *notes], warnings=warnings)
 
 
 def for_torchtitan(model: Model, entries: Sequence[Entry], release: str) -> Output:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from neuronpar.layouts import in_memory, names
+from neuronpar.errors import require_choice
+from neuronpar.layouts import in_memory
+from neuronpar.layouts.base import option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.deepspeed import folder
 from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place
@@ -16,19 +18,26 @@ from neuronpar.models import Model
 class DeepSpeed(in_memory.InMemoryNames):
     """A DeepSpeed checkpoint. It is written in the universal form, which loads at any stage and world size.
 
-    `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does.
+    `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does. Before 0.20.4, DeepSpeed finds
+    the files only under the names of its own `zero_stage`, which are the same for stages 1 and 2.
     """
+
+    zero_stage: int = option(2, "the job's, for DeepSpeed before 0.20.4", least=1)
 
     name: ClassVar[str] = "deepspeed"
     owned: ClassVar[tuple[str, ...]] = (folder.LATEST, folder.LATEST_UNIVERSAL, *folder.SCRIPTS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("zero_stage", self.zero_stage, (1, 2, 3))
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         from neuronpar.layouts.deepspeed import write
 
         self.check(model)
-        entries = [entry for tensor in names.stored(self.in_memory(model)) for entry in entries_of(tensor)]
+        entries = [entry for tensor in self.stored(model) for entry in entries_of(tensor)]
         self.require_distinct(entry.name for entry in entries)
-        return write.output(model, entries)
+        return write.output(model, entries, self.zero_stage)
 
     @classmethod
     def locate(cls, path: str) -> list[Place]:

@@ -101,6 +101,11 @@ class ModelStates:
         tensors |= others
         return {name: tensors[name] for name in {**self._module, **tensors} if name in tensors}
 
+    def trained(self, masters: Collection[str]) -> set[str]:
+        """The masters' names in the state dict, with every name of a tied one."""
+        own = {*map(as_saved, masters)}
+        return own | {alias for alias, owner in self._aliases(own).items() if owner in own}
+
     def _frozen(self) -> dict[str, Stored]:
         key = "frozen_param_fragments"
         shapes = self._saved.shapes(self._saved.named("frozen_param_shapes"), "frozen_param_shapes")

@@ -7,7 +7,7 @@ from neuronpar.errors import Incomplete
 from neuronpar.layouts import in_memory
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.deepspeed import folder, universal, zero
-from neuronpar.layouts.deepspeed.model_states import ModelStates, as_saved
+from neuronpar.layouts.deepspeed.model_states import ModelStates
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 
 
@@ -34,7 +34,7 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
             saved.require_recorded(groups)
         form = f"ZeRO stage {saved.stage} on {len(saved.ranks)} ranks"
         with_moments, excluded = bool(saved.states(saved.ranks[0])), states.may_lack_frozen(saved.stage)
-    tensors, trained = states.state_dict(masters), {*map(as_saved, masters)}
+    tensors, trained = states.state_dict(masters), states.trained(masters)
     lack = f"{where} was saved with exclude_frozen_parameters, so it lacks any weight that was not trained"
     try:
         contents = in_memory.contents(layout, tensors, place, hints, trained=trained)

@@ -20,9 +20,10 @@ _HOW = (
     'to load it, add "checkpoint": {"load_universal": true} to the DeepSpeed config and call '
     "engine.load_checkpoint(FOLDER, load_module_only=True). Frozen parameters keep the values that the job starts with"
 )
+_STAGE_3 = "for stage 3 on DeepSpeed before 0.20.4, write it with --zero-stage 3"
 
 
-def output(model: Model, entries: Sequence[Entry]) -> Output:
+def output(model: Model, entries: Sequence[Entry], stage: int) -> Output:
     floats = [entry for entry in entries if entry.dtype.castable or entry.name.endswith(".weight")]
     _require_fit(floats)
     masters = [entry._replace(dtype=dtypes.FLOAT32) for entry in floats]
@@ -38,13 +39,15 @@ def output(model: Model, entries: Sequence[Entry]) -> Output:
         "skipped_steps": 0,
         "lr_scheduler": None,
     }
-    for name in (folder.MODEL_STATES, folder.RANK_MODEL_STATES.format(0)):  # stage 3 reads the second
-        files[f"{_TAG}/{name}"] = torchzip.frame(states)
+    # One file cannot have both names: DeepSpeed 0.20.4 takes either, and refuses a folder with the two.
+    name = folder.RANK_MODEL_STATES.format(0) if stage == 3 else folder.MODEL_STATES
+    files[f"{_TAG}/{name}"] = torchzip.frame(states)
     files[folder.LATEST_UNIVERSAL] = Frame(_TAG.encode())
-    notes = [_HOW, *on_renaming(model)]
+    notes, warnings = on_renaming(model)
+    notes = [_HOW, *([] if stage == 3 else [_STAGE_3]), *notes]
     if any(entry.dtype is not dtypes.FLOAT32 for entry in floats):
         notes.append("the weights are widened to float32, the type of DeepSpeed's masters")
-    return Output(files, [folder.LATEST_UNIVERSAL], notes=notes)
+    return Output(files, [folder.LATEST_UNIVERSAL], notes=notes, warnings=warnings)
 
 
 def _require_fit(entries: Sequence[Entry]) -> None:

@@ -1,4 +1,4 @@
-"""Whole tensors, as a merge copies, renames and compares them."""
+"""Whole tensors, copied, renamed and compared."""
 
 from __future__ import annotations
 

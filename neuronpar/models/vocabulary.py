@@ -79,3 +79,44 @@ def embedding_of(model: Model) -> str | None:
     sized = by_token(model) if "vocab_size" in text_part(model.config) else model.extras
     names = [name for name in sized if is_embedding(name) and len(model.extras[name]) == 2]
     return min(names, key=lambda n: ("shared." not in n, "decoder." not in n, len(n)), default=None)
+
+
+def other_names(model: Model, embedding: str, head: str | None) -> list[str]:
+    """The names that the embedding has in memory besides its own, unless other values are stored under them."""
+    names = []
+    if embedding.rpartition(".")[0].endswith("shared"):
+        sides = (embedding.removesuffix("shared.weight") + side for side in ("encoder.", "decoder."))
+        names += [
+            f"{side}embed_tokens.weight" for side in sides if any(n.startswith(side) for n in model.extras)
+        ]
+    return [*names, head] if head and may_be_tied(model, embedding, head) else names
+
+
+def may_be_tied(model: Model, embedding: str, head: str | None = None) -> bool:
+    """Not if the config says so, or if some other tensor looks like the head."""
+    config, stored = model.config, model.extras
+    if config.get("tie_word_embeddings", text_part(config).get("tie_word_embeddings")) is False:
+        return False
+    rivals = [
+        name
+        for name in (by_token(model) if config else filter(is_token_head, stored))
+        if stored[name] == stored[embedding] and name != head and not is_embedding(name)
+    ]
+    return head in stored or not rivals
+
+
+def bias_of(model: Model, head: str | None) -> dict[str, str]:
+    """BERT's head has its bias under a second name too, which the same setting ties."""
+    owner = (head or "").removesuffix(".decoder.weight")
+    return {f"{owner}.decoder.bias": f"{owner}.bias"} if f"{owner}.bias" in model.extras else {}
+
+
+def unstored(model: Model) -> dict[str, str]:
+    """The names that transformers fills by tying, each with the stored tensor that it stands for."""
+    embedding, classes = embedding_of(model), model.config.get("architectures")
+    if model.has_table or not embedding or not classes or model.config.get("auto_map"):
+        return {}
+    head = head_of(model.config, str(classes[0] if isinstance(classes, list) else classes), embedding)
+    names = other_names(model, embedding, head)
+    tied = dict.fromkeys(names, embedding) | (bias_of(model, head) if head in names else {})
+    return {name: own for name, own in tied.items() if name not in model.extras}
