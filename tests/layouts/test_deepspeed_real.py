@@ -173,7 +173,7 @@ def _load_all(saved, written):
     for case, config in LOADED.items():
         for stage, options in ((1, {}), (2, {"load_module_only": True}), (3, {"load_module_only": True})):
             engine = runs.engine(runs.build(config, seed=1), stage, groups=3, universal=True)
-            engine.load_checkpoint(written / case, **options)
+            engine.load_checkpoint(written / case / str(stage), **options)
             runs.assert_holds(runs.masters(engine), saved / case / "hf")
             runs.train(engine)
             engine.destroy()
@@ -181,5 +181,8 @@ def _load_all(saved, written):
 
 def test_every_stage_loads_ours_on_other_ranks(saved, tmp_path):
     for case in LOADED:
-        npar.convert(saved / case / "sharded", tmp_path / case, npar.DeepSpeed())
+        for stage in (1, 2, 3):
+            npar.convert(
+                saved / case / "sharded", tmp_path / case / str(stage), npar.DeepSpeed(zero_stage=stage)
+            )
     runs.on_ranks(_load_all, 2, saved, tmp_path)

@@ -42,9 +42,10 @@ def test_a_task_model_is_saved_in_any_layout_and_synced(tmp_path, out, auto, tie
     model = from_base(tmp_path / "base", auto, tied)
     npar.save_shard(torch.nn.DataParallel(model), out, fsync=False)
     assert_saved_as_by_transformers(model, out)
-    for to in npar.Neuron(tp=2), npar.Megatron(tp=2):
-        npar.save_shard(model, tmp_path / to.name, to=to, fsync=False)
-        assert npar.verify(tmp_path / to.name, out)
+    npar.save_shard(model, tmp_path / "neuron", to=npar.Neuron(tp=2), fsync=False)
+    with pytest.warns(npar.CheckpointWarning, match="a model without output_layer"):
+        npar.save_shard(model, tmp_path / "megatron", to=npar.Megatron(tp=2), fsync=False)
+    assert npar.verify(tmp_path / "neuron", out) and npar.verify(tmp_path / "megatron", out)
     target = scrambled(copy.deepcopy(model), 2)
     npar.Sync(model, target)()
     assert_equal(target.state_dict(), model.state_dict())

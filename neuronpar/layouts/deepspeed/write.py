@@ -29,7 +29,7 @@ def output(model: Model, entries: Sequence[Entry], stage: int) -> Output:
     masters = [entry._replace(dtype=dtypes.FLOAT32) for entry in floats]
     zero = f"{_TAG}/{folder.UNIVERSAL}"
     files = {f"{zero}/{entry.name}/fp32.pt": torchzip.frame({"param": entry}) for entry in masters}
-    files[f"{zero}/optimizer_state.pt"] = torchzip.frame(_no_optimizer(len(masters)))
+    files[f"{zero}/optimizer_state.pt"] = torchzip.frame(_no_optimizer([entry.name for entry in masters]))
     states = {
         "module": {entry.name: entry for entry in entries if _may_be_buffer(entry, model)},
         "param_shapes": [{entry.name: pickles.size(entry.shape) for entry in masters}],
@@ -74,11 +74,12 @@ def _may_be_buffer(entry: Entry, model: Model) -> bool:
     return not entry.dtype.castable or not (entry.name.endswith(".weight") or ".experts." in entry.name)
 
 
-def _no_optimizer(most_groups: int) -> dict[str, object]:
-    """For a load that asks for the optimizer too. Stages 1 and 2 pass over any group that has no entry here."""
-    groups: list[dict[str, object]] = [{} for _ in range(most_groups)]
+def _no_optimizer(names: Sequence[str]) -> dict[str, object]:
+    """For a load that asks for the optimizer too. With a group for each parameter, it fits any job's groups."""
+    groups: list[dict[str, object]] = [{} for _ in names]
     return {
         "ds_version": "0.20.0",
         "param_groups": groups,
+        "param_group_param_names": [[name] for name in names],
         "optimizer_state_dict": {"state": {0: {"step": 0}}, "param_groups": groups[:1]},
     }
