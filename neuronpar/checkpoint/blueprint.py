@@ -16,10 +16,9 @@ from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
 from neuronpar.models.companions import SplitBlock
-from neuronpar.models.config import amended
+from neuronpar.models.config import DTYPE_KEYS, amended
 from neuronpar.plan import Frame, Limits, Source, uncovered, whole
 
-_TYPE_KEYS = ("dtype", "torch_dtype")
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
 
@@ -82,10 +81,7 @@ def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
     if config not in present:
         return replace(blueprint, files=files, copies=copies)
     staying = jsonfile.read(storage.join(root, config))
-    fits = _untyped(staying) == _untyped(contents.config)
-    if model.has_table:
-        fits = Model(staying).params == model.params
-    if not fits or (contents.cast_to and "quantization_config" in staying):
+    if not _describes(staying, contents):
         raise OutputError(f"these weights need another {config} than the one in {root}; write them elsewhere")
     files.pop(config, None)
     markers = [marker for marker in blueprint.markers if marker != config]
@@ -94,7 +90,7 @@ def beside(blueprint: Blueprint, contents: Contents, root: str) -> Blueprint:
 
 
 def _on_type(staying: Mapping[str, Any], fitting: Mapping[str, Any], path: str) -> list[str]:
-    old, new = (next(filter(None, map(one.get, _TYPE_KEYS)), None) for one in (staying, fitting))
+    old, new = (next(filter(None, map(one.get, DTYPE_KEYS)), None) for one in (staying, fitting))
     warning = (
         f"the weights are {new}, but {path} stays and says {old}, to which transformers casts them. Load them with "
         f"dtype={new!r}, or write them elsewhere"
@@ -102,8 +98,14 @@ def _on_type(staying: Mapping[str, Any], fitting: Mapping[str, Any], path: str) 
     return [warning] if old and new and old != new else []
 
 
-def _untyped(config: Mapping[str, Any]) -> dict[str, Any]:
-    return amended(config, **dict.fromkeys(_TYPE_KEYS))
+def _describes(config: Mapping[str, Any], contents: Contents) -> bool:
+    """Whether it fits the weights, but for the type that it states."""
+    if contents.cast_to and "quantization_config" in config:
+        return False
+    if contents.model.has_table:
+        return Model(config).params == contents.model.params
+    untyped = dict.fromkeys(DTYPE_KEYS)
+    return amended(config, **untyped) == amended(contents.config, **untyped)
 
 
 def _require_whole(contents: Contents, layout: OnDisk, output: Output) -> None:

@@ -7,17 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from neuronpar import dtypes, storage
-from neuronpar.errors import CheckpointError, LayoutError, NoConfig, if_usable, listing, plain
-from neuronpar.formats import jsonfile, safetensors, torchzip
-from neuronpar.formats.state_dicts import weights_in
-from neuronpar.layouts import named, names, untabled, wrappers
+from neuronpar.errors import LayoutError
+from neuronpar.layouts import named, names, sharded_adapter, untabled
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.models import Model
-from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, amended, with_vocab_size
+from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, DTYPE_KEYS, amended, with_vocab_size
 from neuronpar.models.model import WRAPPER
-from neuronpar.plan import Tensor, View
+from neuronpar.plan import Tensor
 from neuronpar.plan.chunked import Stored
 
 SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
@@ -69,7 +67,8 @@ class InMemoryNames(OnDisk):
 def on_renaming(model: Model) -> tuple[list[str], list[str]]:
     """A note if the names in memory are not known, or a warning if they are likely to be others."""
     advice = "convert a torch.save of its state_dict() instead"
-    if any(tensor.name.startswith(WRAPPER + "model.") for tensor in names.stored(model)) or (
+    stored = (model.spelling.body, *model.extras)
+    if any(name.startswith(WRAPPER + "model.") for name in stored) or (
         model.has_table and model.multimodal and model.spelling.body != model.body + WRAPPER
     ):
         return [], [
@@ -103,18 +102,18 @@ def contents(
     `lora` is an adapter's config that the trainer recorded. `trained` are the optimizer's tensors, if it says.
     """
     left_out = {}
-    if not place.adapter and _is_adapter(tensors, place, hints):
-        config = lora or _adapter_config(place.root)
+    if not place.adapter and sharded_adapter.is_one(tensors, place, hints):
+        config = lora or sharded_adapter.config_in(place.root)
         place, hints = place._replace(adapter="default"), hints._replace(config=config)
     if place.adapter:
-        own = _adapter_among(tensors, trained, place, hints.config)
+        own = sharded_adapter.among(tensors, trained, place, hints.config)
         if len(own) < len(tensors):
             left_out["the base model"] = (
                 "only the adapter was trained; --merge-adapter folds it into its base"
             )
         tensors = own
     known = named.identified(tensors, place, hints, lora=lora)
-    known = _with_frozen_parts(known, place.root) if place.adapter else _with_its_rows(known)
+    known = sharded_adapter.with_frozen_parts(known, place.root) if place.adapter else _with_its_rows(known)
     separate = (
         known.model.family.fused_experts and known.model.experts and not known.model.spelling.fused_experts
     )
@@ -151,67 +150,10 @@ def _with_its_rows(known: named.Identified) -> named.Identified:
     return known._replace(model=resized, warnings=[*known.warnings, warning])
 
 
-def _with_frozen_parts(known: named.Identified, root: str) -> named.Identified:
-    """PEFT also saves a resized embedding and head, which shards lack, or have as the base's, if they were frozen."""
-    theirs: Mapping[str, View] = {}
-    with if_usable():  # a damaged file is a reason to read the shards
-        if storage.exists(path := storage.join(root, "adapter_model.safetensors")):
-            theirs = safetensors.read(path)
-        elif storage.exists(path := storage.join(root, "adapter_model.bin")):
-            theirs = weights_in(torchzip.read(path), path)[0]
-    more = {name: view for name, view in theirs.items() if name not in known.tensors}
-    frozen = {name: view for name, view in more.items() if 0 not in view.shape and ".lora_" not in name}
-    notes = [f"what was not trained is taken from {path}: {listing(frozen)}"] if frozen else []
-    lost = more.keys() - frozen.keys()
-    warnings = [f"{path} also names {listing(sorted(lost))}, which the result lacks"] if lost else []
-    return named.Identified(
-        known.model, {**known.tensors, **frozen}, [*known.notes, *notes], [*known.warnings, *warnings]
-    )
-
-
 def truly_typed(found: Contents) -> Contents:
     """A run's config states the type that it computed in, to which transformers would round the masters."""
     config = found.model.config
-    stated = {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key)}
+    stated = {key: "float32" for key in DTYPE_KEYS if config.get(key)}
     if {dtype for dtype in found.dtypes.values() if dtype.castable} != {dtypes.FLOAT32}:
         return found
     return replace(found, model=found.model.having(config=amended(config, **stated)))
-
-
-def _is_adapter(tensors: Collection[str], place: Place, hints: Hints) -> bool:
-    """Factors among their weights are folded in, unless the only config there is the adapter's."""
-    if wrappers.is_adapter_alone(tensors):
-        return True
-    described = not hints.config and storage.exists(storage.join(place.root, ADAPTER_CONFIG))
-    return described and wrappers.holds_lora(tensors)
-
-
-def _adapter_config(root: str) -> dict[str, Any]:
-    path = storage.join(root, ADAPTER_CONFIG)
-    if not storage.exists(path):
-        raise NoConfig(
-            f"{root} holds only an adapter's tensors, and no {ADAPTER_CONFIG} to say how they apply. Put the run's "
-            "there, as LoraConfig.save_pretrained writes it"
-        )
-    return jsonfile.read(path)
-
-
-def _adapter_among(
-    tensors: Mapping[str, Stored], trained: Collection[str] | None, place: Place, config: Mapping[str, Any]
-) -> Mapping[str, Stored]:
-    if (kind := str(config.get("peft_type", "LORA"))) != "LORA":
-        raise CheckpointError(
-            f"{place.weights} is from training a {plain(kind)} adapter, and only LoRA is read from shards. Use "
-            "the adapter_model file that PEFT saves"
-        )
-    if not any(".lora_" in name for name in tensors):
-        raise CheckpointError(
-            f"{place.root} has an {ADAPTER_CONFIG}, but {place.weights} holds no LoRA factors, only "
-            f"{listing(tensors, 3)}. Move that file away to read these as a model"
-        )
-    if trained is None:
-        if wrappers.is_adapter_alone(tensors):
-            return tensors
-        ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(str(config.get("bias")), ())
-        trained = {name for name in tensors if name.endswith(ending) and ".original_module." not in name}
-    return {name: one for name, one in tensors.items() if wrappers.is_adapters(name) or name in trained}

@@ -23,13 +23,18 @@ def unwrapped(tensors: Mapping[str, T], prefix: str = "") -> tuple[dict[str, T],
     """Without the wrappers' names, or a `prefix` that is one too; and a note if there were any."""
     found = dict.fromkeys(re.findall(ANYWHERE, "\n".join(tensors)))
     names = [re.sub(ANYWHERE, "", name) for name in tensors] if found else list(tensors)
-    outer = prefix
-    while names and not prefix and all(name.startswith(outer + "module.") for name in names):
-        outer += "module."
+    outer = prefix or outer_modules(names)
     if not found and not outer:
         return dict(tensors), []
     note = f"the names are taken without {listing([*filter(None, [outer]), *found])}, which a wrapper added"
     return _renamed(tensors, [name.removeprefix(outer) for name in names]), [note]
+
+
+def outer_modules(names: Collection[str], prefix: str = "") -> str:
+    """`prefix`, and each `module.` that follows it in all the names."""
+    while names and all(name.startswith(prefix + "module.") for name in names):
+        prefix += "module."
+    return prefix
 
 
 def as_peft_saves(tensors: Mapping[str, T]) -> tuple[dict[str, T], list[str]]:

@@ -21,7 +21,7 @@ from neuronpar.live import fingerprints
 from neuronpar.live.fingerprints import Cell
 from neuronpar.live.tensor import Part
 from neuronpar.models import Model, quantization
-from neuronpar.models.config import amended
+from neuronpar.models.config import DTYPE_KEYS, amended
 from neuronpar.plan import Shape
 
 
@@ -103,7 +103,7 @@ class Save:
         # A loader believes the config, which may be from before the model was cast.
         floats = (types[name].name for name in model.shapes if types[name].castable and types[name].size > 1)
         if actual := next(floats, None):
-            stale = [key for key in ("dtype", "torch_dtype") if model.config.get(key) not in (None, actual)]
+            stale = [key for key in DTYPE_KEYS if model.config.get(key) not in (None, actual)]
             model = model.having(config=amended(model.config, **dict.fromkeys(stale, actual)))
         contents = Contents(model=model, layout=self.layout, types=types, side_files=self.side_files)
         return cast(contents, self.dtype)

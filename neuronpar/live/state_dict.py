@@ -161,8 +161,7 @@ def places(
         walked = [(_ANYWHERE.sub("", name), place) for name, place in _walk(chunk)]
         prefix = unwrapped(chunk)[1] if is_module(chunk) else ""
         if not (saving and is_module(chunk)):
-            while walked and all(name.startswith(prefix + "module.") for name, _ in walked):
-                prefix += "module."
+            prefix = wrappers.outer_modules([name for name, _ in walked], prefix)
         for name, place in walked:
             name = _OUTERMOST.sub("", name) if tabled else name.removeprefix(prefix)
             if len(chunks) > 1:

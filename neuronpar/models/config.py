@@ -16,6 +16,7 @@ from neuronpar.storage import hub
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
+DTYPE_KEYS = ("dtype", "torch_dtype")  # the second is the older name
 ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id
 
 

@@ -24,7 +24,7 @@ class NeuronPartialState(PartialState):  # type: ignore[misc]
             self._rule_out_sagemaker(kwargs.get("_use_sagemaker_dp"))
             self.__dict__.update(_describe_process(runtime.current(self._habits), cpu, kwargs))
             self.set_device()
-        self.fork_launched = parse_flag_from_env("FORK_LAUNCHED", 0)
+        self.fork_launched = parse_flag_from_env("FORK_LAUNCHED")
 
     def _rule_out_sagemaker(self, asked: bool | None) -> None:
         if asked is None:

@@ -33,7 +33,8 @@ class WeightFiles(NamedTuple):
 def is_stray(path: str) -> bool:
     """Whether a file has no tensor in common with the model of its folder, whatever their names begin with."""
     folder = storage.parent(path)
-    if storage.is_file(path) and choose(storage.listdir(folder)):
+    chosen = choose(storage.listdir(folder)) if storage.is_file(path) else []
+    if chosen and storage.basename(path) not in chosen:
         with if_usable():
             own, theirs = (
                 {tuple(name.split(".")[-3:]) for name in read(one).views} for one in (path, folder)

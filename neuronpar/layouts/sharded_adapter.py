@@ -1,0 +1,73 @@
+"""A LoRA adapter among a trainer's shards, with or without its base."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from neuronpar import storage
+from neuronpar.errors import CheckpointError, NoConfig, if_usable, listing, plain
+from neuronpar.formats import jsonfile, safetensors, torchzip
+from neuronpar.formats.state_dicts import weights_in
+from neuronpar.layouts import named, wrappers
+from neuronpar.layouts.disk import Hints, Place
+from neuronpar.models.config import ADAPTER_CONFIG
+from neuronpar.plan import View
+from neuronpar.plan.chunked import Stored
+
+
+def is_one(tensors: Collection[str], place: Place, hints: Hints) -> bool:
+    """Factors among their weights are folded in, unless the only config there is the adapter's."""
+    if wrappers.is_adapter_alone(tensors):
+        return True
+    described = not hints.config and storage.exists(storage.join(place.root, ADAPTER_CONFIG))
+    return described and wrappers.holds_lora(tensors)
+
+
+def config_in(root: str) -> dict[str, Any]:
+    path = storage.join(root, ADAPTER_CONFIG)
+    if not storage.exists(path):
+        raise NoConfig(
+            f"{root} holds only an adapter's tensors, and no {ADAPTER_CONFIG} to say how they apply. Put the run's "
+            "there, as LoraConfig.save_pretrained writes it"
+        )
+    return jsonfile.read(path)
+
+
+def among(
+    tensors: Mapping[str, Stored], trained: Collection[str] | None, place: Place, config: Mapping[str, Any]
+) -> Mapping[str, Stored]:
+    if (kind := str(config.get("peft_type", "LORA"))) != "LORA":
+        raise CheckpointError(
+            f"{place.weights} is from training a {plain(kind)} adapter, and only LoRA is read from shards. Use "
+            "the adapter_model file that PEFT saves"
+        )
+    if not any(".lora_" in name for name in tensors):
+        raise CheckpointError(
+            f"{place.root} has an {ADAPTER_CONFIG}, but {place.weights} holds no LoRA factors, only "
+            f"{listing(tensors, 3)}. Move that file away to read these as a model"
+        )
+    if trained is None:
+        if wrappers.is_adapter_alone(tensors):
+            return tensors
+        ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(str(config.get("bias")), ())
+        trained = {name for name in tensors if name.endswith(ending) and ".original_module." not in name}
+    return {name: one for name, one in tensors.items() if wrappers.is_adapters(name) or name in trained}
+
+
+def with_frozen_parts(known: named.Identified, root: str) -> named.Identified:
+    """PEFT also saves a resized embedding and head, which shards lack, or have as the base's, if they were frozen."""
+    theirs: Mapping[str, View] = {}
+    with if_usable():  # a damaged file is a reason to read the shards
+        if storage.exists(path := storage.join(root, "adapter_model.safetensors")):
+            theirs = safetensors.read(path)
+        elif storage.exists(path := storage.join(root, "adapter_model.bin")):
+            theirs = weights_in(torchzip.read(path), path)[0]
+    more = {name: view for name, view in theirs.items() if name not in known.tensors}
+    frozen = {name: view for name, view in more.items() if 0 not in view.shape and ".lora_" not in name}
+    notes = [f"what was not trained is taken from {path}: {listing(frozen)}"] if frozen else []
+    lost = more.keys() - frozen.keys()
+    warnings = [f"{path} also names {listing(sorted(lost))}, which the result lacks"] if lost else []
+    return named.Identified(
+        known.model, {**known.tensors, **frozen}, [*known.notes, *notes], [*known.warnings, *warnings]
+    )
