@@ -69,6 +69,13 @@ class Changed(Inconsistent):
     """A file is no longer the one that was opened."""
 
 
+class NoState(CheckpointError):
+    """An optimizer's state cannot be carried, though the weights can."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}. The weights alone can still be read, without --optimizer"
+
+
 class LayoutError(NeuronparError, ValueError):
     """A model cannot be held in the layout that was asked for."""
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from neuronpar import storage
 from neuronpar.arithmetic import choices
-from neuronpar.checkpoint import manifest
+from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import LayoutError, OutputError, listing
 from neuronpar.formats import jsonfile
 from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
-from neuronpar.models.companions import SplitBlock
+from neuronpar.models.companions import STATES, SplitBlock
 from neuronpar.models.config import DTYPE_KEYS, amended
-from neuronpar.plan import Frame, Limits, Source, uncovered, whole
+from neuronpar.plan import Entry, Frame, Limits, Source, uncovered, whole
 
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
@@ -43,25 +43,33 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
     if model.companions and not layout.holds_companions:
         raise LayoutError(f"a {layout.name} checkpoint cannot hold block-scaled FP8 weights; {_DEQUANTIZE}")
     try:
-        output = layout.output(model, contents.entries)
+        output = (
+            layout.training_output(contents) if contents.training else layout.output(model, contents.entries)
+        )
     except SplitBlock as error:
         working = _tp_keeping_blocks(contents, layout)
         raise LayoutError(
             f"{error}; {f'tp can be {choices(working)}, or ' if working else ''}{_DEQUANTIZE}"
         ) from None
+    extras: list[Entry] = []
     if model.has_table and not layout.by_name:
-        manifest.add(
-            output,
-            model,
-            [entry for extra in model.extras.items() for entry in contents.entries(whole(*extra))],
-        )
+        extras = [entry for extra in model.extras.items() for entry in contents.entries(whole(*extra))]
+        manifest.add(output, model, extras)
+    side_files = dict(contents.side_files)
+    if run := contents.training:
+        states = [
+            contents.state(kind, one) for one in extras for kind in STATES if contents.has_state(kind, one)
+        ]
+        output.files |= run_record.frames(run, states)
+        output.warnings = [*run.warnings, *output.warnings]
+        side_files |= run_record.kept_files(run)
     _require_whole(contents, layout, output)
     files, markers = dict(output.files), list(output.markers)
     if config := replace(contents, model=model.having(config={**model.config, **output.config})).config:
         markers.append(output.config_folder + model.config_name)
         files[markers[-1]] = Frame(jsonfile.dumps(config))
-    files |= {name: Frame(data) for name, data in contents.side_files.items() if isinstance(data, bytes)}
-    copies = {name: path for name, path in contents.side_files.items() if isinstance(path, str)}
+    files |= {name: Frame(data) for name, data in side_files.items() if isinstance(data, bytes)}
+    copies = {name: path for name, path in side_files.items() if isinstance(path, str)}
     notes, warnings = [*output.notes], [*output.warnings]
     if model.metadata and not output.holds_metadata:
         # Where there is a config, that is what loaders go by.

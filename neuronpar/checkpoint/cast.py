@@ -27,8 +27,8 @@ def cast(contents: Contents, dtype: object) -> Contents:
     quantization.refuse_packed(name for name, stored in contents.dtypes.items() if not stored.castable)
     used_up = set(map(quantization.scale_name, contents.scaled))
     quantized = any(stored.size == 1 and stored.name != "bool" for stored in contents.dtypes.values())
-    types = {}
-    for name, stored in contents.dtypes.items():
+    types = dict(contents.dtypes)
+    for name, stored in contents.weights.dtypes.items():
         param = model.params.get(name)
         spared = param.role is Role.ROUTER_CORRECTION if param else name.endswith("e_score_correction_bias")
         # Elsewhere such a name is a weight's, as `layer_scale`.

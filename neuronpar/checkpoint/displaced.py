@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from neuronpar import storage
-from neuronpar.checkpoint import manifest
+from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import OutputError, listing
 from neuronpar.layouts import LAYOUTS, OnDisk
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG
@@ -30,13 +30,18 @@ def earlier_checkpoint(root: str, names: Collection[str], adapter: bool, new: On
     """The files in `root` that must not lie beside a checkpoint of these `names`.
 
     An adapter and a model do not displace each other. Side files go only with a tokenizer to replace them,
-    and only from a folder that is a model's or a tokenizer's: elsewhere, a vocab.txt may be anything.
+    and only from a folder that is a model's or a tokenizer's: elsewhere, a vocab.txt may be anything. An
+    optimizer goes if a new one comes, or if neuronpar wrote it with the weights that go.
     """
     rivals = [layout for layout in LAYOUTS.values() if new.coexists or not layout.coexists]
     parts = [name for layout in rivals for name in layout.parts(root, adapter)]
     present = storage.listdir(root)
     if not adapter:
         parts += [name for name in present if name in (manifest.MANIFEST, manifest.EXTRAS)]
+    if run_record.RECORD in names or storage.exists(storage.join(root, run_record.RECORD)):
+        iteration = run_record.iteration_in(root)
+        parts += [name for layout in LAYOUTS.values() for name in layout.training_parts(root, iteration)]
+        parts += run_record.parts(root)
     is_models = bool(parts) or any(name in present for name in (CONFIG, ADAPTER_CONFIG, *_TOKENIZERS_OWN))
     return parts + (side_files.loaded_in(root) if is_models and side_files.has_vocabulary(names) else [])
 

@@ -12,6 +12,7 @@ from neuronpar.checkpoint import destination, runs
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import LAYOUTS, HuggingFace, OnDisk
 from neuronpar.layouts.disk import Place
+from neuronpar.layouts.huggingface.folder import optimizer_in
 from neuronpar.models.config import CONFIG
 from neuronpar.storage import hub, side_files
 
@@ -95,6 +96,15 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     if names and all(name == CONFIG or side_files.is_loaded(name) for name in names):
         advice = f"; it has only {listing(names)}, so its save or download did not finish"
     raise _NoWeights(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
+
+
+def find_trained(source: PathLike) -> Found:
+    """A trainer that has its optimizer in shards may also save a copy of the weights, which is passed over."""
+    found = find(source)
+    if found.layout is HuggingFace and not optimizer_in(found.place.root):
+        with suppress(_NoWeights):
+            return find(source, sharded=True)
+    return found
 
 
 def _claims(path: str) -> list[Found]:

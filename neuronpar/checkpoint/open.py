@@ -10,9 +10,10 @@ from typing import Any
 
 from neuronpar import storage
 from neuronpar.checkpoint import extras, manifest, runs, steady
-from neuronpar.checkpoint.find import PathLike, find
+from neuronpar.checkpoint.find import PathLike, find, find_trained
 from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
+from neuronpar.checkpoint.optimizer import joined
 from neuronpar.checkpoint.unread import with_unread
 from neuronpar.errors import CheckpointError, NoConfig, if_usable, require_choice
 from neuronpar.formats import jsonfile
@@ -61,12 +62,16 @@ def open_contents(
     drop: Collection[str] = (),
     extras_from: PathLike | None = None,
     replicas: Policy = None,
+    optimizer: bool | None = False,
     **source_options: Any,
 ) -> Contents:
-    """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none."""
+    """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none.
+
+    With `optimizer` it has the optimizer's state too, and with None only the means to read that.
+    """
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
-    layout, place, notes = find(source)
+    layout, place, notes = find_trained(source) if optimizer else find(source)
     before = steady.configs(place.root)
     place = place._replace(beside=(*place.beside, *runs.beside(place.root)))
     warnings: list[str]
@@ -93,6 +98,10 @@ def open_contents(
     contents = _truly_quantized(
         extras.added(contents, shapes, [held_whole(*one) for one in kept_aside.items()])
     )
+    if optimizer:
+        contents = joined(contents)
+    if optimizer is not None:  # which lets go of what the reader has parsed
+        contents = replace(contents, read_training=None)
     if extras_from is not None:
         contents = extras.taken_from(contents, open_model(extras_from))
     carried = {*kept_aside, *contents.model.extras.keys() - model.extras.keys()}

@@ -6,14 +6,15 @@ import shlex
 from collections.abc import Iterable
 
 from neuronpar import storage
-from neuronpar.checkpoint import manifest
+from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import listing
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.optimizer import trainer
 from neuronpar.models.config import ADAPTER_CONFIG
 from neuronpar.storage.side_files import is_tokenizer, matches
 
-_OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*")
+_OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*", run_record.FOLDER)
 _TRAINER = (
     "scheduler*", "scaler*", "rng_state*", "random_states*", "trainer_state.json", "training_args.*",
     "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt",
@@ -35,6 +36,9 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
     taken = {path.removeprefix(root).partition("/")[0] for path in (*contents.files, *copied, *used)}
     taken |= {contents.model.config_name, manifest.MANIFEST, "lost+found"}
     taken.update(name.rstrip("/") for name in contents.left_out)
+    if contents.training:
+        taken.update((run_record.FOLDER, *(name for own in contents.training.files.values() for name in own)))
+        taken.update(name for name in storage.listdir(root) if name in trainer.REMADE)
     reasons = {
         name: _reason(name, contents.model.is_adapter)
         for name in storage.listdir(root)

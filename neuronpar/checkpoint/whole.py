@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from neuronpar.layouts.contents import Contents, renamed, without
+from neuronpar.models.companions import STATES
 from neuronpar.plan import Held, Limits, Source
 
 
@@ -28,13 +29,16 @@ def with_copies(base: Contents, source: Contents, names: Mapping[str, str]) -> C
 
 def with_names(base: Contents, names: Mapping[str, str]) -> Contents:
     """With the extras renamed that are among the keys."""
+    states = {kind: [names.get(name, name) for name in own] for kind, own in base.model.states.items()}
+    suffixes = ["", *(STATES[kind].suffix for kind in states)]
+    names = {old + suffix: new + suffix for old, new in names.items() for suffix in suffixes}
     held = [
         one._replace(pieces=[piece._replace(name=names.get(piece.name, piece.name)) for piece in one.pieces])
         for one in base.held
     ]
     extras = {names.get(name, name): shape for name, shape in base.model.extras.items()}
     types = {names.get(name, name): dtype for name, dtype in base.types.items()}
-    return replace(base, model=base.model.having(extras=extras), held=held, types=types)
+    return replace(base, model=base.model.having(extras=extras, states=states), held=held, types=types)
 
 
 def equal(contents: Contents, one: str, other: str) -> bool:

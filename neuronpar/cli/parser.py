@@ -39,10 +39,16 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
         "my-model shards --to neuron --tp 8 --pp 2",
         "my-model mcore --to megatron --tp 2 --ep 8",
         "shards my-model --dtype bf16",
+        "run/checkpoint-500 mcore --to megatron --tp 4 --optimizer",
     )
     convert.usage = "%(prog)s SRC DST [--to LAYOUT] [options]"
     convert.add_argument("src", metavar="SRC", help=f"{_SOURCE}; its layout is detected")
     convert.add_argument("dst", metavar="DST", help="the folder or URL to write")
+    _flag(
+        convert,
+        "--optimizer",
+        "carry Adam's moments, masters, step and settings too, so that training can go on",
+    )
     _writing(convert)
 
     consolidate = command(
@@ -72,6 +78,7 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
     verify = command("verify", "compare two checkpoints byte for byte, in any layouts", "my-model shards")
     verify.add_argument("a", metavar="A", help=_SOURCE)
     verify.add_argument("b", metavar="B", help="likewise")
+    _flag(verify, "--optimizer", "compare the optimizer's moments, masters and step too")
     _reading(verify)
     _running(verify)
 

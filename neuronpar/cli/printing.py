@@ -39,6 +39,10 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
         ("weights", f"{report.parameters:,} parameters in {report.tensor_count:,} tensors: {types}"),
         ("disk needed", f"{format_size(report.bytes)}, plus any copies that a layout makes"),
     ]
+    if state := report.optimizer:
+        seen = "" if state.samples is None else f" after {state.samples:,} samples"
+        rows.append(("optimizer", f"{state.form}, at step {state.step:,}{seen}: {', '.join(state.states)}"))
+        rows += [("", ", ".join(f"{key} {value}" for key, value in group.items())) for group in state.groups]
     for layout, sizes in report.works.items():
         rows.append((f"to {layout}", "; ".join(f"{axis} {_runs(values)}" for axis, values in sizes.items())))
     if report.fingerprint:

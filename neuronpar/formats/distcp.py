@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.dtypes import DType
+from neuronpar.dtypes import FLOAT32, DType
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import limits, pickles, torchzip, ziparchive
 from neuronpar.formats.limits import Malformed
@@ -147,10 +147,11 @@ class Index:
 
     def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
         """`chunks` for several tensors at once."""
-        return storage.map_io(self.chunks, keys, self._sample)
+        return storage.map_io(self.chunks, keys, self.sample)
 
     @cached_property
-    def _sample(self) -> str | None:
+    def sample(self) -> str | None:
+        """One of the files, for `storage.map_io`."""
         files = (place[0] for place in reversed(self._places.values()) if type(place[0]) is str)
         return next((storage.inside(self.folder, file) for file in files), None)
 
@@ -217,7 +218,7 @@ class Index:
                     name, store, start, size, next(ends), next(ends)
                 )
 
-        storage.map_io(read_file, by_file, self._sample)
+        storage.map_io(read_file, by_file, self.sample)
         return [items[place] for place in places]
 
 
@@ -225,11 +226,13 @@ def frames(
     files: Mapping[str, Sequence[Chunk]],
     objects: Mapping[str, Any],
     apart: Mapping[str, tuple[str, Any]] = {},
-    paths: Mapping[str, tuple[str, ...]] | None = None,
+    paths: Mapping[str, tuple[str | int, ...]] | None = None,
+    aliases: Mapping[str, str] = {},
 ) -> dict[str, Frame]:
-    """The files of a checkpoint, with `.metadata` last. Objects, stored as given, end the first file.
+    """The files of a checkpoint, with `.metadata` last. Objects, stored as given, and scalars end the first file.
 
     `apart` has more files, each with the key and the value of one object. `paths` are as `Index.path` gives them.
+    `aliases` gives tensors a second key for the same bytes.
     """
     metadata = _Metadata()
     lay_out = cache(_lay_out)  # the files of different ranks mostly differ in their tensor data alone
@@ -240,20 +243,26 @@ def frames(
         for chunk, (position, crc_at, span) in zip(chunks, items, strict=True):
             slots.append(Slot(chunk.entry, position, crc_at))
             metadata.add_chunk(chunk, file, span)
+            if chunk.key in aliases:
+                metadata.add_chunk(chunk._replace(key=aliases[chunk.key]), file, span)
         if not results:
-            spans: dict[bytes, tuple[int, int]] = {}  # equal objects share an item
+            spans: dict[object, tuple[int, int]] = {}  # equal objects share an item
             parts = [data]
             for key, value in objects.items():
-                pickle = pickles.dumps(value)
-                if pickle not in spans:
-                    parts.append(torchzip.pack(pickle).data)
-                    spans[pickle] = end, len(parts[-1])
+                is_tensor = isinstance(value, torchzip.Scalar)
+                known = value if is_tensor else pickles.dumps(value)
+                if known not in spans:
+                    parts.append(torchzip.frame(value).data)
+                    spans[known] = end, len(parts[-1])
                     end += len(parts[-1])
-                metadata.add_object(key, file, spans[pickle])
+                if is_tensor:
+                    metadata.add_chunk(Chunk(key, (), (), Entry(key, FLOAT32, (), ())), file, spans[known])
+                else:
+                    metadata.add_object(key, file, spans[known])
             data = b"".join(parts)
         results[file] = Frame(data, slots)
     for file, (key, value) in apart.items():
-        results[file] = torchzip.pack(pickles.dumps(value))
+        results[file] = torchzip.frame(value)
         metadata.add_object(key, file, (0, results[file].size))
     results[METADATA] = Frame(metadata.dumps(paths))
     return results
@@ -315,7 +324,7 @@ class _Metadata:
         self._objects.append(key)
         self._add_place(self._object_index % (self._share(key), b"N"), file, span)
 
-    def dumps(self, paths: Mapping[str, tuple[str, ...]] | None) -> bytes:
+    def dumps(self, paths: Mapping[str, tuple[str | int, ...]] | None) -> bytes:
         entries: dict[Raw, object] = {}
         for key, (dtype, shape, boxes) in self._tensors.items():
             fields = {

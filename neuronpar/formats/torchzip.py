@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import struct
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -48,6 +49,15 @@ _FOREIGN = {
     "_rebuild_wrapper_subclass": "a wrapper such as DTensor",
     "_rebuild_device_tensor_from_numpy": "pickled as a NumPy array",
 }
+_NUMBERS = {
+    "float64": "<d",
+    "float32": "<f",
+    "bfloat16": "<f",
+    "int64": "<q",
+    "int32": "<i",
+    "uint8": "B",
+    "bool": "?",
+}
 # The bytes of an element, also in the storages whose tensors we cannot read.
 _ITEM_SIZES = {
     **{kind: dtype.size for kind, dtype in _STORAGES.items()},
@@ -79,6 +89,24 @@ def as_view(value: object) -> View | None:
     if isinstance(value, Deferred):
         return value.view()
     return value if isinstance(value, View) else None
+
+
+def number(value: object) -> float | None:
+    """A value that `read` returned, if it is a number or a tensor of one."""
+    view = as_view(value)
+    if view is None or view.shape not in ((), (1,)) or view.dtype.name not in _NUMBERS:
+        return value if isinstance(value, (int, float)) else None
+    data = storage.read_range(storage.open_store(view.store.name), view.offset, view.dtype.size)
+    found: float = struct.unpack(
+        _NUMBERS[view.dtype.name], bytes(2) + data if view.dtype.name == "bfloat16" else data
+    )[0]
+    return found
+
+
+class Scalar(NamedTuple):
+    """A float32 tensor with no axes, to be written. Each has bytes of its own, as torch counts steps in place."""
+
+    value: float
 
 
 def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) -> Any:
@@ -251,14 +279,17 @@ def _describe(kind: Global, args: tuple[Any, ...]) -> _Pickled | str:
 
 
 def frame(value: object, archive_name: str = "archive") -> Frame:
-    """The file that `torch.save(value)` stands for, where `Entry`s are the tensors.
+    """The file that `torch.save(value)` stands for, where `Entry`s and `Scalar`s are the tensors.
 
     One `Entry` object that appears twice is stored once, as tied weights are.
     """
-    entries: list[Entry] = []
+    entries: list[Entry | bytes] = []
     records: dict[int, Record] = {}
 
     def convert(entry: object) -> Record | None:
+        if isinstance(entry, Scalar):
+            entries.append(struct.pack("<f", entry.value))
+            return _rebuild(Entry("", dtypes.FLOAT32, (), ()), str(len(entries) - 1))
         if not isinstance(entry, Entry):
             return None
         if id(entry) not in records:
@@ -269,7 +300,7 @@ def frame(value: object, archive_name: str = "archive") -> Frame:
     return pack(pickles.dumps(value, convert), entries, archive_name)
 
 
-def pack(pickle: bytes, entries: Sequence[Entry] = (), archive_name: str = "archive") -> Frame:
+def pack(pickle: bytes, entries: Sequence[Entry | bytes] = (), archive_name: str = "archive") -> Frame:
     """The archive of a pickle whose storages, numbered from 0, are `entries`."""
     members: list[tuple[str, bytes | Entry]] = [("data.pkl", pickle), ("byteorder", b"little")]
     members += [(f"data/{key}", entry) for key, entry in enumerate(entries)]

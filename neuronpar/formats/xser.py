@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from neuronpar.dtypes import DType
+from neuronpar.dtypes import FLOAT32, DType
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import pickles, torchzip
 from neuronpar.formats.pickles import Global, Record
@@ -56,9 +56,13 @@ def frames(
     kinds: list[tuple[DType, Shape, bool]] = []
 
     def refer(entry: object) -> Record | None:
+        if isinstance(entry, torchzip.Scalar):
+            files[_tensor_file(file_name, len(kinds))] = torchzip.frame(entry)
+            kinds.append((FLOAT32, (), False))
+            return Record(_REFERENCE, (), {"tid": len(kinds) - 1})
         if not isinstance(entry, Entry):
             return None
-        tid = ids.setdefault(id(entry), len(ids))
+        tid = ids.setdefault(id(entry), len(kinds))
         if tid == len(kinds):
             kinds.append((entry.dtype, entry.shape, entry.name in experts))
             if entry.name in experts or not only_experts:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from neuronpar import storage
-from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.optimizer import for_target, prove
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Report
 from neuronpar.checkpoint.write import Target, write
-from neuronpar.errors import warn
+from neuronpar.errors import LayoutError, warn
 from neuronpar.formats import jsonfile
 from neuronpar.jobs.inspect import Inspection, summary
 from neuronpar.layouts import Layout, on_disk
@@ -60,15 +60,20 @@ def convert(
     distributed: object = False,
     timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
+    optimizer: bool = False,
 ) -> Conversion:
     """Writes the checkpoint at `src`, whose layout is detected, to the folder `dst` in the layout `to`.
 
+    `optimizer` carries Adam's state and the position of the run too, so that training can go on from the result.
     `beside` adds the weights to a folder that has other content, and keeps its config and side files.
     `distributed` is a process group whose ranks all make this call, or True for all ranks.
     `progress` is called with the bytes done and the bytes in all. The other options are the command's.
     """
     started = time.perf_counter()
     layout, limits = on_disk(to), make_limits(threads, max_memory, progress)
+
+    if optimizer and (beside or merge_adapter is not None):
+        raise LayoutError("an optimizer's state is not carried beside other files, or into a merged adapter")
 
     def opened() -> tuple[Contents, Contents]:
         """The source, and what is to be written."""
@@ -83,6 +88,7 @@ def convert(
             extras_from=extras_from,
             source_kv_order=source_kv_order,
             replicas=replicas,
+            optimizer=bool(optimizer),
         )
         quiet = team.watching(limits._replace(progress=None))
         if merge_adapter is not None:
@@ -92,8 +98,9 @@ def convert(
             return source, merged(
                 source, settled(open_contents(merge_adapter, replicas=replicas), quiet), dtype
             )
-        source = source if dry_run else settled(source, quiet)
-        return source, cast(source, dtype)
+        if not dry_run:
+            prove(source := settled(source, quiet), quiet)
+        return source, for_target(source, layout, dtype)
 
     target = Target(
         path=os.fspath(dst),

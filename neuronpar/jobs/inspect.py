@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from neuronpar.checkpoint.find import PathLike
+from neuronpar.checkpoint import optimizer
+from neuronpar.checkpoint.find import PathLike, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import require_agreement, settled
 from neuronpar.checkpoint.reports import Report
-from neuronpar.errors import warn
+from neuronpar.errors import CheckpointError, ReadFailure, warn
 from neuronpar.layouts import LAYOUTS, Layout
 from neuronpar.layouts.contents import Contents, Policy
+from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.training import ESSENTIAL, Training
 from neuronpar.models import Model, quantization
+from neuronpar.models.companions import MASTER, MOMENTS
 from neuronpar.models.config import ConfigLike
 from neuronpar.models.roles import BY_HEADS
 from neuronpar.plan import Shape
@@ -28,6 +33,15 @@ class TensorInfo(NamedTuple):
     dtype: str
     shape: Shape
     fingerprint: str | None = None  # 16 hexadecimal digits
+
+
+class OptimizerInfo(NamedTuple):
+    form: str
+    step: int
+    states: list[str]  # what `open_checkpoint` takes as its `state`
+    groups: list[dict[str, Any]]  # the settings of each, and how many `tensors` it has
+    iteration: int
+    samples: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +59,7 @@ class Inspection(Report):
     works: dict[str, dict[str, list[int]]]  # by layout, the values that each kind of parallelism can have
     tensors: dict[str, TensorInfo] | None = None
     fingerprint: str | None = None
+    optimizer: OptimizerInfo | None = None
 
 
 def inspect(
@@ -58,7 +73,23 @@ def inspect(
     threads: int | None = None,
 ) -> Inspection:
     """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
-    contents = open_contents(path, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
+    opened = partial(
+        open_contents,
+        config=config,
+        drop=drop,
+        source_kv_order=source_kv_order,
+        replicas=replicas,
+        optimizer=None,
+    )
+    contents = opened(path)
+    try:
+        found = optimizer.read(contents, tensors=False)
+        if not found and OPTIMIZER in contents.left_out.values():
+            found = optimizer.read(opened(find_trained(path)), tensors=False)
+    except ReadFailure:
+        raise
+    except CheckpointError as error:
+        found, contents = None, contents.said(notes=[f"the optimizer's state cannot be carried: {error}"])
     prints: dict[str, int] = {}
     if fingerprint:
         limits = make_limits(threads)
@@ -72,7 +103,14 @@ def inspect(
         for name, shape in contents.model.shapes.items()
     }
     warn(contents.warnings)
-    return summary(contents, tensors, _combined(tensors) if fingerprint else None)
+    report = summary(contents, tensors, _combined(tensors) if fingerprint else None)
+    return replace(report, optimizer=found and _described(found[0]))
+
+
+def _described(run: Training) -> OptimizerInfo:
+    groups = [{**{key: own[key] for key in ESSENTIAL}, "tensors": len(names)} for own, names in run.groups]
+    states = [*MOMENTS, MASTER] if run.masters else [*MOMENTS]
+    return OptimizerInfo(run.form, run.step, states, groups, run.iteration, run.samples)
 
 
 def _combined(tensors: Mapping[str, TensorInfo]) -> str:
@@ -87,6 +125,7 @@ def _combined(tensors: Mapping[str, TensorInfo]) -> str:
 def summary(
     contents: Contents, tensors: dict[str, TensorInfo] | None = None, fingerprint: str | None = None
 ) -> Inspection:
+    run, contents = contents.training, contents.weights
     model, by_dtype = contents.model, Counter[str]()
     for name, dtype in contents.dtypes.items():
         by_dtype[dtype.name] += prod(model.shapes[name]) * dtype.size
@@ -106,6 +145,7 @@ def summary(
         works={name: sizes for name, layout in LAYOUTS.items() if (sizes := layout.sizes(model))},
         tensors=tensors,
         fingerprint=fingerprint,
+        optimizer=_described(run) if run else None,
         left_out=dict(contents.left_out),
         notes=list(contents.notes),
         warnings=list(contents.warnings),

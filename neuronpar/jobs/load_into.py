@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 from neuronpar import dtypes
@@ -11,6 +11,7 @@ from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.extras import is_prediction_layer
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_model
+from neuronpar.checkpoint.optimizer import promoted, prove
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.errors import LayoutError, listing, plain, warn
 from neuronpar.layouts import Layout, Rank
@@ -18,6 +19,7 @@ from neuronpar.layouts.contents import Contents, Policy, renamed
 from neuronpar.live.bind import Binding
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
+from neuronpar.live.optimizer import Loading, bound
 from neuronpar.live.state_dict import State, matcher, own_config, own_position
 from neuronpar.live.tensor import Part
 from neuronpar.models import quantization
@@ -40,6 +42,8 @@ def load_into(
     source_kv_order: str | None = None,
     replicas: Policy = None,
     check_crc: bool = False,
+    optimizer: Any = None,
+    extra: MutableMapping[str, Any] | None = None,
 ) -> None:
     """Fills one rank's tensors in place, in their own types, from a checkpoint in any layout.
 
@@ -47,7 +51,12 @@ def load_into(
     replaced by new ones on `device`. Names that match a glob pattern in `ignore` are left alone. If any
     other tensor is missing, unexpected or misshapen, one LayoutError lists them and nothing is written.
     A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
+
+    A torch `optimizer` over these tensors gets its moments, step and settings, also if it has no state yet. Each
+    value in `extra` is loaded with its `load_state_dict` if it has one, and otherwise replaced in that dict.
     """
+    if extra and optimizer is None:
+        raise TypeError("extra= is loaded with an optimizer; pass optimizer= too")
     limits = make_limits(threads)
     contents = opened = open_model(
         src,
@@ -56,6 +65,7 @@ def load_into(
         drop=drop,
         source_kv_order=source_kv_order,
         replicas=replicas,
+        optimizer=optimizer is not None,
     )
     contents = settled(contents, limits)
 
@@ -69,10 +79,24 @@ def load_into(
         return None
 
     layout, rank = own_position(module_or_dict, layout, rank)
-    binding = Binding(contents.model, layout, rank, written=True, ignore=ignore, stored=True)
+    binding = Binding(contents.weights.model, layout, rank, written=True, ignore=ignore, stored=True)
     binding.bind(module_or_dict, objection)
     _require_tied(contents, binding.twins, limits)
-    warnings = [*contents.warnings, *stale_buffers(module_or_dict), *_unused(contents, binding, ignore)]
+    warnings = [
+        *contents.warnings,
+        *stale_buffers(module_or_dict),
+        *_unused(contents.weights, binding, ignore),
+    ]
+    loading = None
+    if optimizer is not None:
+        if binding.has_meta:
+            raise LayoutError(
+                "with optimizer=, give the model memory first, as to_empty does, and then make the optimizer"
+            )
+        loading = Loading(bound(optimizer, binding, bool(ignore)), binding, contents, extra or {})
+        prove(contents, limits, {piece.name for part in binding.parts for piece in part.pieces})
+        if any(value.element_size() > 2 for group in optimizer.param_groups for value in group["params"]):
+            contents = promoted(contents)
     if binding.has_meta:
         warnings += materialize(module_or_dict, binding, device)
         binding.bind(module_or_dict)
@@ -82,9 +106,15 @@ def load_into(
         read.append(cast(contents, dtypes.FLOAT32))
         warnings += fill_from(read[-1], wide, limits)
     done = set(wide)
-    warnings += fill_from(contents, [part for part in binding.parts if part not in done], limits)
+    warnings += fill_from(
+        contents,
+        [part for part in binding.parts if part not in done] + (loading.parts if loading else []),
+        limits,
+    )
     pieces = [piece for part in binding.parts for piece in part.pieces]
     crc.check_loaded(opened, read, pieces, limits, check_crc, binding.skipped)
+    if loading:
+        warnings += loading.finish({} if extra is None else extra)
     warn(warnings)
 
 

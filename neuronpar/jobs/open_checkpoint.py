@@ -12,10 +12,12 @@ from neuronpar.checkpoint.boxes import read_box
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.optimizer import prove
 from neuronpar.checkpoint.replicas import settled
-from neuronpar.errors import warn
+from neuronpar.errors import CheckpointError, require_choice, warn
 from neuronpar.layouts import HuggingFace
 from neuronpar.layouts.contents import Contents, Policy
+from neuronpar.models.companions import MASTER, MOMENTS, STATES
 from neuronpar.models.config import ConfigLike
 from neuronpar.ops.tensors import empty
 from neuronpar.plan import Entry, Limits, Shape
@@ -99,14 +101,21 @@ def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
-    """The tensors that a conversion to Hugging Face would write, by name. No file is held open."""
+    """The tensors that a conversion to Hugging Face would write, by name. No file is held open.
 
-    def __init__(self, contents: Contents, framework: str) -> None:
+    With a `state` it has that in the place of each weight that was trained, and `step` is Adam's count.
+    """
+
+    def __init__(self, contents: Contents, framework: str, state: str | None = None) -> None:
         empty((0,), dtypes.UINT8, framework)  # an unknown framework is refused here
         _ = contents.source  # and a checkpoint with gaps here
         self._contents, self._framework = contents, framework
         tensors = HuggingFace().stored(contents.model)
         self._entries = {entry.name: entry for tensor in tensors for entry in contents.entries(tensor)}
+        if state:
+            stepped = (entry for entry in self._entries.values() if contents.has_state(MOMENTS[0], entry))
+            self._entries = {entry.name: contents.state(state, entry) for entry in stepped}
+        self.step = contents.training.step if contents.training else None
         self.config = dict(contents.config)
         self.layout = contents.layout
 
@@ -138,9 +147,29 @@ def open_checkpoint(
     drop: Collection[str] = (),
     source_kv_order: str | None = None,
     replicas: Policy = None,
+    state: str | None = None,
 ) -> Checkpoint:
-    """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors."""
-    contents = open_contents(path, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
-    contents = settled(contents, Limits())
+    """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors.
+
+    `state` is "exp_avg", "exp_avg_sq" or "master", to see that of the optimizer under the weights' names.
+    """
+    require_choice("state", state, (None, *STATES))
+    if state and dtype is not None:
+        raise ValueError("an optimizer's state comes in its stored type; leave dtype out")
+    contents = open_contents(
+        path, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas, optimizer=bool(state)
+    )
+    prove(contents := settled(contents, Limits()), Limits())
+    if state == MASTER:
+        _require_masters(contents)
     warn(contents.warnings)
-    return Checkpoint(cast(contents, dtype), framework)
+    return Checkpoint(cast(contents, dtype), framework, state)
+
+
+def _require_masters(contents: Contents) -> None:
+    """A float32 weight is its own."""
+    states, types = contents.model.states, contents.dtypes
+    if rounded := [
+        n for n in states[MOMENTS[0]] if n not in states[MASTER] and n in types and types[n].size < 4
+    ]:
+        raise CheckpointError(f"{contents.root} has no masters, only weights in {types[rounded[0]]}")

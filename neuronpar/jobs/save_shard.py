@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +15,7 @@ from neuronpar.checkpoint.write import Target
 from neuronpar.errors import LayoutError, listing, require_choice, warn
 from neuronpar.layouts import Layout, Rank, as_layout, on_disk
 from neuronpar.layouts.contents import NO_DRIFT, Drift, Policy
+from neuronpar.live import optimizer as live
 from neuronpar.live import own_model
 from neuronpar.live.bind import Binding
 from neuronpar.live.save_alone import save_alone
@@ -24,6 +25,7 @@ from neuronpar.live.state_dict import State, modules, own_config, own_position, 
 from neuronpar.live.tensor import snapshot
 from neuronpar.live.trainers import known_drift
 from neuronpar.models import Model
+from neuronpar.models.companions import MOMENTS
 from neuronpar.models.config import ConfigLike, load_config
 from neuronpar.plan.budget import make_limits
 from neuronpar.ranks import gloo
@@ -57,6 +59,8 @@ def save_shard(
     group: Any = None,
     timeout: float = gloo.TIMEOUT,
     save_id: int | str | None = None,
+    optimizer: Any = None,
+    extra: Mapping[str, Any] | None = None,
 ) -> Saved | Future[Saved]:
     """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
 
@@ -66,6 +70,9 @@ def save_shard(
 
     Copies of a tensor that differ are an error, except where an optimum-neuron model's trainer is known to
     let them drift. There, and anywhere with `replicas="first"`, rank 0's is saved; "strict" accepts none.
+
+    With a torch `optimizer` over these tensors it is what `convert` writes with its own. `extra` has small state
+    that goes with that, alike on all ranks: plain values, and objects that have a `state_dict`, such as a scheduler.
 
     With `async_save` it returns a Future as soon as the tensors are copied to host memory.
     """
@@ -101,11 +108,16 @@ def save_shard(
             tolerated = Drift(set(model.params or model.extras), "replicas='first' asks for that")
         elif replicas is None and check_replicas:
             tolerated = known_drift(trn_config(module_or_dict), model, binding.layout)
+        parts, run = binding.parts, None
+        if optimizer is not None:
+            run = live.take(live.bound(optimizer, binding, bool(ignore)), binding)
+            model = model.having(states=dict.fromkeys(MOMENTS, model.shapes))
+            parts, tolerated = [*parts, *run.parts], tolerated.with_state()
         return Save(
             model=model,
             layout=binding.layout,
             rank=binding.rank,
-            parts=snapshot(binding.parts) if async_save else binding.parts,
+            parts=snapshot(parts) if async_save else parts,
             empty=binding.empty,
             target=Target(
                 path=os.fspath(dst),
@@ -120,8 +132,13 @@ def save_shard(
             replicas=replicas,
             tolerated=tolerated,
             save_id=save_id,
+            groups=run.groups if run else (),
+            steps=run.steps if run else {},
+            kept={live.OURS: {live.EXTRA: live.packed(extra)}} if extra else {},
         )
 
+    if extra and optimizer is None:
+        raise TypeError("extra= is saved with an optimizer; pass optimizer= too")
     if group is not None and not collective:
         raise ValueError("a save with collective=False uses no group; leave one of the two out")
     team = join(group, timeout) if collective else Team()

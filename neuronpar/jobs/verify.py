@@ -14,6 +14,7 @@ from neuronpar.checkpoint import crc
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
 from neuronpar.checkpoint.open import open_contents
+from neuronpar.checkpoint.optimizer import promoted
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Mismatch, Verification
 from neuronpar.checkpoint.tie import untied
@@ -21,6 +22,7 @@ from neuronpar.checkpoint.whole import with_copies, with_names
 from neuronpar.errors import Changed, Inconsistent, NoConfig, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models import Role
+from neuronpar.models.companions import MASTER
 from neuronpar.models.config import ConfigLike
 from neuronpar.models.renaming import own_renamer
 from neuronpar.models.vocabulary import unstored
@@ -46,17 +48,24 @@ def verify(
     distributed: object = False,
     timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
+    optimizer: bool = False,
 ) -> Verification:
     """Compares every tensor of `a` and `b`, and the copies of a tensor within each.
 
     A checkpoint with no config of its own uses `config`, or else the other's. `distributed` is as in `convert`.
+    With `optimizer` the moments, masters and step count too, and by value, so that a widened tensor is equal.
     """
     started = time.perf_counter()
     limits = make_limits(threads, max_memory, progress)
 
     def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
         return open_contents(
-            path, fallback_config=fallback, drop=drop, source_kv_order=source_kv_order, replicas=replicas
+            path,
+            fallback_config=fallback,
+            drop=drop,
+            source_kv_order=source_kv_order,
+            replicas=replicas,
+            optimizer=bool(optimizer),
         )
 
     def both() -> tuple[Contents, Contents]:
@@ -87,6 +96,10 @@ def verify(
         heads = team.lead(lambda: _other_heads(*pair))
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
     differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
+    if first.training and second.training and first.training.step != second.training.step:
+        differences.insert(
+            0, Mismatch("step", "values", f"{first.training.step} against {second.training.step}")
+        )
     if damage and not differences:
         raise Inconsistent(damage[0])
     warnings = [*first.warnings, *second.warnings, *heads, *damage]
@@ -111,6 +124,8 @@ def _compare(
     """Both as they were compared, and the differences in this rank's share of the tensors."""
     quiet = team.watching(limits._replace(progress=None))
     a, b = settled(a, quiet), settled(b, quiet)
+    if a.training:
+        a, b = _masters_alike(a, b)
     a, b = _untied_like(a, b), _untied_like(b, a)
     a, b = _named_like(a, b), _named_like(b, a)
     types = b.dtypes | a.dtypes
@@ -127,7 +142,7 @@ def _compare(
                     name, "shape", f"shape {list(a.model.shapes[name])} against {list(b.model.shapes[name])}"
                 )
             )
-        elif a.dtypes[name] is not b.dtypes[name]:
+        elif a.dtypes[name] is not b.dtypes[name] and not (a.training and types[name].castable):
             found.append(Mismatch(name, "dtype", f"{a.dtypes[name]} against {b.dtypes[name]}"))
         else:
             comparable.append(name)
@@ -193,6 +208,13 @@ def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[
         )
         for name, index, count, ours, theirs in differences
     ]
+
+
+def _masters_alike(a: Contents, b: Contents) -> tuple[Contents, Contents]:
+    """Unless both have masters beside weights of one type, each master takes its weight's place."""
+    masters = [{*one.model.states[MASTER]} for one in (a, b)]
+    alike = masters[0] == masters[1] and a.weights.dtypes == b.weights.dtypes
+    return (a, b) if alike else (promoted(a), promoted(b))
 
 
 def _untied_like(contents: Contents, other: Contents) -> Contents:

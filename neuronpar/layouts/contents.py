@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from neuronpar.dtypes import DType
+from neuronpar.dtypes import FLOAT32, DType
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
 from neuronpar.layouts.base import Layout
+from neuronpar.layouts.training import Training
 from neuronpar.models import Model
+from neuronpar.models.companions import MASTER, STATES
 from neuronpar.models.config import amended
-from neuronpar.plan import Entry, Held, Source, Tensor
+from neuronpar.plan import Entry, Held, Piece, Source, Tensor
 
 # Which copies of a tensor may differ: any with "first", none with "strict", and with None those of the `Drift`.
 Policy = Literal["first", "strict"] | None
@@ -24,8 +26,16 @@ class Drift(NamedTuple):
     names: Collection[str] = ()
     cause: str = ""
 
+    def with_state(self) -> Drift:
+        """A copy that is trained apart has its own state too."""
+        suffixes = ("", *(state.suffix for state in STATES.values()))
+        return Drift({name + suffix for name in self.names for suffix in suffixes}, self.cause)
+
 
 NO_DRIFT = Drift()
+Trained = tuple[Training, list[Held]]
+# Reads the optimizer that is saved with some contents, if any, and with True also finds the bytes of its state.
+ReadTraining = Callable[["Contents", bool], Trained | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +49,8 @@ class Contents:
     head_copies: Sequence[Held] = ()
     cast_to: DType | None = None
     types: Mapping[str, DType] = field(default_factory=dict)  # of the tensors that `held` does not give one
+    training: Training | None = None  # if the optimizer was asked for; its tensors are the model's `states`
+    read_training: ReadTraining | None = None  # from a layout's reader
 
     root: str = ""
     files: Sequence[str] = ()  # every file that holds any of the bytes
@@ -103,6 +115,32 @@ class Contents:
         for companion in self.model.companions.get(name, ()):
             entries += self.entries(companion.follow(tensor, self.model.shapes))
         return entries
+
+    def has_state(self, kind: str, entry: Entry | Tensor) -> bool:
+        having = self.model.states.get(kind, ())
+        return any(piece.name in having for piece in entry.pieces)
+
+    def state(self, kind: str, entry: Entry) -> Entry:
+        """One state of a stored weight. Where there is none, a moment is zero and a master is the weight."""
+        having, suffix, pieces = self.model.states.get(kind, ()), STATES[kind].suffix, []
+        for piece in entry.pieces:
+            if piece.name in having:
+                pieces.append(Piece(piece.name + suffix, *piece[1:]))
+            else:
+                pieces.append(piece if kind == MASTER else self.zeros(piece))
+        types = {self.dtypes[piece.name] for piece in pieces if piece.name.endswith(suffix)}
+        return Entry(entry.name + suffix, types.pop() if len(types) == 1 else FLOAT32, entry.shape, pieces)
+
+    def zeros(self, piece: Piece) -> Piece:
+        """Padding in the place of a piece."""
+        return piece._replace(offset=self.model.shapes[piece.name])
+
+    @property
+    def weights(self) -> Contents:
+        """Without the optimizer."""
+        if not self.training:
+            return self
+        return replace(self, model=self.model.having(states={}), training=None)
 
     def said(
         self, *, left_out: Mapping[str, str] = {}, notes: Iterable[str] = (), warnings: Iterable[str] = ()

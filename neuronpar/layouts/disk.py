@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from neuronpar import storage
+from neuronpar.errors import LayoutError
 from neuronpar.layouts.base import Layout, Option
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model
@@ -16,7 +17,7 @@ from neuronpar.plan import Entry, Frame, Tensor
 from neuronpar.plan.chunked import Stored
 from neuronpar.storage.side_files import matches
 
-OPTIMIZER = "optimizer state is not converted, so training cannot resume from the result where it stopped"
+OPTIMIZER = "optimizer state is carried only with --optimizer"
 
 
 class Place(NamedTuple):
@@ -78,6 +79,7 @@ class OnDisk(Layout):
     # Whether trainers keep it beside a copy of the model in another layout. It then holds a run's state too, and
     # only a checkpoint of such a layout replaces it.
     coexists: ClassVar[bool] = False
+    widens: ClassVar[bool] = False  # whether it stores weights as float32, whatever their type
     writable: ClassVar[bool] = True  # or else `output` always refuses
     # What a reader may need to be told. The jobs take each with `source_` in front of its name.
     source_options: ClassVar[Mapping[str, Option]] = {}
@@ -85,6 +87,15 @@ class OnDisk(Layout):
     @abstractmethod
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         """The files of a checkpoint, or LayoutError."""
+
+    @property
+    def keeps_masters(self) -> bool:
+        """Whether its optimizer has masters beside the weights. Otherwise the masters take the weights' place."""
+        return False
+
+    def training_output(self, contents: Contents) -> Output:
+        """`output`, with the optimizer."""
+        raise LayoutError(f"the layout {self} has no place for an optimizer's state")
 
     @classmethod
     @abstractmethod
@@ -105,6 +116,11 @@ class OnDisk(Layout):
     def parts(cls, root: str, adapter: bool) -> list[str]:
         """The files in `root` that this layout's model, or else its adapter, consists of. Only these are replaced."""
         return [] if adapter else files_matching(root, cls.owned, cls.owned_within)
+
+    @classmethod
+    def training_parts(cls, root: str, iteration: int | None) -> list[str]:
+        """The files that an optimizer adds to `parts`. `iteration` is known if neuronpar wrote them."""
+        return []
 
 
 def files_matching(root: str, owned: Sequence[str], within: str) -> list[str]:

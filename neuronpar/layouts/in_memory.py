@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from neuronpar import dtypes, storage
 from neuronpar.errors import LayoutError
-from neuronpar.layouts import named, names, sharded_adapter, untabled
+from neuronpar.layouts import named, names, sharded_adapter
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.disk import Hints, OnDisk, Place
+from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Place
+from neuronpar.layouts.optimizer import modules
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, DTYPE_KEYS, amended, with_vocab_size
 from neuronpar.models.model import WRAPPER
-from neuronpar.plan import Tensor
+from neuronpar.plan import Entry, Tensor
 from neuronpar.plan.chunked import Stored
 
 SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
@@ -47,18 +48,16 @@ class InMemoryNames(OnDisk):
         return self.stored(model, tied_head=True)
 
     def stored(self, model: Model, tied_head: bool = False) -> list[Tensor]:
-        if not model.has_table:
-            return untabled.tensors(model, self.experts == "fused", tied_head)
-        return names.stored(self.in_memory(model), tied_head)
+        return modules.tensors(model, self.experts == "fused", tied_head)
+
+    def entries(self, model: Model, tensors: Iterable[Tensor], entries_of: EntriesOf) -> list[Entry]:
+        self.check(model)
+        entries = [entry for tensor in tensors for entry in entries_of(tensor)]
+        self.require_distinct(entry.name for entry in entries)
+        return entries
 
     def spelled(self, model: Model, stored: Collection[str]) -> Model:
         return names.spelled(model, stored)
-
-    def in_memory(self, model: Model) -> Model:
-        """In the spelling of the class that transformers builds for it."""
-        spelling = model.usual_spelling if model.causal and not model.multimodal else model.spelling
-        fused = bool(model.family.fused_experts) and self.experts == "fused"
-        return model.having(spelling=spelling._replace(fused_experts=fused))
 
     def __str__(self) -> str:
         return super().__str__().removesuffix(" ()")
@@ -154,6 +153,6 @@ def truly_typed(found: Contents) -> Contents:
     """A run's config states the type that it computed in, to which transformers would round the masters."""
     config = found.model.config
     stated = {key: "float32" for key in DTYPE_KEYS if config.get(key)}
-    if {dtype for dtype in found.dtypes.values() if dtype.castable} != {dtypes.FLOAT32}:
+    if {dtype for dtype in found.weights.dtypes.values() if dtype.castable} != {dtypes.FLOAT32}:
         return found
     return replace(found, model=found.model.having(config=amended(config, **stated)))

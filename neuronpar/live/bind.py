@@ -67,7 +67,7 @@ class Binding:
         self.layout, self.rank = position(layout, rank, model)
         self.model = model  # as the tensors show it: with their spelling, companions and extras
         self.parts: list[Part] = []  # tied names have one between them
-        self.places: list[Home] = []  # where the parts are kept, and tensors of which this rank has nothing
+        self.pairs: list[tuple[Tensor, Home]] = []  # with the tensors of which this rank has nothing
         self.derived: dict[str, Home] = {}  # buffers that a model computes, which are passed over
         self.empty: dict[str, DType] = {}  # the types of the logical tensors that have no elements
         self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
@@ -87,9 +87,8 @@ class Binding:
         self._check_own_config(state)
         problems: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "unusable": []}
         parts: dict[Hashable, Part] = {}
-        pairs = self._match(state, found, problems)
-        self.places = [place for _, place in pairs]
-        for tensor, place in pairs:
+        self.pairs = self._match(state, found, problems)
+        for tensor, place in self.pairs:
             value = place.tensor
             try:
                 framework_of(value)
@@ -99,7 +98,7 @@ class Binding:
                     )
                 elif 0 in tensor.shape:
                     self.empty[tensor.pieces[0].name] = dtypes.parse(value.dtype)
-                elif part := self._part(tensor, value):
+                elif part := self.part(tensor, value):
                     if message := objection(part):
                         raise ValueError(message)
                     parts.setdefault((aliasing.identity(part), *part.pieces), part)
@@ -130,6 +129,10 @@ class Binding:
             raise LayoutError("\n  ".join([f"these tensors do not fit the model{where}:", *lines]))
         await_devices(self.parts)
         return self
+
+    @property
+    def places(self) -> list[Home]:
+        return [place for _, place in self.pairs]
 
     @property
     def has_meta(self) -> bool:
@@ -230,7 +233,8 @@ class Binding:
         held = {piece.name for tensor in tensors.values() for piece in tensor.pieces}
         return by_name.Named(tensors, {name: shape for name, shape in shapes.items() if name in held})
 
-    def _part(self, tensor: Tensor, value: Any) -> Part | None:
+    def part(self, tensor: Tensor, value: Any) -> Part | None:
+        """What this rank has of a live tensor, if anything."""
         pieces = dtensor.local_pieces(value, tensor.pieces) if dtensor.is_dtensor(value) else tensor.pieces
         value = dtensor.local(value)
         if not pieces:

@@ -26,7 +26,8 @@ from neuronpar.live.fingerprints import Cell, Print
 from neuronpar.live.saving import Inventory, Save, Saved
 from neuronpar.live.tensor import source_of
 from neuronpar.models import quantization
-from neuronpar.plan import Entry, Frame, Held, Shape, Source
+from neuronpar.models.companions import STATES
+from neuronpar.plan import Entry, Frame, Held, Shape, Source, Tensor
 
 _SETTINGS = "ranks.json"
 _VERSION = "1"  # of what ranks leave for one another
@@ -43,12 +44,15 @@ def save_alone(save: Save) -> Saved:
         fingerprints.boxes_of((piece for part in save.parts for piece in part.pieces), save.model.shapes)
         if index == own
         else fingerprints.boxes_of(
-            (p for t in save.layout.tensors(save.model, rank) for p in t.pieces), save.model.shapes
+            (p for t in _with_state(save, save.layout.tensors(save.model, rank)) for p in t.pieces),
+            save.model.shapes,
         )
         for index, rank in enumerate(ranks)
     ]
     inventory = save.inventory()
-    blueprint, shapes, destination = _plan(save, _guessed(save, inventory))
+    # Only the last rank knows the whole optimizer, so all else waits for it, and it plans the files anew.
+    blueprint, shapes, destination = _plan(replace(save, groups=()), _guessed(save, inventory))
+    shapes = save.model.shapes if save.groups else shapes
     files, spilled = _portion(
         save, blueprint, shapes, saving.first_holders(holdings, save.tolerated.names), own
     )
@@ -63,7 +67,7 @@ def save_alone(save: Save) -> Saved:
     require_space(destination.root, sum(frame.size for frame in outputs.values()))
     written, warnings = _write(save, source_of(shapes, save.parts), outputs)
     receipt = {
-        "inventory": inventory,
+        "inventory": inventory if save.groups else inventory[:2],
         "files": {name: _digest(blueprint.files[name]) for name in files},
         "spilled": spilled,
         "prints": save.prints(fingerprints.Grid(box for boxes in holdings for box in boxes)),
@@ -91,6 +95,10 @@ def save_alone(save: Save) -> Saved:
         except BaseException:
             destination.discard()  # or the first rank of the next attempt would complete this one
             raise
+
+
+def _with_state(save: Save, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [*tensors, *(STATES[kind].follow(tensor, {}) for kind in save.model.states for tensor in tensors)]
 
 
 def _plan(save: Save, inventory: Inventory) -> tuple[Blueprint, dict[str, Shape], Destination]:
@@ -140,7 +148,7 @@ def _portion(
     names = set(shapes)
     files: list[str] = []
     # Which tensors share a Hugging Face file, and which have scales, depends on types that were guessed.
-    if not (save.target.layout.by_name or quantization.block_scales(save.model.config)):
+    if not (save.groups or save.target.layout.by_name or quantization.block_scales(save.model.config)):
         modelled = [[box for box in boxes if box.name in save.model.params] for boxes in holdings]
         writers, shared = saving.divide(blueprint, modelled, shapes)
         files = [name for name, writer in writers.items() if writer == own and name not in shared]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.checkpoint.blueprint import Blueprint
-from neuronpar.checkpoint.cast import cast
+from neuronpar.checkpoint.optimizer import for_target, having
 from neuronpar.checkpoint.replicas import warning
 from neuronpar.checkpoint.reports import Report
 from neuronpar.checkpoint.write import Target
@@ -17,6 +17,8 @@ from neuronpar.dtypes import DType
 from neuronpar.errors import LayoutError, SyncError, listing, plain
 from neuronpar.layouts import Layout, Rank
 from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift, Policy
+from neuronpar.layouts.optimizer import adam
+from neuronpar.layouts.training import Group, Training
 from neuronpar.live import fingerprints
 from neuronpar.live.fingerprints import Cell
 from neuronpar.live.tensor import Part
@@ -38,19 +40,32 @@ class Inventory(NamedTuple):
 
     types: dict[str, str]  # by logical tensor
     extras: dict[str, Shape]
+    groups: Sequence[Group] = ()  # of the optimizer
+    steps: Mapping[str, int] = {}
 
     @classmethod
     def merged(cls, inventories: Iterable[Inventory]) -> Inventory:
         types: dict[str, str] = {}
         extras: dict[str, Shape] = {}
+        groups: dict[tuple[int, str], Group] = {}
+        steps: dict[str, int] = {}
         for one in inventories:
+            for index, (stated, names) in enumerate(one.groups):
+                settings = adam.settings(stated, "a rank's optimizer")
+                known = groups.get((index, repr(settings)), Group(settings, []))
+                groups[index, repr(settings)] = Group(settings, list(dict.fromkeys([*known.names, *names])))
+            for name, step in one.steps.items():
+                if steps.setdefault(name, step) != step:
+                    raise SyncError(
+                        f"the ranks' optimizers are at the steps {steps[name]} and {step} for {plain(name)}"
+                    )
             for name, dtype in one.types.items():
                 if types.setdefault(name, dtype) != dtype:
                     raise LayoutError(f"parts of {plain(name)} are {types[name]}, and others are {dtype}")
             for name, shape in one.extras.items():
                 if extras.setdefault(name, tuple(shape)) != tuple(shape):
                     raise LayoutError(f"{plain(name)} has the shapes {list(extras[name])} and {list(shape)}")
-        return cls(types, extras)
+        return cls(types, extras, list(groups.values()), steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +85,9 @@ class Save:
     tolerated: Drift = NO_DRIFT  # the tensors whose copies may differ between the ranks of the layout
     save_id: int | str | None = None
     writers: int | None = None  # how many of the ranks may write files that need others' tensors
+    groups: Sequence[Group] = ()  # of an optimizer, whose moments are then among the parts
+    steps: Mapping[str, int] = field(default_factory=dict)
+    kept: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)  # as a `Training` has its files
 
     @property
     def settings(self) -> dict[str, str]:
@@ -77,6 +95,8 @@ class Save:
         count = sum(prod(param.shape) for param in self.model.params.values())
         model = f"{self.model.model_type} of {count:,} parameters"
         own = {"layout": self.layout, "to": self.target.layout, "dtype": self.dtype, "save_id": self.save_id}
+        if self.groups:
+            own["optimizer"] = "given"
         if self.tolerated.names:
             own["tensors whose copies may differ"] = len(self.tolerated.names)
         return {"model": model} | {key: str(value) for key, value in own.items()}
@@ -85,12 +105,12 @@ class Save:
         own = (Inventory({p.name: part.dtype.name for p in part.pieces}, {}) for part in self.parts)
         # No rank has any part of an empty tensor.
         empty = {name: dtype.name for name, dtype in self.empty.items()}
-        return Inventory.merged([*own, Inventory(empty, dict(self.model.extras))])
+        return Inventory.merged([*own, Inventory(empty, dict(self.model.extras), self.groups, self.steps)])
 
     def contents(self, inventory: Inventory) -> Contents:
         """The model that the ranks have between them, with its types but not yet its bytes."""
         types = {name: dtypes.parse(dtype) for name, dtype in inventory.types.items()}
-        model = self.model.having(extras=inventory.extras, companions={})
+        model = self.model.having(extras=inventory.extras, companions={}, states={})
         if absent := [name for name in model.shapes if name not in types]:
             raise self.incomplete(absent)
         if scaled := [name for name in model.shapes if quantization.scale_name(name) in types]:
@@ -105,8 +125,25 @@ class Save:
         if actual := next(floats, None):
             stale = [key for key in DTYPE_KEYS if model.config.get(key) not in (None, actual)]
             model = model.having(config=amended(model.config, **dict.fromkeys(stale, actual)))
-        contents = Contents(model=model, layout=self.layout, types=types, side_files=self.side_files)
-        return cast(contents, self.dtype)
+        run = None
+        if self.groups:
+            model, step = (
+                model.having(states=having(types, model.shapes)),
+                max(inventory.steps.values(), default=0),
+            )
+            run = Training(
+                form="a live optimizer",
+                groups=inventory.groups,
+                step=step,
+                iteration=step,
+                steps={name: count for name, count in inventory.steps.items() if count != step},
+                in_order=self.layout.by_name,
+                files=self.kept,
+            )
+        contents = Contents(
+            model=model, layout=self.layout, types=types, side_files=self.side_files, training=run
+        )
+        return for_target(contents, self.target.layout, self.dtype)
 
     def incomplete(self, names: Sequence[str]) -> LayoutError:
         return LayoutError(
@@ -125,7 +162,9 @@ class Save:
 
 def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     return ", ".join(
-        f"{key} {theirs.get(key)} against {ours[key]}" for key in ours if theirs.get(key) != ours[key]
+        f"{key} {theirs.get(key)} against {ours.get(key)}"
+        for key in {**ours, **theirs}
+        if theirs.get(key) != ours.get(key)
     )
 
 

@@ -30,6 +30,9 @@ class Companion(NamedTuple):
 
     def follow(self, tensor: Tensor, shapes: Mapping[str, Shape]) -> Tensor:
         """What goes with a stored weight. `shapes` has those of the weight's logical tensors."""
+        if not self.block:
+            pieces = [Piece(piece.name + self.suffix, *piece[1:]) for piece in tensor.pieces]
+            return Tensor(tensor.name + self.suffix, tensor.shape, pieces)
         shape, pieces = list(tensor.shape), []
         for piece in tensor.pieces:
             at = list(piece.at)
@@ -51,3 +54,8 @@ class Companion(NamedTuple):
                 f"{piece.name}: {'columns' if i else 'rows'} {start} to {stop} of {size}, placed at {at} in "
                 f"{tensor.name}, cut through its scales' blocks of {' x '.join(map(str, self.block))}"
             )
+
+
+MOMENTS, MASTER = ("exp_avg", "exp_avg_sq"), "master"
+# What Adam keeps for a weight.
+STATES = {kind: Companion(f":{kind}") for kind in (*MOMENTS, MASTER)}

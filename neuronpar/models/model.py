@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from neuronpar.errors import CheckpointError, LayoutError, NoConfig, NoTable, plain
 from neuronpar.models import params, quantization
-from neuronpar.models.companions import Companion
+from neuronpar.models.companions import STATES, Companion
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, ConfigLike, family_of, load_config, with_true_type
 from neuronpar.models.families import families
 from neuronpar.models.params import Group, LayerKind, Param
@@ -43,6 +43,9 @@ class Model:
 
     extras: Mapping[str, Shape] = {}
     companions: Mapping[str, tuple[Companion, ...]] = {}  # by weight
+    states: Mapping[
+        str, Collection[str]
+    ] = {}  # for each of the optimizer's companions, the weights that have it
     base: ConfigLike | None = None  # the config of an adapter's base model, if that was given
     metadata: Mapping[str, str] = {}  # what the headers of its safetensors files say of it
 
@@ -91,7 +94,7 @@ class Model:
 
     def rebuilt(self, config: Mapping[str, Any], with_head: bool = False) -> Model:
         """With the table's tensors for another config, and all else as it is."""
-        names = ("extras", "companions", "spelling", "library", "base", "metadata")
+        names = ("extras", "companions", "states", "spelling", "library", "base", "metadata")
         kept = {name: getattr(self, name) for name in names}
         return Model(config, with_head or self.causal, self.has_table).having(**kept)
 
@@ -105,7 +108,10 @@ class Model:
         shapes = {name: param.shape for name, param in self.params.items()}
         for name, shape in {**shapes, **self.extras}.items() if self.companions else ():
             shapes.update((name + one.suffix, one.shape(shape)) for one in self.companions.get(name, ()))
-        return {**shapes, **self.extras}
+        shapes |= self.extras
+        for kind, names in self.states.items():
+            shapes |= {name + STATES[kind].suffix: shapes[name] for name in names if name in shapes}
+        return shapes
 
     @property
     def model_type(self) -> str:

@@ -65,6 +65,10 @@ class Family:
     kind, in a model whose layers differ by more than their experts. `harmless` lists the config keys of its own
     that a trainer need not be told of: they leave the forward pass alone, or only repeat what other keys or the
     tensors say. A layout warns of a key that is set and that it knows nothing about.
+
+    An optimizer's state may have numbers for names, which follow the order of the class's parameters. `order` is
+    empty if the rows are in that order, or lists the roles that trade places, as the class has them. With None it
+    is not known. `fused_order` is for the form of `fused_experts`, if that differs.
     """
 
     model_type: str
@@ -78,6 +82,8 @@ class Family:
     traits: frozenset[str] = frozenset()
     kind: Callable[[Settings, int], str] | None = None
     harmless: tuple[str, ...] = ()
+    order: tuple[AnyRole, ...] | None = None
+    fused_order: tuple[AnyRole, ...] | None = None
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):

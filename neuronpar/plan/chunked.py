@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import prod
+from operator import itemgetter
 from typing import NamedTuple
 
 from neuronpar.dtypes import DType
@@ -74,6 +76,19 @@ def unflattened(shape: Shape, elements: range, vector: View, at: int) -> Iterato
     for offset, extent in spans(shape, elements.start, elements.stop):
         yield offset, vector._replace(offset=vector.offset + at * stride, shape=extent, strides=strides)
         at += prod(extent)
+
+
+def stretch_of(vector: Sequence[Chunk], start: int, shape: Shape) -> Stored | None:
+    """The tensor that lies from `start` on in a vector whose chunks are in order, if any of them has a part of it."""
+    stop = start + prod(shape)
+    chunks: list[Chunk] = []
+    for index in range(max(bisect_right(vector, (start,), key=itemgetter(0)) - 1, 0), len(vector)):
+        (first,), view = vector[index]
+        if first >= stop:
+            break
+        low, high = max(first, start), min(first + view.shape[0], stop)
+        chunks += unflattened(shape, range(low - start, high - start), view, low - first)
+    return assembled(shape, chunks) if chunks else None
 
 
 def holding(name: str, stored: Stored, pieces: Sequence[Piece] | None = None) -> list[Held]:

@@ -10,5 +10,5 @@ ROOT = Path(os.environ.get("NEURONPAR_REFERENCE") or Path(__file__).parents[1] /
 
 
 def cases(group):
-    """The case folders of "neuron", "trained", "megatron" or "fsdp-zero"."""
+    """The case folders of "neuron", "trained", "megatron", "fsdp-zero" or "optimizer"."""
     return sorted(path.parent for path in (ROOT / group).glob("*/case.json"))

@@ -11,12 +11,20 @@ from neuronpar.models.config import CONFIG
 
 INDEX = ".metadata"
 TRAINER = "pytorch_model_fsdp_0"  # where accelerate, and so the Trainer, keeps the model
+OPTIMIZER = "optimizer_0"
 ENDING = ".distcp"
 _ACCELERATE = re.compile(r"pytorch_model_fsdp_\d+")
 
 
 def is_accelerates(folder: str) -> bool:
     return bool(_ACCELERATE.fullmatch(storage.basename(folder)))
+
+
+def optimizer_beside(folder: str) -> str:
+    """Where accelerate keeps the optimizer of the model in `folder`."""
+    if not is_accelerates(folder):
+        return storage.join(folder, OPTIMIZER)
+    return storage.join(storage.parent(folder), f"optimizer_{folder.rpartition('_')[2].rstrip('/')}")
 
 
 def locate(path: str) -> list[Place]:

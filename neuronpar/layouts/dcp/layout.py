@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Literal
 
+from neuronpar import storage
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.dcp import folder
-from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place
+from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place, files_matching
 from neuronpar.layouts.in_memory import InMemoryNames
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
@@ -42,12 +44,22 @@ class DCP(InMemoryNames):
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         from neuronpar.layouts.dcp import write
 
-        self.check(model)
-        entries = [entry for tensor in self.tensors(model, Rank()) for entry in entries_of(tensor)]
-        self.require_distinct(entry.name for entry in entries)
+        entries = self.entries(model, self.tensors(model, Rank()), entries_of)
         if self.names == "transformers":
             return write.for_transformers(model, entries)
         return write.for_torchtitan(model, entries, self.names)
+
+    def training_output(self, contents: Contents) -> Output:
+        from neuronpar.layouts.dcp import write
+
+        entries = self.entries(contents.model, self.tensors(contents.model, Rank()), contents.entries)
+        if self.names == "transformers":
+            return write.trained_for_transformers(contents, entries, self.experts == "fused")
+        return write.trained_for_torchtitan(contents, entries, self.names)
+
+    @classmethod
+    def training_parts(cls, root: str, iteration: int | None) -> list[str]:
+        return files_matching(root, [f"{folder.OPTIMIZER}/"], cls.owned_within)
 
     @classmethod
     def locate(cls, path: str) -> list[Place]:
@@ -56,11 +68,12 @@ class DCP(InMemoryNames):
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
         from neuronpar.layouts import in_memory
-        from neuronpar.layouts.dcp import read, torchtitan
+        from neuronpar.layouts.dcp import optimizer, read, torchtitan
 
-        tensors, left_out = read.weights(place.weights)
+        index = read.index_in(storage.parent(place.weights))
+        tensors, left_out = read.weights(index)
         if release := torchtitan.release_of(tensors):
             contents = torchtitan.contents(cls(names=release), release, tensors, place, hints)
         else:
             contents = in_memory.contents(cls, tensors, place, hints)
-        return contents.said(left_out=left_out)
+        return replace(contents, read_training=partial(optimizer.training, index)).said(left_out=left_out)

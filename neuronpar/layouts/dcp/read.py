@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from neuronpar import storage
 from neuronpar.dtypes import DType
@@ -22,12 +22,9 @@ _MOMENT = re.compile(r"exp_avg(_sq)?|momentum_buffer")
 _MODEL = (*WRAPPERS, "model_state")
 
 
-def weights(file: str) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The model's tensors by name in the checkpoint that `file` is a part of, and why all else is left out."""
-    where = storage.parent(file)
-    _require_index(where)
-    index = distcp.read(where)
-    paths = {key: index.path(key) or _guessed(key, where) for key in (*index.tensors, *index.objects)}
+def weights(index: distcp.Index) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The model's tensors by name, and why all else is left out."""
+    where, paths = index.folder, _paths(index)
     top = _model_among({key: paths[key] for key in index.tensors if not _is_optimizers(paths[key])}, where)
     names, left_out = {}, {}
     for key, path in paths.items():
@@ -39,15 +36,23 @@ def weights(file: str) -> tuple[dict[str, Stored], dict[str, str]]:
             names[key] = ".".join(path[len(top) :])
         else:
             left_out[key] = "it is not a tensor"
-    _require_files(index, names)
-    tensors = storage.map_io(lambda key: _tensor(index, key), list(names), file)
+    require_files(index, names)
+    tensors = storage.map_io(lambda key: tensor(index, key), list(names), storage.join(where, folder.INDEX))
     return dict(zip(names.values(), tensors, strict=True)), left_out
 
 
-def _require_index(where: str) -> None:
+def optimizers_keys(index: distcp.Index) -> list[str]:
+    return [key for key, path in _paths(index).items() if _is_optimizers(path)]
+
+
+def _paths(index: distcp.Index) -> dict[str, Path]:
+    return {key: index.path(key) or _guessed(key, index.folder) for key in (*index.tensors, *index.objects)}
+
+
+def index_in(where: str) -> distcp.Index:
     present = storage.listdir(where)
     if folder.INDEX in present:
-        return
+        return distcp.read(where)
     if any(name.endswith(folder.INDEX) for name in present):
         raise CheckpointError(
             f"{where} has an index for each rank, as dcp.save writes with use_collectives=False, which is not "
@@ -103,7 +108,7 @@ def _under(top: Path) -> str:
     return f"under '{plain('.'.join(top))}'" if top else "at the top level"
 
 
-def _require_files(index: distcp.Index, keys: Mapping[str, str]) -> None:
+def require_files(index: distcp.Index, keys: Collection[str]) -> None:
     present = set(storage.listdir(index.folder))
     if missing := [file for file in index.files(keys) if file.partition("/")[0] not in present]:
         raise CheckpointError(
@@ -112,14 +117,14 @@ def _require_files(index: distcp.Index, keys: Mapping[str, str]) -> None:
         )
 
 
-def _tensor(index: distcp.Index, key: str) -> Stored:
+def tensor(index: distcp.Index, key: str) -> Stored:
     dtype, shape, boxes = index.tensors[key]
     if not isinstance(dtype, DType):
         return Unreadable(index.folder, f"of the type {dtype}").view()
     chunks = index.chunks(key)
-    if not chunks or not is_complete(tensor := assembled(shape, chunks)):
+    if not chunks or not is_complete(stored := assembled(shape, chunks)):
         raise CheckpointError(
             f"the {len(boxes)} chunks of {plain(key)} in {index.folder} do not cover its shape, {list(shape)}. The "
             f"{folder.INDEX} file is damaged, or some ranks did not take part in the save"
         )
-    return tensor
+    return stored

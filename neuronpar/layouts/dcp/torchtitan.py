@@ -22,6 +22,7 @@ from neuronpar.plan import Entry, Tensor, whole
 from neuronpar.plan.chunked import Stored
 from neuronpar.plan.compose import box, concat, flatten, stack, stretch
 
+TRAINER = "torchtitan"
 Release = Literal["torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4"]
 
 

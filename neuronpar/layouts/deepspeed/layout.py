@@ -25,6 +25,7 @@ class DeepSpeed(in_memory.InMemoryNames):
     zero_stage: int = option(2, "the job's, for DeepSpeed before 0.20.4", least=1)
 
     name: ClassVar[str] = "deepspeed"
+    widens: ClassVar[bool] = True
     owned: ClassVar[tuple[str, ...]] = (folder.LATEST, folder.LATEST_UNIVERSAL, *folder.SCRIPTS)
 
     def __post_init__(self) -> None:
@@ -34,10 +35,13 @@ class DeepSpeed(in_memory.InMemoryNames):
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         from neuronpar.layouts.deepspeed import write
 
-        self.check(model)
-        entries = [entry for tensor in self.stored(model) for entry in entries_of(tensor)]
-        self.require_distinct(entry.name for entry in entries)
-        return write.output(model, entries, self.zero_stage)
+        return write.output(model, self.entries(model, self.stored(model), entries_of), self.zero_stage)
+
+    def training_output(self, contents: Contents) -> Output:
+        from neuronpar.layouts.deepspeed import write
+
+        entries = self.entries(contents.model, self.stored(contents.model), contents.entries)
+        return write.trained(contents, entries, self.zero_stage)
 
     @classmethod
     def locate(cls, path: str) -> list[Place]:

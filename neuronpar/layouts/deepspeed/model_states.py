@@ -52,6 +52,13 @@ class ModelStates:
         groups = self._saved.get("param_shapes", list, None if required else [])
         return [self._saved.shapes(group, "param_shapes") for group in groups]
 
+    def order(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self._module)}
+
+    def position(self) -> tuple[int, int | None]:
+        """The steps that the run has taken, and the samples that it has seen if it says."""
+        return self._saved.get("global_steps", int, 0), self._saved.get("global_samples", int, 0) or None
+
     def is_reordered(self) -> bool:
         """Whether a group is in another order than the model's, as round_robin_gradients leaves it.
 
@@ -63,7 +70,7 @@ class ModelStates:
             return False
         if isinstance(zero, dict):
             return bool(zero.get("round_robin_gradients"))
-        order = {name: index for index, name in enumerate(self._module)}  # the config is a file's name
+        order = self.order()  # the config is a file's name
         places = ([order.get(as_saved(name), 0) for name in group] for group in self.param_shapes(False))
         return any(own != sorted(own) for own in places)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 from neuronpar import storage
 from neuronpar.errors import Incomplete
 from neuronpar.layouts import in_memory
-from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.deepspeed import folder, universal, zero
+from neuronpar.layouts.contents import Contents, ReadTraining
+from neuronpar.layouts.deepspeed import folder, optimizer, universal, zero
 from neuronpar.layouts.deepspeed.model_states import ModelStates
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 
@@ -23,6 +26,7 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
         masters = universal.tensors(inner, files, universal.MASTER, shapes)
         form = "a universal checkpoint"
         with_moments, excluded = bool(universal.having(files, "exp_avg")), False
+        read_training: ReadTraining = partial(optimizer.of_universal, inner, files, states)
     else:
         saved = zero.read(where, names)
         states = ModelStates(where, names, partitioned=saved.stage == 3)
@@ -34,6 +38,7 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
             saved.require_recorded(groups)
         form = f"ZeRO stage {saved.stage} on {len(saved.ranks)} ranks"
         with_moments, excluded = bool(saved.states(saved.ranks[0])), states.may_lack_frozen(saved.stage)
+        read_training = partial(optimizer.of_zero, saved, groups, states)
     tensors, trained = states.state_dict(masters), states.trained(masters)
     lack = f"{where} was saved with exclude_frozen_parameters, so it lacks any weight that was not trained"
     try:
@@ -42,7 +47,7 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
         raise Incomplete(f"{error}. {lack}") if excluded else error from None
     # A table names what is missing, and an adapter needs no base.
     unknown = excluded and not (contents.model.has_table or contents.model.is_adapter)
-    return contents.said(
+    return replace(contents, read_training=read_training).said(
         left_out={**states.left_out, **({"the optimizer's moments": OPTIMIZER} if with_moments else {})},
         notes=[f"reading the masters of {form} from {where}"],
         warnings=[lack] if unknown else [],

@@ -2,52 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from neuronpar import dtypes
 from neuronpar.errors import LayoutError, listing
 from neuronpar.formats import pickles, torchzip
+from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.deepspeed import folder
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
+from neuronpar.layouts.optimizer import adam, trainer
+from neuronpar.layouts.training import ESSENTIAL, Settings
 from neuronpar.models import Model, Role
+from neuronpar.models.companions import MOMENTS
 from neuronpar.plan import Entry, Frame
 
-_TAG = "global_step0"  # the Trainer looks for a name that starts so
+_TAG = "global_step"  # the Trainer looks for a name that starts so
 _WIDENED = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 _LONGEST_NAME = 255  # bytes, in a file system
 _HOW = (
     'to load it, add "checkpoint": {"load_universal": true} to the DeepSpeed config and call '
     "engine.load_checkpoint(FOLDER, load_module_only=True). Frozen parameters keep the values that the job starts with"
 )
+_RESUME = (
+    'to resume, add "checkpoint": {"load_universal": true} to the DeepSpeed config, and call '
+    "engine.load_checkpoint(FOLDER) or give the Trainer resume_from_checkpoint"
+)
 _STAGE_3 = "for stage 3 on DeepSpeed before 0.20.4, write it with --zero-stage 3"
 
 
 def output(model: Model, entries: Sequence[Entry], stage: int) -> Output:
-    floats = [entry for entry in entries if entry.dtype.castable or entry.name.endswith(".weight")]
-    _require_fit(floats)
-    masters = [entry._replace(dtype=dtypes.FLOAT32) for entry in floats]
-    zero = f"{_TAG}/{folder.UNIVERSAL}"
-    files = {f"{zero}/{entry.name}/fp32.pt": torchzip.frame({"param": entry}) for entry in masters}
-    files[f"{zero}/optimizer_state.pt"] = torchzip.frame(_no_optimizer([entry.name for entry in masters]))
+    masters = _masters(entries)
+    names = [entry.name for entry in masters]
+    optimizer = _optimizer(names, {}, 0)  # for a load that asks for one too
+    return _output(model, entries, stage, 0, {"optimizer_state.pt": optimizer}, {}, _HOW)
+
+
+def trained(contents: Contents, entries: Sequence[Entry], stage: int) -> Output:
+    """A setting in which the source's groups differ is left to the job, whose groups may be any."""
+    run = contents.training
+    assert run
+    masters = _masters(entries)
+    first, *others = [adam.complete(group.settings) for group in run.groups]
+    shared = {
+        key: first[key] for key in (*ESSENTIAL, "initial_lr") if all(one[key] == first[key] for one in others)
+    }
+    optimizer = _optimizer([entry.name for entry in masters], shared, torchzip.Scalar(run.step))
+    files: dict[str, object] = {"optimizer_state.pt": optimizer}
+    for entry in filter(run.trains, masters):
+        files |= {
+            f"{entry.name}/{kind}.pt": {"param": adam.in_float32(contents, kind, entry)} for kind in MOMENTS
+        }
+        if stage != 3:  # DeepSpeed 0.20.4 refuses a folder that has the step in both places
+            files[f"{entry.name}/step.pt"] = torchzip.Scalar(run.step)
+    if stage != 3:
+        del optimizer["optimizer_state_dict"]
+    # The first is of DeepSpeed's own schedulers, and the others are of torch's.
+    position = {"last_batch_iteration": run.iteration - 1, "last_epoch": run.iteration, "lr_lambdas": []}
+    states = {"lr_scheduler": position, **({"global_samples": run.samples} if run.samples else {})}
+    found = _output(contents.model, entries, stage, run.iteration, files, states, _RESUME)
+    apart = [key for key in ESSENTIAL if key not in shared]
+    values = ", ".join(
+        f"{key} {listing(dict.fromkeys(one[key] for one in (first, *others)))}" for key in apart
+    )
+    notes = (
+        [f"the job's groups keep their own {' and '.join(apart)}; the source's had {values}"] if apart else []
+    )
+    lagging = f"{listing(run.steps, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
+    return replace(
+        found,
+        files={**trainer.files(run, [first, *(others or [first])][:2]), **found.files},
+        notes=[*found.notes, *notes, *trainer.notes(run)],
+        warnings=[*found.warnings, *([lagging] if run.steps else [])],
+    )
+
+
+def _output(
+    model: Model,
+    entries: Sequence[Entry],
+    stage: int,
+    iteration: int,
+    optimizer: Mapping[str, object],
+    position: Mapping[str, object],
+    how: str,
+) -> Output:
+    """`optimizer` has what the files beside the masters hold, and `position` more for the model states."""
+    masters, tag = _masters(entries), f"{_TAG}{iteration}"
+    saved = {f"{entry.name}/fp32.pt": {"param": entry._replace(dtype=dtypes.FLOAT32)} for entry in masters}
+    files = {
+        f"{tag}/{folder.UNIVERSAL}/{name}": torchzip.frame(one)
+        for name, one in {**saved, **optimizer}.items()
+    }
     states = {
         "module": {entry.name: entry for entry in entries if _may_be_buffer(entry, model)},
         "param_shapes": [{entry.name: pickles.size(entry.shape) for entry in masters}],
         "dp_world_size": 1,
         "mp_world_size": 1,
-        "global_steps": 0,
+        "global_steps": iteration,
         "skipped_steps": 0,
         "lr_scheduler": None,
+        **position,
     }
     # One file cannot have both names: DeepSpeed 0.20.4 takes either, and refuses a folder with the two.
     name = folder.RANK_MODEL_STATES.format(0) if stage == 3 else folder.MODEL_STATES
-    files[f"{_TAG}/{name}"] = torchzip.frame(states)
-    files[folder.LATEST_UNIVERSAL] = Frame(_TAG.encode())
+    files[f"{tag}/{name}"] = torchzip.frame(states)
+    files[folder.LATEST_UNIVERSAL] = Frame(tag.encode())
     notes, warnings = on_renaming(model)
-    notes = [_HOW, *([] if stage == 3 else [_STAGE_3]), *notes]
-    if any(entry.dtype is not dtypes.FLOAT32 for entry in floats):
+    notes = [how, *([] if stage == 3 else [_STAGE_3]), *notes]
+    if any(entry.dtype is not dtypes.FLOAT32 for entry in masters):
         notes.append("the weights are widened to float32, the type of DeepSpeed's masters")
     return Output(files, [folder.LATEST_UNIVERSAL], notes=notes, warnings=warnings)
+
+
+def _masters(entries: Sequence[Entry]) -> list[Entry]:
+    floats = [entry for entry in entries if entry.dtype.castable or entry.name.endswith(".weight")]
+    _require_fit(floats)
+    return floats
 
 
 def _require_fit(entries: Sequence[Entry]) -> None:
@@ -74,12 +145,12 @@ def _may_be_buffer(entry: Entry, model: Model) -> bool:
     return not entry.dtype.castable or not (entry.name.endswith(".weight") or ".experts." in entry.name)
 
 
-def _no_optimizer(names: Sequence[str]) -> dict[str, object]:
-    """For a load that asks for the optimizer too. With a group for each parameter, it fits any job's groups."""
-    groups: list[dict[str, object]] = [{} for _ in names]
+def _optimizer(names: Sequence[str], settings: Settings, step: object) -> dict[str, object]:
+    """With a group for each parameter, it fits any job's groups."""
+    groups = [dict(settings) for _ in names]
     return {
         "ds_version": "0.20.0",
         "param_groups": groups,
         "param_group_param_names": [[name] for name in names],
-        "optimizer_state_dict": {"state": {0: {"step": 0}}, "param_groups": groups[:1]},
+        "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": groups[:1]},
     }

@@ -52,9 +52,13 @@ class Zero(NamedTuple):
             tensors.update(group.tensors([own[i] for own in vectors], [own[i] for own in omitted]))
         return tensors
 
+    def inner(self, saved: Saved) -> object:
+        """The state dict of the optimizer proper, whose parameters are a rank's vectors."""
+        return saved.entries.get("optimizer_state_dict" if self.stage == 3 else "base_optimizer_state")
+
     def states(self, saved: Saved) -> Mapping[object, object]:
         """By the number of a flat group, the state that the optimizer proper keeps for a rank's vector."""
-        inner = saved.entries.get("optimizer_state_dict" if self.stage == 3 else "base_optimizer_state")
+        inner = self.inner(saved)
         states = inner.get("state") if isinstance(inner, dict) else None
         return states if isinstance(states, dict) else {}
 
@@ -147,7 +151,11 @@ def _require_groups(saved: Saved, each: Sequence[object], count: int) -> None:
 def _require_one_save(zero: Zero) -> None:
     def describe(saved: Saved) -> tuple[int, int, object]:
         state = zero.states(saved).get(0)
-        return _stage(saved), _size(saved), _value(state.get("step")) if isinstance(state, dict) else None
+        return (
+            _stage(saved),
+            _size(saved),
+            torchzip.number(state.get("step")) if isinstance(state, dict) else None,
+        )
 
     first, *others = storage.map_io(describe, zero.ranks, zero.ranks[-1].path)
     for saved, own in zip(zero.ranks[1:], others, strict=True):
@@ -157,11 +165,3 @@ def _require_one_save(zero: Zero) -> None:
                     f"{zero.ranks[0].path} and {storage.basename(saved.path)} were saved at different {what}, so "
                     "they are not parts of one checkpoint. Did a save over an earlier one stop halfway?"
                 )
-
-
-def _value(step: object) -> object:
-    """A number, or the bytes of a tensor that holds one."""
-    view = torchzip.as_view(step)
-    if view is None or view.shape not in ((), (1,)):
-        return step if isinstance(step, (int, float)) else None
-    return storage.read_range(storage.open_store(view.store.name), view.offset, view.dtype.size)

@@ -38,6 +38,14 @@ def _sets(folder: str) -> dict[str, str]:
     return {match["stem"]: match[0] for match in matches}
 
 
+def beside(weights: str, kind: str) -> str:
+    """A rank's file of another kind: "optim" or "extra_state"."""
+    name = storage.basename(weights).replace("model_world", f"{kind}_world")
+    return storage.join(
+        storage.parent(weights), name.replace("pytorch_model_fsdp", kind.replace("optim", "optimizer"))
+    )
+
+
 def rank_files(weights: str) -> list[str]:
     """Their paths, in the order of the ranks."""
     if not (one := _FILE.fullmatch(storage.basename(weights))):

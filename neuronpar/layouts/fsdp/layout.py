@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from neuronpar import storage
@@ -37,8 +38,9 @@ class RankFiles(in_memory.InMemoryNames):
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
-        from neuronpar.layouts.fsdp import read
+        from neuronpar.layouts.fsdp import optimizer, read
 
-        tensors, left_out = read.weights(folder.rank_files(place.weights))
-        lora = read.lora_config(place.root, tensors)
-        return in_memory.contents(cls, tensors, place, hints, lora=lora).said(left_out=left_out)
+        files = folder.rank_files(place.weights)
+        tensors, left_out = read.weights(files)
+        contents = in_memory.contents(cls, tensors, place, hints, lora=read.lora_config(place.root, tensors))
+        return replace(contents, read_training=partial(optimizer.read, files)).said(left_out=left_out)

@@ -15,6 +15,7 @@ from neuronpar.models.model import Library
 INDEX = ".index.json"
 ENDINGS = {"safetensors": ".safetensors", "pytorch": ".bin"}
 DIFFUSERS = "diffusion_pytorch_model"
+OPTIMIZERS = ("optimizer.pt", "optimizer.bin")  # the second from FSDP, with names
 _USUAL = re.compile(
     rf"(model|pytorch_model|{DIFFUSERS})(-\d+-of-\d+)?\.(safetensors|bin)|"
     rf"(model|pytorch_model|{DIFFUSERS})\.(safetensors|bin){re.escape(INDEX)}"
@@ -35,6 +36,10 @@ def named_by_config(folder: str) -> str | None:
         name = jsonfile.read(storage.join(folder, CONFIG)).get(WEIGHTS_KEY)
         return name if isinstance(name, str) else None
     return None
+
+
+def optimizer_in(folder: str) -> str | None:
+    return next(filter(storage.is_file, (storage.join(folder, name) for name in OPTIMIZERS)), None)
 
 
 def choose(names: Sequence[str]) -> list[str]:

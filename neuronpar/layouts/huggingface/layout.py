@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from neuronpar import storage
@@ -12,7 +12,8 @@ from neuronpar.layouts import names
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
-from neuronpar.layouts.huggingface import files, folder, read
+from neuronpar.layouts.huggingface import files, folder, optimizer, read
+from neuronpar.layouts.optimizer import trainer
 from neuronpar.models import Model, Role
 from neuronpar.plan import Tensor
 from neuronpar.units import parse_size
@@ -74,6 +75,9 @@ class HuggingFace(OnDisk):
         )
         return Output(frames, [start], holds_metadata=self.format == "safetensors")
 
+    def training_output(self, contents: Contents) -> Output:
+        return optimizer.added(self.output(contents.model, contents.entries), contents, self.experts)
+
     @classmethod
     def own_names(cls, place: Place) -> list[str]:
         return folder.with_index(storage.listdir(place.root)) if place.weights == place.root else []
@@ -83,9 +87,17 @@ class HuggingFace(OnDisk):
         return folder.parts(root, adapter)
 
     @classmethod
+    def training_parts(cls, root: str, iteration: int | None) -> list[str]:
+        return [*(name for name in storage.listdir(root) if name in folder.OPTIMIZERS), *trainer.parts(root)]
+
+    @classmethod
     def locate(cls, path: str) -> list[Place]:
         return folder.locate(path)
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
-        return read.read(cls, place, hints)
+        contents = read.read(cls, place, hints)
+        # A lone file may lie beside another model's optimizer.
+        return (
+            contents if place.bare and not hints.config else replace(contents, read_training=optimizer.read)
+        )

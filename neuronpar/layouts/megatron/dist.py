@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from math import prod
 from operator import add
-from typing import NamedTuple
+from typing import Any
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, plain
@@ -18,23 +20,15 @@ from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.megatron import folder, keys, names, reading, vocabulary
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
-from neuronpar.layouts.megatron.keys import Key
+from neuronpar.layouts.megatron.keys import Expected, Key
+from neuronpar.layouts.megatron.optimizer import dist as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
-from neuronpar.plan import Shape, Tensor, View
+from neuronpar.plan import Shape, Tensor
 from neuronpar.plan.boxes import Box
 
 _OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
 _HALVES = ("_w", "_v")  # the endings of gate and up under `singleton_local_shards`
-
-
-class Expected(NamedTuple):
-    """A global tensor that holds a key's weight from the row `start` on."""
-
-    name: str
-    key: Key
-    start: int
-    shape: Shape
 
 
 def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
@@ -48,7 +42,8 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     if not prefixes:
         raise reading.no_embedding(place.weights, present)
     prefix = min(prefixes, key=len)
-    args = _args(index)
+    common = _common(index)
+    args = args_of(common)
     reading.require_room(hints, args, (index.tensors[name].shape for name in present), place.root)
     model, args, warnings = reading.find_run(place, hints, args, prefix + names.HEAD in present)
     _, shape, boxes = index.tensors[prefix + names.EMBEDDING]
@@ -61,7 +56,8 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     for stored in found:
         _require_whole(index, stored, model)
     for stored, chunks in zip(found, index.chunks_of([stored.name for stored in found]), strict=True):
-        _bind(binder, stored, chunks)
+        for offsets, view in chunks:
+            binder.bind([stored.chunk(offsets, view.shape)], {stored.name: view})
     for name, key, _, shape in expected:
         if name not in present:
             pieces = key.weight.place(key.weight.share(1, 0), *key.at((0,) * len(key.lead)))
@@ -74,15 +70,18 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
         binder.left_out["rng_state"] = reading.RANDOM_STATE
     if any("._extra_state" in name for name in (*index.objects, *index.tensors)):
         binder.left_out["*._extra_state"] = reading.EXTRA_STATE
-    return reading.finish(binder, warnings + resized)
+    read_training = partial(optimizer.read, optimizer.Opened(index, common, args, found))
+    return replace(reading.finish(binder, warnings + resized), read_training=read_training)
 
 
-def _args(index: distcp.Index) -> Args:
+def _common(index: distcp.Index) -> dict[str, Any]:
     path = storage.join(index.folder, folder.COMMON)
     if storage.exists(path):
-        return args_of(torchzip.read(path))
-    saved = index.object(folder.COMMON_STATE) if folder.COMMON_STATE in index.objects else None
-    return args_of(saved[0] if isinstance(saved, list) and saved else saved)
+        saved = torchzip.read(path)
+    else:
+        saved = index.object(folder.COMMON_STATE) if folder.COMMON_STATE in index.objects else None
+        saved = saved[0] if isinstance(saved, list) and saved else saved
+    return saved if isinstance(saved, dict) else {}
 
 
 def _layout(
@@ -159,14 +158,3 @@ def _tile(shape: Shape, boxes: Sequence[Box]) -> bool:
             volume += prod(sizes)
             corners.symmetric_difference_update(product(*zip(offsets, map(add, offsets, sizes), strict=True)))
     return not corners and volume == prod(shape)
-
-
-def _bind(binder: Binder, stored: Expected, chunks: Sequence[tuple[Shape, View]]) -> None:
-    name, key, start, _ = stored
-    weight, axes = key.weight, len(key.lead)
-    for offsets, view in chunks:
-        box = (offsets[axes] + start, *offsets[axes + 1 :]), view.shape[axes:]
-        pieces = []
-        for lead in product(*map(range, view.shape[:axes])):
-            pieces += weight.place(weight.cut(box, lead), *key.at(tuple(map(add, offsets, lead))))
-        binder.bind([Tensor(name, view.shape, pieces)], {name: view})

@@ -21,6 +21,7 @@ BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_STATE = "common_state/shard_0_1"  # the object that replaces that file from 0.19 on
 RANK_FILE = "model_optim_rng.pt"
+DISTRIBUTED = "distrib_optim.pt"
 RANK_FOLDER = re.compile(r"mp_rank_\d{1,5}(_\d{1,5}){0,2}", re.ASCII)
 
 _ITERATION = re.compile(r"release|iter_\d+")
@@ -36,6 +37,10 @@ SAVED = (BACKENDS, COMMON, RUN_CONFIG, "train_state.pt", "*.distcp", "mp_rank_*"
 def rank_folder(rank: Rank, pp: int, ep: int) -> str:
     others = [f"_{index:03}" for index, size in ((rank.pp, pp), (rank.ep, ep)) if size > 1]
     return f"mp_rank_{rank.tp:02}{''.join(others)}"
+
+
+def of_iteration(iteration: int) -> str:
+    return f"iter_{iteration:07}"
 
 
 def locate(path: str) -> Place | None:
@@ -104,7 +109,7 @@ def _selected_by_text(path: str) -> str:
     text = storage.read_bytes(path, 4096).decode("utf-8-sig", "replace").strip()
     if not re.fullmatch(r"release|[0-9]{1,18}", text):
         raise CheckpointError(f"{path} should hold a number or the word {RELEASE}, not '{plain(text[:40])}'")
-    return text if text == RELEASE else f"iter_{int(text):07}"
+    return text if text == RELEASE else of_iteration(int(text))
 
 
 def _selected_by_state(path: str) -> str:
@@ -114,18 +119,13 @@ def _selected_by_state(path: str) -> str:
     )
     if step is None:
         raise CheckpointError(f"{path} should hold a step, but does not")
-    return RELEASE if release else f"iter_{step:07}"
+    return RELEASE if release else of_iteration(step)
 
 
 def _number(value: object) -> int | None:
     """An integer, or a tensor of one integer or truth value."""
-    if isinstance(value, int):
-        return value if 0 <= value < 1 << 63 else None
-    view = torchzip.as_view(value)
-    if view is None or view.shape not in ((), (1,)):
-        return None
-    data = storage.read_range(storage.open_store(view.store.name), view.offset, view.dtype.size)
-    return int.from_bytes(data, "little")
+    found = torchzip.number(value)
+    return found if isinstance(found, int) and 0 <= found < 1 << 63 else None
 
 
 def is_distributed(path: str) -> bool:

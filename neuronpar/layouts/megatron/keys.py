@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
+from operator import add
 from typing import NamedTuple
 
 from neuronpar.layouts.megatron import names
 from neuronpar.layouts.megatron.cut import MegatronCutter, Weight
 from neuronpar.models import Model
-from neuronpar.plan import Shape
+from neuronpar.plan import Shape, Tensor
 
 _EXPERTS = names.EXPERTS + "experts."
 
@@ -36,6 +38,23 @@ class Key(NamedTuple):
         """The inverse of `at`."""
         index = (layer,) if self.layer is None else ()
         return index if expert is None else (*index, expert)
+
+
+class Expected(NamedTuple):
+    """A global tensor that holds a key's weight from the row `start` on."""
+
+    name: str
+    key: Key
+    start: int
+    shape: Shape
+
+    def chunk(self, offsets: Shape, shape: Shape) -> Tensor:
+        key, axes = self.key, len(self.key.lead)
+        box = (offsets[axes] + self.start, *offsets[axes + 1 :]), shape[axes:]
+        pieces = []
+        for lead in product(*map(range, shape[:axes])):
+            pieces += key.weight.place(key.weight.cut(box, lead), *key.at(tuple(map(add, offsets, lead))))
+        return Tensor(self.name, shape, pieces)
 
 
 def can_stack(model: Model) -> bool:

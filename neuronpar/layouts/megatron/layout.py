@@ -8,7 +8,7 @@ from typing import ClassVar
 from neuronpar import storage
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
+from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
 from neuronpar.layouts.megatron import fit, folder
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.options import MegatronOptions
@@ -25,7 +25,8 @@ class Megatron(MegatronOptions, OnDisk):
     fix the end stages, and the others share the rest. The vocabulary is padded with zeros to
     `padded_vocab_size`, by default to a multiple of 128 * `tp`. `spec` is the layer spec whose names are
     used: Transformer Engine's or the local one. Experts are grouped with the first unless `grouped_gemm`
-    is false, and sequential with the second.
+    is false, and sequential with the second. `global_batch_size` places the schedule of an optimizer whose
+    source does not count its samples.
     """
 
     owned: ClassVar[tuple[str, ...]] = (f"{folder.RELEASE}/", folder.TRACKER, folder.STATE_TRACKER)
@@ -53,6 +54,25 @@ class Megatron(MegatronOptions, OnDisk):
 
         self.check(model)
         return write.output(self, model, entries_of)
+
+    @property
+    def keeps_masters(self) -> bool:
+        return True
+
+    def training_output(self, contents: Contents) -> Output:
+        from neuronpar.layouts.megatron import write
+
+        self.check(contents.model)
+        return write.output(self, contents.model, contents.entries, contents)
+
+    @classmethod
+    def training_parts(cls, root: str, iteration: int | None) -> list[str]:
+        """The iterations that a run saved there stay."""
+        return (
+            []
+            if iteration is None
+            else files_matching(root, [folder.of_iteration(iteration) + "/"], cls.owned_within)
+        )
 
     @classmethod
     def sizes(cls, model: Model) -> dict[str, list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from neuronpar import storage
@@ -19,6 +20,8 @@ from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.megatron import fit, folder, names, reading, vocabulary
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
+from neuronpar.layouts.megatron.optimizer import legacy as optimizer
+from neuronpar.layouts.megatron.optimizer import order
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model, Role
 from neuronpar.plan import Shape, Tensor, View
@@ -68,7 +71,13 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
                 tensors.append(Tensor(names.EMBEDDING, cut.shape, embedding.place(cut, None, None)))
             binder.bind(tensors, views, f"{file.folder} (model{chunk})" if layout.vpp > 1 else file.folder)
         binder.left_out.update(file.left_out)
-    return reading.finish(binder, warnings + resized)
+
+    def chunks_of(rank: Rank) -> list[list[Tensor]]:
+        return [order.parameters(cutter, rank, *one) for one in enumerate(stages[rank.pp])]
+
+    paths = {rank: storage.join(path, file.folder) for rank, file in by_rank.items()}
+    read_training = partial(optimizer.read, paths, chunks_of, args)
+    return replace(reading.finish(binder, warnings + resized), read_training=read_training)
 
 
 def _read_file(root: str, name: str) -> RankState:
@@ -91,7 +100,7 @@ def _read_file(root: str, name: str) -> RankState:
                 "is not supported. Load it with Megatron and save it again with --ckpt-format torch_dist"
             )
     left_out = {}
-    if saved.get("optimizer") or storage.exists(storage.join(root, name, "distrib_optim.pt")):
+    if saved.get("optimizer") or storage.exists(storage.join(root, name, folder.DISTRIBUTED)):
         left_out["optimizer"] = OPTIMIZER
     if saved.get("rng_state"):
         left_out["rng_state"] = reading.RANDOM_STATE

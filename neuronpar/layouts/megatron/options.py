@@ -28,6 +28,9 @@ class MegatronOptions(Layout):
     )
     spec: Literal["te", "local"] = option("te", "the layer spec that will load it", choices=("te", "local"))
     grouped_gemm: bool | None = option(None, "grouped or sequential experts (default: grouped with te)")
+    global_batch_size: int | None = option(
+        None, "with --optimizer, the samples in a step (default: the source's, if it says)", least=1
+    )
 
     name: ClassVar[str] = "megatron"
 

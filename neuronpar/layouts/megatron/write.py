@@ -10,12 +10,14 @@ from typing import Any
 from neuronpar.formats import distcp, jsonfile, torchzip
 from neuronpar.formats.pickles import Global, Record
 from neuronpar.layouts.base import Rank
+from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Output
 from neuronpar.layouts.megatron import folder, keys, names
 from neuronpar.layouts.megatron.args import flags
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
+from neuronpar.layouts.megatron.optimizer import write as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, Slot, Tensor, whole
@@ -28,15 +30,20 @@ _BACKENDS = {
 _FILES_PER_RANK = 2
 
 
-def output(layout: MegatronOptions, model: Model, entries_of: EntriesOf) -> Output:
+def output(
+    layout: MegatronOptions, model: Model, entries_of: EntriesOf, trained: Contents | None = None
+) -> Output:
+    """With the optimizer of `trained`, it is an iteration that a run goes on from."""
     cutter, architecture = MegatronCutter(layout, model), Architecture(model)
     dtype = entries_of(whole(model.embedding.name, model.embedding.shape))[0].dtype
     args = flags.saved_args(layout, model, architecture, dtype)
-    common = {
-        "args": Record(Global("argparse", "Namespace"), (), args),
+    run = trained and optimizer.resumed(layout, trained)
+    common: dict[str, Any] = {
+        "args": Record(Global("argparse", "Namespace"), (), args | run.args if run else args),
         "checkpoint_version": 3.0,
         "iteration": 0,
         "num_floating_point_operations_so_far": 0,
+        **(run.common if run else {}),
     }
     if layout.format == "torch":
         files = _rank_files(cutter, entries_of, common)
@@ -46,21 +53,26 @@ def output(layout: MegatronOptions, model: Model, entries_of: EntriesOf) -> Outp
         # Megatron reads only common.pt up to 0.18, and has deprecated it since. With a file of its own for the
         # newer form, the files of tensors do not depend on the args, and a resume can keep them.
         apart = {f"__0_{2 * _FILES_PER_RANK + 1}.distcp": (folder.COMMON_STATE, [common])}
-        files = distcp.frames(_chunks(cutter, entries_of), objects, apart)
+        chunks, aliases = _chunks(cutter, entries_of), {}
+        if trained:
+            chunks, aliases = chunks | optimizer.chunks(trained, chunks), optimizer.aliases(chunks)
+        files = distcp.frames(chunks, objects, apart, aliases=aliases)
         files[folder.COMMON] = torchzip.frame(common, "common")
         files[folder.BACKENDS] = Frame(jsonfile.dumps(_BACKENDS))
         marker = folder.BACKENDS
-    files = {f"{folder.RELEASE}/{name}": frame for name, frame in files.items()}
-    files[folder.TRACKER] = Frame(folder.RELEASE.encode())
+    tracked = str(common["iteration"]) if run else folder.RELEASE
+    top = folder.of_iteration(common["iteration"]) if run else folder.RELEASE
+    files = {f"{top}/{name}": frame for name, frame in files.items()}
+    files[folder.TRACKER] = Frame(tracked.encode())
     warning = (
         "the weights are exact, but Megatron's flags alone compute a different model than this "
         f"{model.model_type}. Your model provider must supply: {'; '.join(architecture.needs)}"
     )
     return Output(
         files,
-        [f"{folder.RELEASE}/{marker}", folder.TRACKER],
-        notes=flags.notes(args),
-        warnings=[warning] if architecture.needs else [],
+        [f"{top}/{marker}", folder.TRACKER],
+        notes=[flags.resuming(args, run.flags), *run.notes] if run else flags.notes(args),
+        warnings=[*([warning] if architecture.needs else []), *(run.warnings if run else [])],
     )
 
 

@@ -70,6 +70,11 @@ class NeuronCutter:
                 tensors.append(self._tokens(HEAD[self._megatron].format("weight"), [model.embedding], rank))
         return tensors
 
+    def parameters(self, rank: Rank, layers: Iterable[int]) -> list[Tensor]:
+        """Those of `stage`, in which a tied head is a parameter of its own only in a pipeline."""
+        tensors = self.stage(rank, layers)
+        return tensors[:-1] if self.model.tied_head and self.layout.pp == 1 else tensors
+
     def layer(self, rank: Rank, layer: int) -> list[Tensor]:
         prefix = self.prefix(layer)
         return [one.tensor(self.model, rank, prefix, layer) for one in self._placed[self.model.kinds[layer]]]

@@ -14,7 +14,7 @@ SHARDS = "shards"
 OLD_SHARDS = "tensor_parallel_shards"
 ADAPTER_SHARDS = "adapter_shards"
 DEFAULT_ADAPTER = "adapter_default"
-MODEL = "model"
+MODEL, OPTIM = "model", "optim"
 TRN_CONFIG = "trn_config.json"
 STARTED, DONE = "checkpoint", "done"
 USER_CONTENT = "user_content.pt"
@@ -27,6 +27,7 @@ PART = (
     rf"({ADAPTER_SHARDS}/)?(({MODEL}/)?{_RANK.pattern}(\.info\.pt|\.tensors/tensor_\d+\.pt|/checkpoint\.pt)?"
     rf"|mp_metadata_pp_rank_\d+\.(json|pt)|{STARTED}|{DONE})|adapter_config\.json"
 )
+OPTIM_PART = rf"({OPTIM}/)?{_RANK.pattern}(\.info\.pt|\.tensors/tensor_\d+\.pt)?"
 
 
 class RankFile(NamedTuple):
@@ -36,9 +37,9 @@ class RankFile(NamedTuple):
     path: str
 
 
-def file_name(rank: Rank, with_ep: bool) -> str:
+def file_name(rank: Rank, with_ep: bool, replica: int = 0) -> str:
     ep = f"ep_rank_{rank.ep:02}_" if with_ep else ""
-    return f"dp_rank_00_{ep}tp_rank_{rank.tp:02}_pp_rank_{rank.pp:02}.pt"
+    return f"dp_rank_{replica:02}_{ep}tp_rank_{rank.tp:02}_pp_rank_{rank.pp:02}.pt"
 
 
 def metadata_name(stage: int) -> str:

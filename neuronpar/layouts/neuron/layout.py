@@ -9,7 +9,7 @@ from typing import ClassVar
 from neuronpar.layouts.base import Option, Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
-from neuronpar.layouts.neuron import cut, fit, folder, lora, read, write
+from neuronpar.layouts.neuron import cut, fit, folder, lora, optimizer, read, write
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
@@ -26,6 +26,8 @@ class Neuron(NeuronOptions, OnDisk):
 
     `padded_vocab_size` adds rows of zeros to the vocabulary. Under Megatron-style `names`, `qkv_order` is
     "heads" for NxD Training's rows, head by head, or "parts" for NxD's converter's: a rank's Q, K, then V.
+
+    An optimizer is written as ZeRO-1 over `dp` replicas has it, or without `zero1` as plain AdamW does.
     """
 
     owned: ClassVar[tuple[str, ...]] = (
@@ -50,6 +52,17 @@ class Neuron(NeuronOptions, OnDisk):
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         output = lora.output if model.is_adapter else write.output
         return output(self, model, entries_of)
+
+    @property
+    def keeps_masters(self) -> bool:
+        return self.zero1
+
+    def training_output(self, contents: Contents) -> Output:
+        return optimizer.added(self.output(contents.model, contents.entries), self, contents)
+
+    @classmethod
+    def training_parts(cls, root: str, iteration: int | None) -> list[str]:
+        return files_matching(root, [f"{folder.SHARDS}/", f"{folder.OPTIM}/"], folder.OPTIM_PART)
 
     @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:

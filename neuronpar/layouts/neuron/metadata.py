@@ -23,7 +23,7 @@ _ADAPTER_NAME = re.compile(r"(?:(\.lora_\w+)|\.modules_to_save)\.[^.]+")
 class Stage(NamedTuple):
     """What a stage's metadata settles."""
 
-    owned: frozenset[str] | None  # None where the rank files hold nothing of other stages
+    owned: Sequence[str] | None  # in order; None where the rank files hold nothing of other stages
     tp: int | None
     heads: tuple[int, int] | None  # query heads and KV heads, given only if KV heads are copied
     axes: dict[str, int]  # of the tensors that are cut
@@ -51,7 +51,7 @@ def parse(metadata: Any) -> Stage:
     specs = {m["module_fully_qualified_name"]: [(k, dict(f)) for k, f in m["specs"]] for m in metadata[SPECS]}
     grouped = (fields for module in specs.values() for kind, fields in module if kind == GROUPED_SPEC)
     return Stage(
-        owned=frozenset(parameters),
+        owned=list(parameters),
         tp=max((int(fields["num_partitions"]) for fields in parallel.values()), default=None),
         heads=next(map(_heads, grouped), None),
         axes={name: int(fields["partition_dim"]) for name, fields in parallel.items()},

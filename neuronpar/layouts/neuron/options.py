@@ -49,6 +49,10 @@ class NeuronOptions(Layout):
         "NxD's converter writes",
         choices=("heads", "parts"),
     )
+    dp: int | None = option(
+        None, "with --optimizer, the data-parallel size (default: a Neuron source's, or else 1)", least=1
+    )
+    zero1: bool = option(True, "with --optimizer, write a plain optimizer's state, not ZeRO-1's")
 
     name: ClassVar[str] = "neuron"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Literal
@@ -16,15 +16,15 @@ from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
 from neuronpar.layouts import diagnosis
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder, layer_of
-from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift
+from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift, Trained
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
-from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, padding
+from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, optimizer, padding
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.layouts.room import require_room
 from neuronpar.models import Model, Role
 from neuronpar.models.config import CONFIG
-from neuronpar.plan import Held, Limits, Source, View
+from neuronpar.plan import Held, Limits, Source, Tensor, View
 
 _HEADS = tuple(name.format("weight") for name in cut.HEAD)
 
@@ -51,7 +51,7 @@ class Shards:
         folder.require_grid(self.folder, self.files, self.tp, self.pp, self.ep)
         self._listed = frozenset().union(*(stage.owned or () for stage in self.stages))
         self.views = storage.map_io(self._read_file, self.files, self.files[-1].path)
-        if storage.exists(storage.join(self.tag, "optim")):
+        if storage.exists(storage.join(self.tag, folder.OPTIM)):
             self.left_out["optim/"] = OPTIMIZER
 
     def layers(self, stage: int) -> list[int]:
@@ -60,6 +60,13 @@ class Shards:
             views for file, views in zip(self.files, self.views, strict=True) if file.rank.pp == stage
         )
         return sorted({layer for name in names if (layer := layer_of(name)) is not None})
+
+    def in_order(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """As the model lists its parameters. The metadata has that order, as a state dict has."""
+        views = next(views for file, views in zip(self.files, self.views, strict=True) if file.rank == rank)
+        listed = (self.stages[rank.pp].owned if self.stages else None) or views
+        order = {name: index for index, name in enumerate(listed)}
+        return sorted(tensors, key=lambda tensor: order.get(tensor.name, len(order)))
 
     def drift(self, names: Collection[str]) -> Drift:
         """Known only of optimum-neuron's trainer, and only where all copies are tensor-parallel ones."""
@@ -166,7 +173,15 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
         )
     in_bf16 = any(held.view.dtype is BFLOAT16 for held in opened.held)
     drifting = shards.drift(drift.in_checkpoint(place.root, model, layout.tp, layout.pp, in_bf16))
-    return replace(opened, drift=drifting).said(left_out=shards.left_out, notes=notes, warnings=warnings)
+
+    def read_training(contents: Contents, tensors: bool) -> Trained | None:
+        own = {file.rank: cutter.parameters(file.rank, layers[file.rank.pp]) for file in shards.files}
+        return optimizer.read(
+            shards.tag, {rank: shards.in_order(rank, own[rank]) for rank in own}, contents, tensors
+        )
+
+    opened = replace(opened, drift=drifting, read_training=read_training)
+    return opened.said(left_out=shards.left_out, notes=notes, warnings=warnings)
 
 
 def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from neuronpar.formats import jsonfile, torchzip, xser
@@ -62,13 +63,26 @@ def output(layout: NeuronOptions, model: Model, entries_of: EntriesOf) -> Output
 
 
 def rank_frames(layout: NeuronOptions, tag: str, rank: Rank, state: dict[str, Entry]) -> dict[str, Frame]:
-    name = folder.file_name(rank, layout.ep > 1)
+    experts = {key for key in state if EXPERTS in key and layout.ep > 1}
+    return frames(
+        layout, f"{tag}{folder.MODEL}/", folder.file_name(rank, layout.ep > 1), state, experts, rank.ep > 0
+    )
+
+
+def frames(
+    layout: NeuronOptions,
+    within: str,
+    name: str,
+    value: object,
+    experts: Collection[str] = (),
+    only_experts: bool = False,
+) -> dict[str, Frame]:
+    """The files that stand for the rank file `name`."""
     if layout.xser:
-        experts = {key for key in state if EXPERTS in key and layout.ep > 1}
-        frames = xser.frames(state, name, experts, only_experts=rank.ep > 0)
+        found = xser.frames(value, name, experts, only_experts)
     else:
-        frames = {name: torchzip.frame(state, name.removesuffix(".pt"))}
-    return {f"{tag}{folder.MODEL}/{path}": frame for path, frame in frames.items()}
+        found = {name: torchzip.frame(value, name.removesuffix(".pt"))}
+    return {within + path: frame for path, frame in found.items()}
 
 
 def _state_dict(tensors: list[Tensor], entries_of: EntriesOf, model: Model) -> dict[str, Entry]:

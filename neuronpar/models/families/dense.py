@@ -11,6 +11,7 @@ LLAMA = Family(
     rows=(*ENDS, *attention(), *mlp(bias="mlp_bias"), *NORMS),
     defaults=sizes(32000, 4096, 11008, 32, 32, max_position_embeddings=2048),
     harmless=("is_llama_config", "max_sequence_length"),
+    order=(),
 )  # fmt: skip
 
 MISTRAL = Family(
@@ -19,6 +20,7 @@ MISTRAL = Family(
     defaults=sizes(
         32000, 4096, 14336, 32, 32, num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096
     ),
+    order=(),
 )  # fmt: skip
 
 _QWEN = sizes(151936, 4096, 22016, 32, 32, num_key_value_heads=32, max_position_embeddings=32768)
@@ -28,12 +30,14 @@ QWEN2 = Family(
     "qwen2", "Qwen2ForCausalLM",
     rows=(*ENDS, *attention(True, False), *mlp(), *NORMS),
     defaults=_QWEN,
+    order=(),
 )  # fmt: skip
 
 QWEN3 = Family(
     "qwen3", "Qwen3ForCausalLM",
     rows=(*ENDS, *attention(), *head_norms(), *mlp(), *NORMS),
     defaults=_QWEN | {"head_dim": 128},
+    order=(),
 )  # fmt: skip
 
 GRANITE = Family(
@@ -43,6 +47,7 @@ GRANITE = Family(
         32000, 4096, 11008, 32, 32, max_position_embeddings=2048,
         embedding_multiplier=1.0, logits_scaling=1.0, residual_multiplier=1.0, attention_multiplier=1.0,
     ),
+    order=(),
 )  # fmt: skip
 
 PHI3 = Family(
@@ -61,6 +66,7 @@ PHI3 = Family(
     ),
     # The first matters only to a scaled RoPE, which is looked at itself.
     harmless=("original_max_position_embeddings", "full_attn_mod", "interpolate_factor"),
+    order=(Role.OUT, Role.Q, Role.K, Role.V),
 )  # fmt: skip
 
 _GEMMA_NORMS = (
@@ -84,6 +90,7 @@ GEMMA2 = Family(
     keys={"hidden_act": "hidden_activation"},
     traits=frozenset({"unit_offset_norm", "scaled_embedding"}),
     harmless=("sliding_window_size",),
+    order=(),
 )  # fmt: skip
 
 GEMMA3 = Family(
@@ -95,6 +102,7 @@ GEMMA3 = Family(
     },
     keys=GEMMA2.keys,
     traits=GEMMA2.traits,
+    order=(),
 )  # fmt: skip
 
 _BLOCK = "transformer.h.{layer}."
@@ -128,6 +136,7 @@ GPT2 = Family(
         "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_activation",
         "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
     ),
+    order=(),
 )  # fmt: skip
 
 FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, GRANITE, PHI3, GEMMA2, GEMMA3, GPT2)

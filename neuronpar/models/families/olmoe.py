@@ -32,6 +32,7 @@ OLMOE = Family(
     keys={"moe_intermediate_size": "intermediate_size"},
     sparse=every_layer,
     fused_experts=FUSED_EXPERTS,
+    order=(),
 )  # fmt: skip
 
 FAMILIES = (OLMOE,)

@@ -21,6 +21,7 @@ from neuronpar.models.settings import Settings
 from neuronpar.models.table import Family, Row
 
 _SHARED = (Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN)
+_ROUTER_LAST = (*GATE_UP, Role.EXPERT_DOWN, Role.ROUTER)
 _BALANCED_EXPERTS = (
     *EXPERTS,
     Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION),
@@ -62,6 +63,7 @@ MIXTRAL = Family(
     sparse=every_layer,
     fused_experts=FUSED_EXPERTS,
     traits=frozenset({"softmax_after_top_k"}),
+    order=(Role.EXPERT_DOWN, Role.EXPERT_UP),
 )  # fmt: skip
 
 _QWEN = {
@@ -83,6 +85,7 @@ QWEN2_MOE = Family(
     ),
     sparse=_by_step,
     fused_experts=FUSED_EXPERTS,
+    order=(),
 )  # fmt: skip
 
 QWEN3_MOE = Family(
@@ -94,6 +97,8 @@ QWEN3_MOE = Family(
     ),
     sparse=_by_step,
     fused_experts=FUSED_EXPERTS,
+    order=(),
+    fused_order=_ROUTER_LAST,
 )  # fmt: skip
 
 DEEPSEEK_V3 = Family(
@@ -121,6 +126,7 @@ DEEPSEEK_V3 = Family(
     fused_experts=FUSED_EXPERTS,
     traits=frozenset({"sigmoid_router"}),
     harmless=("aux_loss_alpha", "ep_size", "qk_head_dim", "seq_aux"),
+    order=_ROUTER_LAST,
 )  # fmt: skip
 
 GLM4_MOE = Family(
@@ -136,6 +142,7 @@ GLM4_MOE = Family(
     sparse=_after_dense_layers,
     fused_experts=FUSED_EXPERTS,
     traits=DEEPSEEK_V3.traits,
+    order=_ROUTER_LAST,
 )  # fmt: skip
 
 GPT_OSS = Family(
@@ -162,6 +169,7 @@ GPT_OSS = Family(
     sparse=every_layer,
     traits=frozenset({"softmax_after_top_k", "clamped_swiglu"}),
     harmless=("experts_per_token", "initial_context_length"),
+    order=(Role.SINKS, Role.Q, Role.K, Role.V, Role.OUT),
 )  # fmt: skip
 
 LLAMA4 = Family(
@@ -192,6 +200,7 @@ LLAMA4 = Family(
     traits=frozenset({"sigmoid_router", "router_scales_input", "interleaved_rope"}),
     # The first two matter only with attn_temperature_tuning, which is looked at itself.
     harmless=("attn_scale", "floor_scale", "for_llm_compressor"),
+    order=_ROUTER_LAST,
 )  # fmt: skip
 
 FAMILIES = (MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_V3, GLM4_MOE, GPT_OSS, LLAMA4)

@@ -94,10 +94,20 @@ def _dropout(model: Model, key: str) -> float:
     return value
 
 
-def notes(args: Mapping[str, Any]) -> list[str]:
+def _changed(args: Mapping[str, Any]) -> list[str]:
     changed = [name for name, default in {**DEFAULTS, **_RUN}.items() if args[name] != default]
     if not args["num_experts"]:
         changed.remove("expert_tensor_parallel_size")
+    return changed
+
+
+def resuming(args: Mapping[str, Any], of_the_run: str) -> str:
+    words = shlex.join(_words(args, _changed(args)))
+    return f"Megatron-LM resumes from this folder with --load and: {words} {of_the_run}"
+
+
+def notes(args: Mapping[str, Any]) -> list[str]:
+    changed = _changed(args)
     # Without it, Megatron requires the run's tokenizer settings to equal the saved ones, and none are known here.
     always = ["--finetune"]
     remarks = []

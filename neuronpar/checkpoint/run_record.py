@@ -1,0 +1,98 @@
+"""What a trainer's checkpoint has no place for of another's run, kept beside it so that the way back restores it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from neuronpar import storage
+from neuronpar.errors import CheckpointError, if_usable
+from neuronpar.formats import jsonfile, safetensors
+from neuronpar.layouts.contents import Trained
+from neuronpar.layouts.optimizer import adam
+from neuronpar.layouts.training import Group, Schedule, Training
+from neuronpar.plan import Entry, Frame, held_whole
+
+FOLDER = "neuronpar_run"
+RECORD = f"{FOLDER}/run.json"
+_EXTRAS = f"{FOLDER}/extras.safetensors"
+_VERSION = 1
+
+
+def frames(run: Training, extras: Sequence[Entry]) -> dict[str, Frame]:
+    """`extras` is the state of the tensors that the layout has no place for."""
+    record = {
+        "format_version": _VERSION,
+        **{
+            key: getattr(run, key)
+            for key in ("step", "iteration", "samples", "replicas", "rounded_to", "in_order")
+        },
+        "schedule": run.schedule and run.schedule._asdict(),
+        "facts": run.facts,
+        "steps": run.steps,
+        "groups": [{**settings, "params": names} for settings, names in run.groups],
+    }
+    return {RECORD: Frame(jsonfile.dumps(record)), **({_EXTRAS: safetensors.frame(extras)} if extras else {})}
+
+
+def kept_files(run: Training) -> dict[str, str | bytes]:
+    return {
+        f"{FOLDER}/{trainer}/{name}": one for trainer, own in run.files.items() for name, one in own.items()
+    }
+
+
+def restored(found: Trained, root: str) -> Trained:
+    """A run that went on in this folder has saved later steps, of which the record says nothing."""
+    run, held = found
+    if not storage.exists(path := storage.join(root, RECORD)):
+        return found
+    record = jsonfile.read(path)
+    if (version := record.get("format_version")) != _VERSION:
+        raise CheckpointError(
+            f"{path} has format_version {version!r}, and this neuronpar reads {_VERSION}; upgrade it"
+        )
+    if record.get("step") != run.step:
+        return found
+    try:
+        run = _as_recorded(run, record, path)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is damaged ({error!r}); without it, the trainer's own files are read"
+        ) from None
+    files: dict[str, dict[str, str]] = {}
+    for trainer, _, name in (one.partition("/") for one in storage.walk(storage.join(root, FOLDER))):
+        if name:
+            files.setdefault(trainer, {})[name] = storage.join(root, FOLDER, trainer, name)
+    extras = safetensors.read(path) if storage.exists(path := storage.join(root, _EXTRAS)) else {}
+    return replace(run, files=files), [*held, *(held_whole(*one) for one in extras.items())]
+
+
+def _as_recorded(run: Training, record: dict[str, Any], path: str) -> Training:
+    schedule, samples, replicas = record["schedule"], record["samples"], run.replicas or record["replicas"]
+    return replace(
+        run,
+        groups=[
+            Group(adam.settings(group, path), list(map(str, group["params"]))) for group in record["groups"]
+        ],
+        iteration=int(record["iteration"]),
+        steps={name: int(step) for name, step in record["steps"].items()},
+        in_order=bool(record["in_order"]),
+        samples=samples and int(samples),
+        replicas=replicas and int(replicas),
+        schedule=schedule and Schedule(**schedule),
+        rounded_to=record["rounded_to"] if record["rounded_to"] in ("bfloat16", "float16") else None,
+        facts={trainer: dict(own) for trainer, own in record["facts"].items()},
+        warnings=(),
+    )
+
+
+def iteration_in(root: str) -> int | None:
+    with if_usable():
+        iteration = jsonfile.read(storage.join(root, RECORD)).get("iteration")
+        return iteration if type(iteration) is int else None
+    return None
+
+
+def parts(root: str) -> list[str]:
+    return [f"{FOLDER}/{name}" for name in storage.walk(storage.join(root, FOLDER))]

@@ -1,0 +1,90 @@
+"""Reading the optimizer in a distributed checkpoint, or in the one that the Trainer keeps beside the model's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from neuronpar import storage
+from neuronpar.formats import distcp, torchzip
+from neuronpar.layouts.base import Rank
+from neuronpar.layouts.contents import Contents, Trained
+from neuronpar.layouts.dcp import folder, read, torchtitan
+from neuronpar.layouts.optimizer import adam, modules, trainer
+from neuronpar.layouts.training import plain_values
+from neuronpar.models.companions import MOMENTS
+from neuronpar.plan import Held, Shape
+
+_KEY = re.compile(r"(?P<top>(.*?\.)??)(?P<part>state|param_groups)\.(?P<name>.+)\.(?P<field>[^.]+)")
+_TITANS = ("train_state.", "lr_scheduler.")
+
+
+def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained | None:
+    """`index` is the model's."""
+    if not (keys := read.optimizers_keys(index)):
+        where = folder.optimizer_beside(index.folder)
+        if not storage.is_dir(where):
+            return None
+        index = read.index_in(where)
+        keys = [*index.tensors, *index.objects]
+    where, model = index.folder, contents.model
+    read.require_files(index, set(keys))
+    saved, by_parameter = _saved(index, keys)
+
+    def shape_of(saved: adam.Saved, key: object) -> Shape | None:
+        return index.tensors[saved.state[key][MOMENTS[0]]].shape if key in saved.state else None
+
+    titan = contents.layout.options()["names"] != "transformers"
+    grouped = modules.named(model, saved, where, contents.layout.tensors(model, Rank())) if titan else None
+    grouped = grouped or modules.grouped(model, saved, where, shape_of)
+    run = adam.training("a distributed checkpoint", grouped, where, in_order=not (titan or by_parameter))
+    if titan:
+        own = plain_values({key: index.object(key) for key in index.objects if key.startswith(_TITANS)})
+        step = own.get("train_state.step")
+        run = replace(run, facts={torchtitan.TRAINER: own}, iteration=step if type(step) is int else run.step)
+
+    def held(parameter: adam.Parameter) -> list[Held]:
+        found = ((kind, read.tensor(index, parameter.state[kind])) for kind in MOMENTS)
+        return [one for kind, stored in found for one in adam.held(kind, parameter.tensor, stored, where)]
+
+    stepped = [one for _, own in grouped for one in own if one.state and tensors]
+    each = storage.map_io(held, stepped, storage.join(where, folder.INDEX))
+    return trainer.with_files(run, contents.root), [one for own in each for one in own]
+
+
+def _saved(index: distcp.Index, keys: Sequence[str]) -> tuple[adam.Saved, bool]:
+    """With keys in place of the moments; and whether each parameter had settings of its own, as torchtitan's do."""
+
+    def value(match: re.Match[str]) -> object:
+        key = match.string
+        if key not in index.tensors:
+            return index.object(key)
+        small = match["part"] != "state" or match["field"] == "step"
+        return next((view for _, view in index.chunks(key)), None) if small else key
+
+    matches = list(filter(None, map(_KEY.fullmatch, keys)))
+    state: dict[Any, dict[str, Any]] = {}
+    groups: dict[tuple[str, str], dict[str, Any]] = {}
+    for match, own in zip(matches, storage.map_io(value, matches, index.sample), strict=True):
+        name = match["name"]
+        if match["part"] == "state":
+            state.setdefault(int(name) if name.isdecimal() else name, {})[match["field"]] = own
+        else:
+            groups.setdefault((match["top"], name), {})[match["field"]] = own
+    by_parameter = not any("params" in group for group in groups.values())
+    in_order = [groups[key] for key in sorted(groups, key=lambda key: (key[0], len(key[1]), key[1]))]
+    every = _joined(groups) if by_parameter else in_order
+    return adam.parse({"state": state, "param_groups": every}, index.folder), by_parameter
+
+
+def _joined(groups: Mapping[tuple[str, str], Mapping[str, Any]]) -> list[dict[str, Any]]:
+    alike: dict[str, dict[str, Any]] = {}
+    for (_, name), own in groups.items():
+        values = {
+            key: torchzip.number(one) if torchzip.as_view(one) else one for key, one in sorted(own.items())
+        }
+        values.pop("param_names", None)
+        alike.setdefault(repr(values), {**values, "params": []})["params"].append(name)
+    return list(alike.values())

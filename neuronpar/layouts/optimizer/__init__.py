@@ -1,0 +1,1 @@
+"""What the layouts share in reading and writing an optimizer's state."""

@@ -1,0 +1,131 @@
+"""The parameters that transformers and PEFT make of a model: their names in memory, and their order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+from neuronpar.errors import NoState, listing
+from neuronpar.layouts import names, untabled, wrappers
+from neuronpar.layouts.optimizer import numbering
+from neuronpar.layouts.optimizer.adam import Grouped, Parameter, Saved
+from neuronpar.models import Model, Role
+from neuronpar.models.renaming import matched
+from neuronpar.plan import Tensor, whole
+
+_PEFT = "base_model.model."
+_HEADS = ("score", "qa_outputs", "classifier")
+
+
+def tensors(model: Model, fused: bool, tied: bool = True) -> list[Tensor]:
+    """With `fused`, as transformers 5 holds them, and otherwise as 4 does."""
+    if not model.has_table:
+        return untabled.tensors(model, fused, tied)
+    spelling = model.usual_spelling if model.causal and not model.multimodal else model.spelling
+    fused = fused and bool(model.family.fused_experts)
+    return names.stored(model.having(spelling=spelling._replace(fused_experts=fused)), tied)
+
+
+def in_order(model: Model, fused: bool) -> list[Tensor] | None:
+    """As `named_parameters` lists them, or None if that is not known."""
+    if model.is_adapter:
+        return _factors(model, fused)
+    family = model.family
+    moved = family.fused_order if fused and family.fused_order is not None else family.order
+    if moved is None or model.multimodal:
+        return None
+    turns = iter(moved)
+    roles = [next(turns) if role in moved else role for row in family.rows for role in row.roles]
+    experts = min((index for index, role in enumerate(roles) if role.scope == "expert"), default=0)
+
+    def place(tensor: Tensor) -> tuple[int, ...]:
+        param = model.params[tensor.pieces[0].name]
+        layer = {"first": -1, "last": model.layers}.get(param.role.scope, param.layer or 0)
+        own = roles.index(param.role)
+        return layer, own if param.expert is None else experts, param.expert or 0, own, param.bias
+
+    every = tensors(model.having(extras={}), fused, tied=False)
+    learned = (one for one in every if model.params[one.pieces[0].name].role is not Role.ROUTER_CORRECTION)
+    heads = (f"{head}.{kind}" for head in _HEADS for kind in ("weight", "bias"))
+    return [*sorted(learned, key=place), *(whole(n, model.extras[n]) for n in heads if n in model.extras)]
+
+
+def _factors(adapter: Model, fused: bool) -> list[Tensor] | None:
+    """A plain LoRA adapter's follow the weights of its base."""
+    base = in_order(Model.from_config(adapter.base), fused) if adapter.base else None
+    every = (
+        f"{_PEFT}{tensor.name.removesuffix('.weight')}.lora_{factor}.weight"
+        for tensor in base or ()
+        for factor in "AB"
+    )
+    found = [whole(name, adapter.extras[name]) for name in every if name in adapter.extras]
+    return found if len(found) == len(adapter.extras) else None
+
+
+def why_no_order(model: Model) -> str:
+    if model.is_adapter and not model.base:
+        return "an adapter's follows its base model's, whose config can be given with --config"
+    if model.is_adapter:
+        return "it is known only for plain LoRA factors on a model that has a table"
+    if model.multimodal:
+        return "that of a multimodal model's towers is not known"
+    return f"{model.model_type} has no table that gives it"
+
+
+def by_names(
+    model: Model, saved: Collection[str], where: str, own: Sequence[Tensor] = ()
+) -> dict[str, Tensor]:
+    """The tensor for each name that an optimizer was saved with. `own` are a trainer's, if it has other names."""
+    plain_names = (wrappers.as_peft_saves if model.is_adapter else wrappers.unwrapped)({n: n for n in saved})[
+        0
+    ]
+    lacking = list(plain_names)
+    for form in [own] if own else (tensors(model, fused) for fused in (False, True)):
+        known = {tensor.name: tensor for tensor in form}
+        for wanted in _without_prefixes(plain_names):
+            found = matched(wanted, known)
+            if len(found) == len(wanted):
+                return {wanted[name]: known[theirs] for name, theirs in found.items()}
+            lacking = min(lacking, [name for name in wanted if name not in found], key=len)
+    cause = ", since its LoRA factors are folded in" if any(".lora_" in name for name in lacking) else ""
+    raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not{cause}")
+
+
+def _without_prefixes(saved: dict[str, str]) -> Iterator[dict[str, str]]:
+    """A trainer may keep the model as an attribute of a module of its own."""
+    yield saved
+    while len({name.partition(".")[0] for name in saved}) == 1 and all("." in name for name in saved):
+        saved = {name.partition(".")[2]: original for name, original in saved.items()}
+        yield saved
+
+
+def named(model: Model, saved: Saved, where: str, own: Sequence[Tensor] = ()) -> Grouped | None:
+    """The parameters of a state dict that has their names, or None."""
+    every = [group.get("param_names", group["params"]) for group in saved.groups]
+    for group, listed in zip(saved.groups, every, strict=True):
+        if not isinstance(listed, (list, tuple)) or [*map(type, listed)] != [str] * len(group["params"]):
+            return None
+    found = by_names(model, [name for listed in every for name in listed], where, own)
+    return [
+        (
+            group,
+            [
+                Parameter(found[n], saved.state.get(k, {}))
+                for k, n in zip(group["params"], listed, strict=True)
+            ],
+        )
+        for group, listed in zip(saved.groups, every, strict=True)
+    ]
+
+
+def grouped(
+    model: Model, saved: Saved, where: str, shape_of: numbering.ShapeOf = numbering.moment_shape
+) -> Grouped:
+    """The parameters of an optimizer over the library's own model, by their names or else by their order."""
+    if (found := named(model, saved, where)) is not None:
+        return found
+    orders = [order for fused in (True, False) if (order := in_order(model, fused))]
+    if not orders:
+        raise numbering.unsettled(where, why_no_order(model))
+    return numbering.settle(
+        saved, (one for order in orders for one in numbering.groupings(order)), where, shape_of
+    )

@@ -1,0 +1,81 @@
+"""From the numbers in an optimizer's state dict to parameters. An order counts only if every shape bears it out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from neuronpar.errors import NoState, plain
+from neuronpar.formats import torchzip
+from neuronpar.layouts.optimizer.adam import Grouped, Parameter, Saved
+from neuronpar.plan import Entry, Shape, Tensor
+
+T = TypeVar("T", Tensor, Entry)
+ShapeOf = Callable[[Saved, Any], Shape | None]  # of the parameter that has a number, if it is known
+# What is spared weight decay by the Trainer today, by optimum-neuron for a class of norm that it does not know,
+# and by older Trainers for such a class. GPT-2's norms go by their class.
+TRAINER = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm(\.|$)|\.ln_[12f]\.")
+LAYER_NORMS = re.compile(r"bias|layernorm|rmsnorm")
+_BIASES = re.compile(r"bias")
+
+
+def split(tensors: Sequence[T], spared: re.Pattern[str]) -> list[list[T]]:
+    """Those with weight decay, and the rest."""
+    return [
+        [one for one in tensors if bool(spared.search(one.name.lower())) is side] for side in (False, True)
+    ]
+
+
+def groupings(tensors: Sequence[Tensor]) -> Iterator[list[list[Tensor]]]:
+    """The groups that trainers make of parameters in their module's order."""
+    yield [list(tensors)]
+    for spared in (TRAINER, LAYER_NORMS, _BIASES):
+        yield split(tensors, spared)
+
+
+def moment_shape(saved: Saved, key: Any) -> Shape | None:
+    view = torchzip.as_view(saved.state.get(key, {}).get("exp_avg"))
+    return view and view.shape
+
+
+def settle(
+    saved: Saved,
+    candidates: Iterable[Sequence[Sequence[Tensor]]],
+    where: str,
+    shape_of: ShapeOf = moment_shape,
+) -> Grouped:
+    """The first of the `candidates` that fits."""
+    keys = [group["params"] for group in saved.groups]
+    counts, totals, misfit = list(map(len, keys)), set(), ""
+    for groups in candidates:
+        totals.add(sum(map(len, groups)))
+        if list(map(len, groups)) != counts:
+            continue
+        pairs = [list(zip(own, tensors, strict=True)) for own, tensors in zip(keys, groups, strict=True)]
+        wrong = (
+            f"number {key} has the shape {list(shape)} where {plain(tensor.name)}, {list(tensor.shape)}, belongs"
+            for own in pairs
+            for key, tensor in own
+            if (shape := shape_of(saved, key)) not in (None, tensor.shape)
+        )
+        if not (misfit := next(wrong, "")):
+            return [
+                (group, [Parameter(tensor, saved.state.get(key, {})) for key, tensor in own])
+                for group, own in zip(saved.groups, pairs, strict=True)
+            ]
+    if sum(counts) in totals:
+        cause = misfit or f"its groups of {' and '.join(map(str, counts))} follow no rule that is known here"
+    else:
+        cause = (
+            f"it has {sum(counts)} where the model has {' or '.join(map(str, sorted(totals)))}, as when some are "
+            "frozen, and nothing records which"
+        )
+    raise unsettled(where, cause)
+
+
+def unsettled(where: str, cause: str) -> NoState:
+    return NoState(
+        f"{where} has numbers in place of its parameters' names, and their order cannot be settled: {cause}. Load "
+        "it in its trainer, and save it with neuronpar.save_shard(model, dst, optimizer=optimizer)"
+    )

@@ -1,0 +1,97 @@
+"""Where a run stands, apart from its tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from neuronpar.plan import Entry, Tensor
+
+Settings = Mapping[str, Any]  # under the names that torch's AdamW has
+# The settings that change what a step does.
+ESSENTIAL = ("lr", "betas", "eps", "weight_decay")
+
+
+class Group(NamedTuple):
+    """Logical tensors that are trained alike, in the optimizer's order."""
+
+    settings: Settings
+    names: Sequence[str]
+
+
+class Schedule(NamedTuple):
+    """The shape of the learning rate, counted in iterations. It peaks at each group's `initial_lr`."""
+
+    style: str  # "constant", "linear", "cosine", or the trainer's own word for another
+    warmup: int
+    total: int
+    min_lr: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """Adam's settings and the position of the run. A weight that is in no group is frozen."""
+
+    form: str  # how it was stored, for a report
+    groups: Sequence[Group]
+    step: int  # Adam's count
+    iteration: int  # the trainer's, which includes any that were skipped
+    steps: Mapping[str, int] = field(default_factory=dict)  # of the weights that have taken fewer
+    masters: bool = False  # whether they are stored apart from the weights
+    in_order: bool = False  # whether the groups are those of an optimizer over the library's own model
+    samples: int | None = None
+    replicas: int | None = None  # how many data-parallel ranks a Neuron run cut its state over
+    schedule: Schedule | None = None
+    rounded_to: str | None = None  # the type that the run's weights had, if masters now stand in for them
+    # By trainer, what only it can use: plain values, and small files by name, each a path or the content.
+    facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    files: Mapping[str, Mapping[str, str | bytes]] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+
+    @cached_property
+    def _group_of(self) -> dict[str, int]:
+        return {name: index for index, group in enumerate(self.groups) for name in group.names}
+
+    def of(self, names: Iterable[str]) -> Training:
+        """With only these logical tensors in its groups."""
+        kept = set(names)
+        groups = [Group(settings, [name for name in own if name in kept]) for settings, own in self.groups]
+        return replace(self, groups=groups, steps={n: step for n, step in self.steps.items() if n in kept})
+
+    def trains(self, tensor: Tensor | Entry) -> bool:
+        return any(piece.name in self._group_of for piece in tensor.pieces)
+
+    def step_of(self, tensor: Tensor | Entry) -> int:
+        return self.steps.get(tensor.pieces[0].name, self.step)
+
+    def settings_for(self, tensors: Iterable[Tensor | Entry]) -> tuple[Settings, list[str]]:
+        """Those that most of the tensors were trained with, and the logical tensors that had others."""
+        known = self._group_of
+        own = {
+            piece.name: known[piece.name] for one in tensors for piece in one.pieces if piece.name in known
+        }
+        counts = Counter(own.values())
+        settings = self.groups[max(counts, key=counts.__getitem__, default=0)].settings
+        same = [all(g.settings.get(key) == settings.get(key) for key in ESSENTIAL) for g in self.groups]
+        return settings, [name for name, index in own.items() if not same[index]]
+
+
+def names_in(tensors: Iterable[Tensor | Entry]) -> list[str]:
+    """The logical tensors that they hold, in order."""
+    return list(dict.fromkeys(piece.name for tensor in tensors for piece in tensor.pieces))
+
+
+def plain_values(saved: Mapping[Any, Any]) -> dict[str, Any]:
+    """The entries that JSON can hold: numbers, text, and lists of those."""
+
+    def is_plain(value: object) -> bool:
+        return value is None or type(value) in (bool, int, float, str)
+
+    return {
+        key: value
+        for key, value in saved.items()
+        if type(key) is str and (is_plain(value) or (type(value) is list and all(map(is_plain, value))))
+    }

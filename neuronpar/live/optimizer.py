@@ -1,0 +1,221 @@
+"""A torch optimizer's state as parts of the logical tensors, and the small state that goes with it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+from neuronpar import dtypes
+from neuronpar.errors import CheckpointError, LayoutError, listing
+from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.optimizer import adam, trainer
+from neuronpar.layouts.training import ESSENTIAL, Group, Training, names_in
+from neuronpar.live.bind import Binding
+from neuronpar.live.tensor import Part, await_devices
+from neuronpar.models.companions import MOMENTS, STATES
+from neuronpar.plan import Entry, Tensor
+
+# Among a run's kept files.
+OURS, EXTRA = "neuronpar", "extra.pt"
+_WHERE = "the live optimizer"
+
+
+class Bound(NamedTuple):
+    """An optimizer, with each group's parameters and the tensors that they are."""
+
+    optimizer: Any
+    groups: list[tuple[dict[str, Any], list[tuple[Tensor, Any]]]]
+
+
+def bound(optimizer: Any, binding: Binding, ignoring: bool) -> Bound:
+    """With `ignoring`, a parameter that the binding lacks is one that the caller leaves alone."""
+    while type(optimizer).__module__.startswith("accelerate.") and hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+    if not kinds & {"Adam", "AdamW", "FusedAdam"} or any(
+        group.get("amsgrad") for group in optimizer.param_groups
+    ):
+        raise TypeError(
+            f"optimizer= takes torch's Adam or AdamW without amsgrad, or FusedAdam, not this {type(optimizer).__name__}"
+        )
+    known = {id(place.tensor): tensor for tensor, place in reversed(binding.pairs)}
+    every = [value for group in optimizer.param_groups for value in group["params"]]
+    if (foreign := [list(value.shape) for value in every if id(value) not in known]) and not ignoring:
+        raise LayoutError(
+            f"{len(foreign)} of the optimizer's {len(every)} parameters are not the model's, with the shapes "
+            f"{listing(foreign, 4)}. Make the optimizer after the model is sharded and has left the meta device"
+        )
+    groups = [
+        (group, [(known[id(value)], value) for value in group["params"] if id(value) in known])
+        for group in optimizer.param_groups
+    ]
+    return Bound(optimizer, groups)
+
+
+class Taken(NamedTuple):
+    """What one rank has of a run."""
+
+    parts: list[Part]
+    groups: list[Group]
+    steps: dict[str, int]
+
+
+def take(live: Bound, binding: Binding) -> Taken:
+    taken = Taken([], [], {})
+    for group, members in live.groups:
+        plain = {key: _plain(value) for key, value in group.items() if key != "params"}
+        taken.groups.append(Group(adam.settings(plain, _WHERE), names_in(tensor for tensor, _ in members)))
+        for tensor, value in members:
+            if (state := live.optimizer.state.get(value)) and 0 not in tensor.shape:
+                adam.require_adam(state, _WHERE)
+                taken.steps.update(
+                    dict.fromkeys(names_in([tensor]), int(state.get("step", group.get("step"))))
+                )
+                parts = (binding.part(STATES[kind].follow(tensor, {}), state[kind]) for kind in MOMENTS)
+                taken.parts.extend(filter(None, parts))
+    await_devices(taken.parts)
+    return taken
+
+
+def _plain(value: Any) -> Any:
+    return (
+        tuple(map(_plain, value))
+        if isinstance(value, tuple)
+        else value.item()
+        if hasattr(value, "item")
+        else value
+    )
+
+
+class Loading:
+    """The state that an optimizer is to have. The optimizer gets it only once its `parts` are filled."""
+
+    def __init__(self, live: Bound, binding: Binding, contents: Contents, extra: Mapping[str, Any]) -> None:
+        import torch
+
+        assert contents.training
+        self._live, self._run = live, contents.training
+        self._saved = _saved_extra(self._run) if extra else {}
+        self._states: list[tuple[Any, dict[str, Any]]] = []
+        self.parts: list[Part] = []
+        self._narrowed: set[str] = set()
+        for group, members in live.groups:
+            for tensor, value in members:
+                state: dict[str, Any] = {}
+                self._states.append((value, state))
+                if not contents.has_state(MOMENTS[0], tensor):
+                    continue
+                if "bias_correction" not in group:  # FusedAdam counts in its groups
+                    device = value.device if group.get("fused") or group.get("capturable") else "cpu"
+                    state["step"] = torch.tensor(
+                        self._run.step_of(tensor), dtype=torch.float32, device=device
+                    )
+                for kind in MOMENTS:
+                    own = live.optimizer.state.get(value, {}).get(kind)
+                    like = {"dtype": torch.float32} if "bias_correction" in group else {}
+                    state[kind] = torch.empty_like(value, requires_grad=False, **like) if own is None else own
+                    stored = contents.state(
+                        kind, Entry(tensor.name, dtypes.FLOAT32, tensor.shape, tensor.pieces)
+                    )
+                    self.parts += filter(
+                        None, [binding.part(Tensor(stored.name, tensor.shape, stored.pieces), state[kind])]
+                    )
+                    if state[kind].element_size() < stored.dtype.size:
+                        self._narrowed.add(str(state[kind].dtype))
+
+    def finish(self, extra: MutableMapping[str, Any]) -> list[str]:
+        """Returns warnings."""
+        run, optimizer = self._run, self._live.optimizer
+        for value, state in self._states:
+            optimizer.state.pop(value, None)
+            if state:
+                optimizer.state[value] = state
+        changed, fresh = [], []
+        for group, members in self._live.groups:
+            tensors = [tensor for tensor, _ in members if run.trains(tensor)]
+            fresh += [
+                tensor.name for tensor, value in members if value.requires_grad and not run.trains(tensor)
+            ]
+            if tensors:
+                settings, others = run.settings_for(tensors)
+                changed += others
+                _set(group, settings, run.step)
+        warnings = adam.changed_group(run, changed, "this optimizer")
+        if fresh:
+            warnings.append(
+                f"the checkpoint has no optimizer's state for {listing(fresh, 4)}, which start with none"
+            )
+        if self._narrowed:
+            warnings.append(
+                f"the optimizer's state is narrowed to {listing(sorted(self._narrowed))}, the parameters' type, so the "
+                "run will drift from its curve"
+            )
+        return warnings + _load_extra(extra, self._saved, run, optimizer.param_groups)
+
+
+def _set(group: dict[str, Any], settings: Mapping[str, Any], step: int) -> None:
+    for key in (*ESSENTIAL, "initial_lr"):
+        if hasattr(group.get(key), "fill_") and key in settings:
+            group[key].fill_(settings[key])
+        elif key in settings:
+            group[key] = settings[key]
+    if "bias_correction" in group:
+        group["step"] = step
+
+
+def packed(extra: Mapping[str, Any]) -> bytes:
+    """The state dict of whatever has one, and anything else as it is."""
+    import torch
+
+    file = io.BytesIO()
+    torch.save(
+        {key: one.state_dict() if hasattr(one, "state_dict") else one for key, one in extra.items()}, file
+    )
+    try:
+        _unpacked(file.getvalue())
+    except pickle.UnpicklingError:
+        raise TypeError(
+            "extra= takes only what torch.load(weights_only=True) can read back: numbers, text, tensors, containers of "
+            "those, and objects whose state_dict() is such"
+        ) from None
+    return file.getvalue()
+
+
+def _unpacked(data: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _saved_extra(run: Training) -> dict[str, Any]:
+    file = run.files.get(OURS, {}).get(EXTRA)
+    try:
+        return dict(_unpacked(trainer.content(file))) if file else {}
+    except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{file!s} is damaged, or holds more than plain values and tensors") from error
+
+
+def _load_extra(
+    extra: MutableMapping[str, Any],
+    saved: Mapping[str, Any],
+    run: Training,
+    groups: Sequence[Mapping[str, Any]],
+) -> list[str]:
+    """A scheduler that another trainer saved goes on from the run's step."""
+    absent = []
+    for key, one in extra.items():
+        if key in saved and hasattr(one, "load_state_dict"):
+            one.load_state_dict(saved[key])
+        elif key in saved:
+            extra[key] = saved[key]
+        elif hasattr(one, "base_lrs"):
+            vars(one).update(trainer.scheduler_state(run, groups))
+        else:
+            absent.append(key)
+    return (
+        [f"the checkpoint has nothing for {listing(absent)} in extra=, which stay as they are"]
+        if absent
+        else []
+    )
