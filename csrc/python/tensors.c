@@ -11,16 +11,16 @@
 
 #include "python/dlpack.h"
 
-enum { MAX_KNOWN_TYPES = 128, DTYPE_CODE_FIELD = 2 };
+enum { MAX_KNOWN_TYPES = 128, DLPACK_KEYS = 1 << 24, DTYPE_CODE_FIELD = 2 };
 
 /* Set by the bind functions, and kept for the life of the process, as NumPy's own API table is. */
 static PyObject *describe, *tensor_type, *parameter_type, *torch_mark_written;
 static PyObject *is_neg, *new_empty, *storage_offset, *untyped_storage; /* torch.Tensor's methods */
-static PyObject *storage_bytes, *dtype_name;
+static PyObject *dtype_name;
 static const dlpack_api *dlpack;
 
 static struct {
-    long key; /* NumPy's number for the type, or the address of torch's object for it */
+    long key; /* NumPy's number for the type, or what `torch_key` gives */
     PyObject *dtype;
     npar_dtype code;
 } known_types[MAX_KNOWN_TYPES];
@@ -74,9 +74,9 @@ static long long ask(PyObject *object, PyObject *method) {
 static bool has_memory(const npar_tensor *tensor) {
     const npar_view *view = &tensor->view;
     PyObject *storage = PyObject_CallFunctionObjArgs(untyped_storage, tensor->object, NULL);
-    if (!storage) PyErr_Clear();
-    long long held = storage ? ask(storage, storage_bytes) : -1;
+    Py_ssize_t held = storage ? PyObject_Size(storage) : -1; /* in bytes, and quicker than nbytes() */
     Py_XDECREF(storage);
+    if (held < 0) PyErr_Clear();
     long long offset = ask(tensor->object, storage_offset);
     int64_t size = npar_dtype_size(view->dtype), start = 0, last = 0;
     if (offset < 0 || __builtin_mul_overflow(offset, size, &start) || !npar_view_is_countable(view))
@@ -85,13 +85,20 @@ static bool has_memory(const npar_tensor *tensor) {
     return (uintptr_t)view->data != (uintptr_t)start && start <= held && last + size <= held - start;
 }
 
-static bool read_torch(npar_tensor *tensor, long *key) {
-    /* DLPack's codes do not tell the types apart: torch describes uint4 as it does uint8. */
-    PyObject *dtype = PyObject_GetAttr(tensor->object, dtype_name);
-    long type_key = (long)(uintptr_t)dtype;
+/* DLPack's codes tell the wider types apart, but torch describes uint4 as it does uint8. -1 on failure. */
+static long torch_key(PyObject *object, const dlpack_tensor *found) {
+    /* Odd, so that it is no address. */
+    if (found->type_bits > 8) return DLPACK_KEYS | found->type_code << 9 | found->type_bits << 1 | 1;
+    PyObject *dtype = PyObject_GetAttr(object, dtype_name);
+    long key = dtype ? (long)(uintptr_t)dtype : -1;
+    if (!dtype) PyErr_Clear();
     Py_XDECREF(dtype); /* torch keeps it for good */
+    return key;
+}
+
+static bool read_torch(npar_tensor *tensor, long *key, bool is_new) {
     dlpack_tensor found;
-    if (!type_key || dlpack->describe(tensor->object, &found) != 0) {
+    if (dlpack->describe(tensor->object, &found) != 0) {
         PyErr_Clear();
         return false;
     }
@@ -99,7 +106,7 @@ static bool read_torch(npar_tensor *tensor, long *key) {
     if (found.device_type != DLPACK_CPU || found.type_code == DLPACK_COMPLEX || found.type_lanes != 1 ||
         found.rank > NPAR_MAX_RANK || (found.rank > 0 && !found.strides))
         return false;
-    *key = type_key;
+    *key = torch_key(tensor->object, &found);
     if (!recall_type(tensor, *key)) return false;
     tensor->writable = true;
     tensor->view.data = (char *)((uintptr_t)found.data + found.byte_offset);
@@ -110,6 +117,8 @@ static bool read_torch(npar_tensor *tensor, long *key) {
                                    &tensor->view.strides[axis]))
             return false;
     }
+    /* Nobody has had the chance to negate a new tensor, or to shrink its storage. */
+    if (is_new) return tensor->view.data != NULL;
     return ask(tensor->object, is_neg) == 0 && has_memory(tensor);
 }
 
@@ -136,7 +145,7 @@ static int read_description(npar_tensor *tensor, PyObject *description) {
     return npar_read_integers(tensor->view.strides, rank, strides, "strides");
 }
 
-int npar_read_tensor(npar_tensor *tensor, PyObject *object) {
+static int read_tensor(npar_tensor *tensor, PyObject *object, bool is_new) {
     if (!describe) {
         PyErr_SetString(PyExc_RuntimeError, "import neuronpar.ops before calling the array kernels");
         return -1;
@@ -147,7 +156,9 @@ int npar_read_tensor(npar_tensor *tensor, PyObject *object) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     bool plain_torch = dlpack && (type == tensor_type || type == parameter_type);
     tensor->is_torch = plain_torch || !PyArray_Check(object);
-    if (!(plain_torch ? read_torch(tensor, &key) : PyArray_CheckExact(object) && read_array(tensor, &key))) {
+    bool quick = plain_torch ? read_torch(tensor, &key, is_new)
+                             : PyArray_CheckExact(object) && read_array(tensor, &key);
+    if (!quick) {
         PyObject *description = PyObject_CallFunctionObjArgs(describe, object, NULL);
         int status = description ? read_description(tensor, description) : -1;
         Py_XDECREF(description);
@@ -158,6 +169,8 @@ int npar_read_tensor(npar_tensor *tensor, PyObject *object) {
     PyErr_SetString(PyExc_ValueError, "a tensor's shape and strides span more than 2**59 bytes");
     return -1;
 }
+
+int npar_read_tensor(npar_tensor *tensor, PyObject *object) { return read_tensor(tensor, object, false); }
 
 static PyObject *new_array(const npar_tensor *model, const int64_t *shape) {
     npy_intp dimensions[NPAR_MAX_RANK];
@@ -181,7 +194,7 @@ static PyObject *new_torch(const npar_tensor *model, const int64_t *shape) {
 
 PyObject *npar_new_tensor(npar_tensor *tensor, const npar_tensor *model, const int64_t *shape) {
     PyObject *result = model->is_torch ? new_torch(model, shape) : new_array(model, shape);
-    if (!result || npar_read_tensor(tensor, result) < 0 ||
+    if (!result || read_tensor(tensor, result, true) < 0 ||
         npar_check_destination(tensor, shape, model->view.rank) < 0 ||
         npar_check_transfer(tensor, model) < 0) {
         Py_XDECREF(result);
@@ -247,12 +260,11 @@ static PyObject *bind_describe(PyObject *Py_UNUSED(module), PyObject *function) 
 }
 
 static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *tensor = NULL, *parameter = NULL, *storage = NULL, *capsule = NULL, *mark_written = NULL;
-    if (!PyArg_ParseTuple(args, "(OO)OOO", &tensor, &parameter, &storage, &capsule, &mark_written) ||
+    PyObject *tensor = NULL, *parameter = NULL, *capsule = NULL, *mark_written = NULL;
+    if (!PyArg_ParseTuple(args, "(OO)OO", &tensor, &parameter, &capsule, &mark_written) ||
         find_method(&is_neg, tensor, "is_neg") < 0 || find_method(&new_empty, tensor, "new_empty") < 0 ||
         find_method(&storage_offset, tensor, "storage_offset") < 0 ||
-        find_method(&untyped_storage, tensor, "untyped_storage") < 0 ||
-        find_method(&storage_bytes, storage, "nbytes") < 0)
+        find_method(&untyped_storage, tensor, "untyped_storage") < 0)
         return NULL;
     if (!dtype_name) dtype_name = PyUnicode_InternFromString("dtype");
     if (!dtype_name) return NULL;
@@ -277,7 +289,7 @@ static PyMethodDef methods[] = {
     {"bind_describe", bind_describe, METH_O,
      "bind_describe($module, describe, /)\n--\n\nNames the function that describes or refuses any object."},
     {"bind_torch", bind_torch, METH_VARARGS,
-     "bind_torch($module, plain_types, storage_type, dlpack_api, mark_written, /)\n--\n\nOpens the quick "
+     "bind_torch($module, plain_types, dlpack_api, mark_written, /)\n--\n\nOpens the quick "
      "path to torch."},
     {"advise_huge_pages", advise_huge_pages, METH_O,
      "advise_huge_pages($module, x, /)\n--\n\nAsks for huge pages under a new, contiguous tensor."},

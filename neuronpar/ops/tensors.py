@@ -127,10 +127,7 @@ def _torch() -> Any:
     # Every torch with that API has this function too, in the form that takes a tuple.
     quick_mark = dlpack_api and getattr(torch._C, "_increment_version", None)
     _core.bind_torch(
-        (torch.Tensor, torch.nn.Parameter),
-        torch.UntypedStorage,
-        dlpack_api,
-        quick_mark or (lambda tensors: mark_written(*tensors)),
+        (torch.Tensor, torch.nn.Parameter), dlpack_api, quick_mark or (lambda tensors: mark_written(*tensors))
     )
     return torch
 

@@ -189,3 +189,17 @@ def test_types_of_less_than_a_byte_are_not_taken_for_bytes(name):
         npar.fingerprint(torch.zeros(4, dtype=known))
     with pytest.raises(TypeError, match=name):
         npar.fingerprint(torch.empty(4, dtype=getattr(torch, name)))
+
+
+def test_no_type_is_taken_for_another():
+    every = {one for one in vars(torch).values() if isinstance(one, torch.dtype)} - {torch.complex128}
+    zeros = {
+        str(dtype).removeprefix("torch."): torch.zeros(4 * dtype.itemsize, dtype=torch.uint8).view(dtype)
+        for dtype in every
+    }
+    known = {name: zeros.pop(name) for name in dtypes.BY_NAME if name in zeros}
+    for name, x in known.items():
+        assert [other for other in known if same_bytes(x, known[other])] == [name]
+    for name, x in zeros.items():
+        with pytest.raises(TypeError, match=name):
+            npar.fingerprint(x)
