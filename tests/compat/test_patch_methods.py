@@ -9,7 +9,7 @@ import pytest
 
 import neuronpar
 from neuronpar.compat.patch import hook
-from neuronpar.compat.target import Target
+from neuronpar.compat.patch.targets import Target
 
 UPSTREAM = """
 class Base:

@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 import neuronpar
-from neuronpar.compat.optimum_neuron.slicing import SLICING
 from neuronpar.compat.patch import hook
+from neuronpar.compat.patch.targets import SLICING
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from neuronx_distributed.parallel_layers import layers
 
 import neuronpar
 from neuronpar import CheckpointError, CheckpointWarning
-from neuronpar.compat.optimum_neuron.loader import LOADER
 from neuronpar.compat.patch import hook
+from neuronpar.compat.patch.targets import LOADER
 from tests.upstream.loading import (
     differing,
     divide,

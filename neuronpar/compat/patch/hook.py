@@ -11,9 +11,8 @@ from typing import Any
 
 from neuronpar.compat.patch import contracts, methods
 from neuronpar.compat.patch.rebinding import Rebinding
-from neuronpar.compat.patch.targets import SUBJECTS
+from neuronpar.compat.patch.targets import SUBJECTS, Generation, Subject, Target
 from neuronpar.compat.sources import source_file
-from neuronpar.compat.target import Generation, Subject, Target
 
 logger = logging.getLogger(__name__)
 
