@@ -17,7 +17,12 @@ def _leaves(spec: Any) -> list[str]:
     return [leaf for leaf in _AXES if spec.bias or leaf != "bias"]
 
 
-def fused(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) -> Iterator[Fusion]:
+def of(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) -> Iterator[Fusion]:
+    is_fused = hasattr(spec, "fused_linear_name")
+    return _fused(spec, module, tp, partition_dims) if is_fused else _grouped_query(spec, module, tp)
+
+
+def _fused(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) -> Iterator[Fusion]:
     """A leaf that has the fused axis joins its parts. One that lacks it is the same for all of them."""
     layer, axis = f"{module}.{spec.fused_linear_name}", spec.fuse_axis
     if spec.bias and axis == 1:
@@ -37,7 +42,7 @@ def fused(spec: Any, module: str, tp: int, partition_dims: Mapping[str, int]) ->
             yield Fusion(f"{layer}.{leaf}", cut.axis, [Section(names, cut)])
 
 
-def grouped_query(spec: Any, module: str, tp: int) -> Iterator[Fusion]:
+def _grouped_query(spec: Any, module: str, tp: int) -> Iterator[Fusion]:
     """The columns of the output projection follow the query heads, whether or not Q has an adapter."""
     layer = f"{module}.{spec.gqa_qkv_projection_name}"
     query, kv = by_heads(tp, spec.num_attention_heads, spec.num_key_value_heads, spec.kv_size_multiplier)

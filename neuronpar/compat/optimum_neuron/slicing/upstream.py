@@ -88,7 +88,7 @@ def to_original_weights(
     return full
 
 
-class FusedLinearsSpec:
+class _Spec:
     """One table covers base weights and adapters, so the spec's `peft_type` makes no difference."""
 
     def _adapt_state_dict(
@@ -102,7 +102,7 @@ class FusedLinearsSpec:
         rank, tp = _place()
         own = _within(module_fully_qualified_name, named_parameters)
         dims = {name: one.partition_dim for name, one in own.items() if hasattr(one, "partition_dim")}
-        table = tables.fused(self, module_fully_qualified_name, tp, dims)
+        table = tables.of(self, module_fully_qualified_name, tp, dims)
         state = orig_state_dict if inplace else dict(orig_state_dict)
         dicts.cut(table, state, upstanding_sharded_params, rank, own)
         return state
@@ -115,43 +115,18 @@ class FusedLinearsSpec:
     ) -> tuple[Tensors, list[str]]:
         own = _within(module_fully_qualified_name, parameters_metadata)
         dims = {name: entry["partition_dim"] for name, entry in own.items() if "partition_dim" in entry}
-        table = tables.fused(self, module_fully_qualified_name, self.tp_size, dims)
+        table = tables.of(self, module_fully_qualified_name, self.tp_size, dims)
         return dicts.merge(table, sharded_state_dicts, own)
 
     _lora_adapt_state_dict = _adapt_state_dict
     _lora_to_original_weights = _to_original_weights
 
 
-class GQAQKVColumnParallelLinearSpec:
-    def _adapt_state_dict(
-        self: Any,
-        module_fully_qualified_name: str,
-        named_parameters: Tensors,
-        orig_state_dict: Tensors,
-        upstanding_sharded_params: Tensors,
-        inplace: bool = False,
-    ) -> Tensors:
-        rank, tp = _place()
-        own = _within(module_fully_qualified_name, named_parameters)
-        table = tables.grouped_query(self, module_fully_qualified_name, tp)
-        state = orig_state_dict if inplace else dict(orig_state_dict)
-        dicts.cut(table, state, upstanding_sharded_params, rank, own)
-        return state
+class FusedLinearsSpec(_Spec):
+    """It has no methods besides the two directions."""
 
-    def _to_original_weights(
-        self: Any,
-        module_fully_qualified_name: str,
-        sharded_state_dicts: ByRank,
-        parameters_metadata: Metadata,
-    ) -> tuple[Tensors, list[str]]:
-        table = tables.grouped_query(self, module_fully_qualified_name, self.tp_size)
-        return dicts.merge(
-            table, sharded_state_dicts, _within(module_fully_qualified_name, parameters_metadata)
-        )
 
-    _lora_adapt_state_dict = _adapt_state_dict
-    _lora_to_original_weights = _to_original_weights
-
+class GQAQKVColumnParallelLinearSpec(_Spec):
     @staticmethod
     def compute_query_indices_for_rank(
         tp_size: int,
