@@ -57,13 +57,9 @@ def own_code(config: Mapping[str, Any], state: State) -> tuple[Mapping[str, Any]
     config = {**config, "auto_map": dict(config.get("auto_map") or {})}
     with tempfile.TemporaryDirectory() as folder:
         for owner in owners:
-            custom_object_save(_stand_in(owner), folder, config)
+            # transformers looks only at the class, so an empty object of it serves.
+            custom_object_save(object.__new__(own_class(owner)), folder, config)
         return config, {path.name: path.read_bytes() for path in Path(folder).glob("*.py")}
-
-
-def _stand_in(owner: Any) -> Any:
-    """An empty object of its class, which is all that transformers looks at."""
-    return object.__new__(own_class(owner))
 
 
 def with_its_head(model: Model, state: State, whole: bool) -> Model:

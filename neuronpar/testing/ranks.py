@@ -126,20 +126,15 @@ def _submit(launch: Launch) -> dict[int, int]:
         if isinstance(reply, str):
             raise RankError(f"the ranks could not be started:\n{reply}")
     except BaseException:
-        _stop(server)
+        server.communicate()  # closing its input makes a server end its ranks and exit
         raise
     if _idle_servers.setdefault(launch.preload, server) is not server:
-        _stop(server)
+        server.communicate()
     return reply
-
-
-def _stop(server: "subprocess.Popen[bytes]") -> None:
-    """Closing its input makes a server end its ranks and exit."""
-    server.communicate()
 
 
 @atexit.register
 def _stop_idle_servers() -> None:
     for server in _idle_servers.values():
         server.kill()  # it has no ranks, and a forked child of ours may be holding its input open
-        _stop(server)
+        server.communicate()

@@ -34,10 +34,6 @@ def set_optimization_level(level: int) -> None:
     _set_flag(r"(?:-O|--?optlevel)[=\s]*\d", f"-O{level}")
 
 
-def uses_amp() -> bool:
-    return os.environ.get(USE_AMP) == "true"
-
-
 def set_compiler_flags(*, amp: bool) -> None:
     """The compiler ignores flags that are set after the process group has started."""
     if model_type := os.environ.get(MODEL_TYPE):

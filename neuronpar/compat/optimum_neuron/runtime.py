@@ -83,7 +83,7 @@ class TorchRuntime:
         environment.set_compiler_flags(amp=self._wants_amp_flags())
 
     def _wants_amp_flags(self) -> bool:
-        return self._habits.amp_flags and environment.uses_amp()
+        return self._habits.amp_flags and os.environ.get(environment.USE_AMP) == "true"
 
     def adapt_accelerate(self) -> None:
         """Makes accelerate drive this runtime's device. It knows the CPU already."""

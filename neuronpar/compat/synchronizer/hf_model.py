@@ -40,7 +40,8 @@ def are_stacked_experts(gate_up: Sequence[int], down: Sequence[int]) -> bool:
 def unfuse_experts(model: Any) -> None:
     """Gives a transformers 5 model one module per expert, under the names that checkpoints use."""
     for parent in list(model.modules()):
-        fused = dict(parent.experts.named_parameters(recurse=False)) if _has_experts(parent) else {}
+        experts = getattr(parent, "experts", None)
+        fused = dict(experts.named_parameters(recurse=False)) if isinstance(experts, torch.nn.Module) else {}
         if fused.keys() != {"gate_up_proj", "down_proj"}:
             continue
         down = fused["down_proj"]
@@ -51,10 +52,6 @@ def unfuse_experts(model: Any) -> None:
             if hasattr(layer, "mlp"):
                 layer.block_sparse_moe = layer.mlp
                 del layer.mlp
-
-
-def _has_experts(module: Any) -> bool:
-    return isinstance(getattr(module, "experts", None), torch.nn.Module)
 
 
 def _expert(down: torch.Tensor, names: Sequence[str]) -> torch.nn.Module:

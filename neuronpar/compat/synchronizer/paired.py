@@ -208,9 +208,6 @@ class PairedSynchronizer(BaseSynchronizer):
             for tensor in tensors
         )
 
-    def _is_vocabulary(self, tensor: Tensor) -> bool:
-        return self._mg_names.get(tensor, "").endswith(_VOCABULARIES)
-
     def _parts(self, tensor: Tensor, wholes: Sequence[Tensor], param_type: ParamType) -> list[Patch]:
         """Where this rank's `tensor` lies in `wholes`."""
         try:
@@ -228,7 +225,7 @@ class PairedSynchronizer(BaseSynchronizer):
         match kind, len(wholes):
             case ParamType.UNIQUE, 1:
                 return parts.along(shard, whole, 0, parts.ALL)
-            case ParamType.COLUMN, 1 if self._is_vocabulary(tensor):
+            case ParamType.COLUMN, 1 if self._mg_names.get(tensor, "").endswith(_VOCABULARIES):
                 return parts.vocabulary(shard, whole, share)
             case ParamType.MOE_GATE_UP | ParamType.MOE_DOWN, 1 if whole.ndim == 3:
                 return parts.stacked_experts(shard, whole, Seat(self.ep_rank, self.ep_size), share)

@@ -75,7 +75,7 @@ def _load_pretrained_model(
         require_plain(model)
         cut = cut_of(model, copies=later_copies(model, call.options, files[0]) if call else None)
         if opened:
-            checkpoint = stored.of_shards(opened.weights)
+            checkpoint = stored.Pretrained(opened.weights.source, opened.weights.dtypes, opened.weights)
         else:
             checkpoint = stored.of_files(files, (sharded_metadata or {}).get("weight_map", {}))
         matched = match(model, cut, checkpoint)

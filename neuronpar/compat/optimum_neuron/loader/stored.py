@@ -33,10 +33,6 @@ class Pretrained(NamedTuple):
         return overflow_warning(outcome.overflowed)
 
 
-def of_shards(weights: Contents) -> Pretrained:
-    return Pretrained(weights.source, weights.dtypes, weights)
-
-
 def of_files(paths: Sequence[str], index: Mapping[str, str]) -> Pretrained:
     """`index` gives the file of each tensor, which decides if two files have it."""
     views: dict[str, View] = {}
