@@ -7,13 +7,14 @@ No file stays open between calls.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from os.path import join
 from typing import TYPE_CHECKING
 
 from neuronpar.errors import CheckpointError
 from neuronpar.plan.stores import File, Reader, Writer
 from neuronpar.storage.local import Local
 from neuronpar.storage.overlap import map_io, stop_if_abandoned
-from neuronpar.storage.paths import basename, inside, is_remote, join, parent
+from neuronpar.storage.paths import basename, inside, is_remote, parent
 
 if TYPE_CHECKING:
     from neuronpar.storage.remote import Remote

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from neuronpar.errors import CheckpointError, OutputError, ReadFailure
@@ -22,8 +22,20 @@ def _unreadable(path: str, error: OSError) -> ReadFailure:
     return ReadFailure(f"cannot read {path}: {error.strerror or error}")
 
 
-def _unwritable(action: str, error: OSError) -> OutputError:
-    return OutputError(f"cannot {action}: {error.strerror or error}")
+@contextmanager
+def _writing(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"cannot {action}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _stat(path: str) -> os.stat_result | None:
@@ -44,6 +56,17 @@ def _stat_file(path: str) -> os.stat_result:
     if not stat.S_ISREG(status.st_mode):
         raise CheckpointError(f"{path} is not a regular file")
     return status
+
+
+def _read(file: File, descriptor: int, start: int, end: int) -> Iterator[bytes]:
+    while start < end:
+        data = os.pread(descriptor, end - start, start)
+        if not data:
+            raise CheckpointError(
+                f"{file.name} shrank while it was read: it had {file.size} bytes, and now has none at byte {start}"
+            )
+        start += len(data)
+        yield data
 
 
 def _fsync(descriptor: int) -> None:
@@ -96,93 +119,59 @@ class Local:
         return File.of(path, _stat_file(path))
 
     def read_ranges(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        results = []
         try:
-            descriptor = os.open(file.name, os.O_RDONLY)
-            try:
-                for offset, size in ranges:
-                    data = os.pread(descriptor, size, offset)
-                    if len(data) < size:
-                        data = self._read_rest(file, descriptor, offset, size, data)
-                    results.append(data)
-            finally:
-                os.close(descriptor)
+            with _closing(os.open(file.name, os.O_RDONLY)) as descriptor:
+                return [b"".join(_read(file, descriptor, offset, offset + size)) for offset, size in ranges]
         except OSError as error:
             raise _unreadable(file.name, error) from error
-        return results
-
-    def _read_rest(self, file: File, descriptor: int, offset: int, size: int, first: bytes) -> bytes:
-        data = bytearray(first)
-        while len(data) < size:
-            more = os.pread(descriptor, size - len(data), offset + len(data))
-            if not more:
-                raise CheckpointError(
-                    f"{file.name} shrank while it was read: it had {file.size} bytes, "
-                    f"and now has none at byte {offset + len(data)}"
-                )
-            data += more
-        return bytes(data)
 
     def stamp(self, path: str) -> str:
         status = _stat_file(path)
         return f"{status.st_size}:{status.st_mtime_ns}"
 
     def makedirs(self, path: str) -> None:
-        try:
+        with _writing(f"create the folder {path}"):
             os.makedirs(path, exist_ok=True)
-        except OSError as error:
-            raise _unwritable(f"create the folder {path}", error) from error
 
     def sink(self, path: str, size: int) -> str:
         return path
 
     def write_bytes(self, path: str, data: bytes, flush: bool) -> None:
-        try:
+        with _writing(f"write {path}"):
             if os.path.lexists(path):
                 os.unlink(path)
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        except OSError as error:
-            raise _unwritable(f"write {path}", error) from error
-        try:
             try:
-                rest = memoryview(data)
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
-                if flush:
-                    _fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            with suppress(OSError):  # a marker file that failed must not be taken for one that did not
-                os.unlink(path)
-            raise _unwritable(f"write {path}", error) from error
+                with _closing(descriptor):
+                    rest = memoryview(data)
+                    while rest:
+                        rest = rest[os.write(descriptor, rest) :]
+                    if flush:
+                        _fsync(descriptor)
+            except OSError:
+                with suppress(OSError):  # a marker file that failed must not be taken for one that did not
+                    os.unlink(path)
+                raise
 
     def remove(self, path: str) -> None:
-        try:
+        with _writing(f"remove {path}"):
             if os.path.isdir(path) and not os.path.islink(path):
                 import shutil
 
                 shutil.rmtree(path)
             elif os.path.lexists(path):
                 os.unlink(path)
-        except OSError as error:
-            raise _unwritable(f"remove {path}", error) from error
 
     def rename(self, old: str, new: str) -> None:
-        try:
+        with _writing(f"rename {old} to {new}"):
             os.replace(old, new)
-        except OSError as error:
-            raise _unwritable(f"rename {old} to {new}", error) from error
 
     def flush_folder(self, path: str) -> None:
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                _fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise _unwritable(f"flush the folder {path}", error) from error
+        with (
+            _writing(f"flush the folder {path}"),
+            _closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as folder,
+        ):
+            _fsync(folder)
 
     def free_space(self, path: str) -> int | None:
         path = os.path.abspath(path)

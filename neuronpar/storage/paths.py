@@ -12,10 +12,6 @@ def is_remote(path: str) -> bool:
     return bool(found and scheme) and "/" not in scheme
 
 
-def join(first: str, *rest: str) -> str:
-    return os.path.join(first, *rest)
-
-
 def parent(path: str) -> str:
     """The folder that holds `path`. A root is its own parent."""
     if is_remote(path):
@@ -48,7 +44,7 @@ def inside(folder: str, name: object) -> str:
             f"{folder}: the checkpoint names the file '{plain(name[:300])}', "
             "which is not a plain name inside its own folder"
         )
-    return join(folder, *parts)
+    return os.path.join(folder, *parts)
 
 
 def _has_controls(name: str) -> bool:

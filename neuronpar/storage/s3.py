@@ -90,7 +90,9 @@ class _Upload:
 
     def __init__(self, store: S3, url: str, size: int) -> None:
         self.name = url
-        self._store = store
+        self._fs = store.fs
+        bucket, key, _ = store.fs.split_path(store.path(url))
+        self._object = {"Bucket": bucket, "Key": key, **store.fs.req_kw}
         self._part_size = part_size(size)
         self._buffer = io.BytesIO()
         self._upload: dict[str, str] = {}  # its id, once there is one
@@ -99,10 +101,8 @@ class _Upload:
         self._parts: list[dict[str, Any]] = []  # those that have arrived
 
     def _start(self, method: str, **arguments: Any) -> Future[Any]:
-        fs = self._store.fs
-        bucket, key, _ = fs.split_path(self._store.path(self.name))
-        call = fs._call_s3(method, Bucket=bucket, Key=key, **fs.req_kw, **self._upload, **arguments)
-        return asyncio.run_coroutine_threadsafe(call, fs.loop)
+        call = self._fs._call_s3(method, **self._object, **self._upload, **arguments)
+        return asyncio.run_coroutine_threadsafe(call, self._fs.loop)
 
     def _result(self, request: Future[Any]) -> Any:
         with reported(OutputError, f"write {self.name}"):
@@ -151,10 +151,8 @@ class _Upload:
         try:
             self._result(self._start("complete_multipart_upload", MultipartUpload={"Parts": self._parts}))
         except OutputError:
-            fs = self._store.fs
-            bucket, key, _ = fs.split_path(self._store.path(self.name))
             with suppress(Exception):  # the first failure is the one to report
-                found = fs.call_s3("head_object", Bucket=bucket, Key=key, **fs.req_kw)["Metadata"]
+                found = self._fs.call_s3("head_object", **self._object)["Metadata"]
                 if self._mark in found.values():
                     return
             raise
