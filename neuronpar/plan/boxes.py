@@ -120,15 +120,11 @@ class _Neighbours:
 
 
 def moves(
-    shapes: Mapping[str, Shape],
-    sources: Iterable[HasPieces],
-    targets: Iterable[HasPieces],
-    *,
-    replicas: bool = False,
+    shapes: Mapping[str, Shape], sources: Iterable[HasPieces], targets: Iterable[HasPieces]
 ) -> list[Move]:
     """Intersects pieces, in the order of the targets. Padding, and what no source holds, has no move.
 
-    An element comes from the first source that holds it or, with `replicas`, from every one.
+    An element comes from the first source that holds it.
     """
     by_name: dict[str, list[tuple[int, Piece]]] = {}
     for index, source in enumerate(sources):
@@ -152,8 +148,7 @@ def moves(
                             Move(index, narrow(offered, common.offset, common.extent), target, common)
                         )
                     rest += outside
-                if not replicas:
-                    wanted = rest
+                wanted = rest
     return found
 
 

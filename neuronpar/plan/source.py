@@ -168,16 +168,9 @@ class Source:
             tables.add_file(frame)
         return Transfer(self, Job(Kind.WRITE, self._with_sources(tables, tables.tensors), limits, files))
 
-    def write(
-        self,
-        files: Sequence[OutputFile],
-        limits: Limits = DEFAULT_LIMITS,
-        *,
-        flush: bool,
-        finished: Callable[[int], None] | None = None,
-    ) -> Outcome:
+    def write(self, files: Sequence[OutputFile], limits: Limits = DEFAULT_LIMITS, *, flush: bool) -> Outcome:
         """Writes each frame to a new local file, or to the Writer that a callable opens when its turn comes."""
-        return self.prepare_write(files, limits).run(flush=flush, finished=finished)
+        return self.prepare_write(files, limits).run(flush=flush)
 
     def compare(self, other: Source, limits: Limits = DEFAULT_LIMITS) -> list[Difference]:
         """Compares the bytes of every element that both hold; if their types differ, as float64."""

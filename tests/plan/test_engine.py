@@ -287,7 +287,8 @@ def test_callbacks_run_on_the_calling_thread(tmp_path, source):
         calls.append((threading.get_ident(), *arguments))
 
     frame = frame_of(columns(0, 1))
-    source.write([(str(tmp_path / "out"), frame)], Limits(4, 1 << 16, note), flush=True, finished=note)
+    transfer = source.prepare_write([(str(tmp_path / "out"), frame)], Limits(4, 1 << 16, note))
+    transfer.run(flush=True, finished=note)
     assert {call[0] for call in calls} == {threading.get_ident()}
     assert calls[-1][1:] == (frame.size, frame.size)
     assert [call[1:] for call in calls if len(call) == 2] == [(0,)]

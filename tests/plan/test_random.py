@@ -77,7 +77,7 @@ def test_write(folder, rng):
             writers[i] = twin.BytesWriter()
         files.append(((lambda i=i: writers[i]) if i in writers else str(folder / f"out-{i}"), frame))
     finished = []
-    outcome = source.write(files, limits(rng), flush=rng.random() < 0.1, finished=finished.append)
+    outcome = source.prepare_write(files, limits(rng)).run(flush=rng.random() < 0.1, finished=finished.append)
     assert outcome[1:] == (sum(map(len, expected)), [], [])
     assert sorted(finished) == list(range(count))
     for i, data in enumerate(expected):
@@ -143,8 +143,8 @@ def test_crop(rng):
         assert sorted(cropped) == sorted(expected)
 
 
-@given(seeds, st.booleans())
-def test_moves(rng, replicas):
+@given(seeds)
+def test_moves(rng):
     shapes = twin.shapes_of(twin.random_model(rng))
     sources, targets = twin.random_layout(rng, shapes), twin.random_layout(rng, shapes)
 
@@ -158,10 +158,10 @@ def test_moves(rng, replicas):
     holders = {}
     for element, place in elements(sources):
         holders.setdefault(element, []).append(place)
-    expected = [(at, to) for key, to in elements(targets) for at in holders[key][: None if replicas else 1]]
+    expected = [(holders[key][0], to) for key, to in elements(targets)]
     found = [
         ((move.source, at), (move.target, to))
-        for move in moves(shapes, sources, targets, replicas=replicas)
+        for move in moves(shapes, sources, targets)
         for (_, at), (_, to) in zip(
             *map(twin.placements, (move.source_piece, move.target_piece)), strict=True
         )
