@@ -16,21 +16,8 @@ from neuronpar.live.fill import Filling, HostBuffer, convertible
 from neuronpar.live.pull import Offer
 from neuronpar.live.tensor import Part, real_pieces
 from neuronpar.ops.tensors import mark_written
-from neuronpar.plan import (
-    Held,
-    Limits,
-    Memory,
-    Move,
-    Piece,
-    Shape,
-    Source,
-    View,
-    moves,
-    narrow,
-    row_major,
-    whole,
-)
-from neuronpar.plan.boxes import chunks
+from neuronpar.plan import Held, Limits, Memory, Move, Piece, Shape, Source, View, held_whole, row_major
+from neuronpar.plan.boxes import chunks, moves, narrow
 from neuronpar.plan.source import Transfer
 
 _ALONE_FROM = 256 << 10  # bytes of a piece that is worth a message of its own, which may need no packing
@@ -181,6 +168,6 @@ class Packer:
         held, start = [], 0
         for key, shape in self._shapes.items():
             view = View(self._memory, start, self.dtype, shape, row_major(shape, self.dtype.size))
-            held.append(Held(key, view, whole(key, shape).pieces))
+            held.append(held_whole(key, view))
             start += prod(shape) * self.dtype.size
         return held

@@ -93,12 +93,10 @@ def amended(config: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
 def with_vocab_size(config: Mapping[str, Any], size: int) -> dict[str, Any]:
     """A tower's own `vocab_size` stays."""
     text = text_part(config)
-    keys: dict[str, Any] = {"vocab_size": size} if text is config or "vocab_size" in config else {}
-    return (
-        {**config, **keys}
-        if text is config
-        else {**config, **keys, "text_config": {**text, "vocab_size": size}}
-    )
+    if text is config:
+        return {**config, "vocab_size": size}
+    outer = {"vocab_size": size} if "vocab_size" in config else {}
+    return {**config, **outer, "text_config": {**text, "vocab_size": size}}
 
 
 def labels(count: int) -> dict[str, Any]:

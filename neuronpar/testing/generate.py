@@ -16,7 +16,7 @@ from neuronpar.errors import LayoutError
 from neuronpar.layouts import HuggingFace, Layout, on_disk
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Model, Param, Role, families
-from neuronpar.plan import Held, View, row_major, whole
+from neuronpar.plan import View, held_whole, row_major
 from neuronpar.ranks.team import Team
 
 # Under Llama's spelling of each key. A family gets those that its defaults mention.
@@ -92,11 +92,7 @@ def generate(
     built = Model(config)
     built.require_table("a random model")
     held = [
-        Held(
-            name,
-            View(_Noise(param, seed), 0, dtypes.FLOAT32, param.shape, row_major(param.shape, 4)),
-            whole(name, param.shape).pieces,
-        )
+        held_whole(name, View(_Noise(param, seed), 0, dtypes.FLOAT32, param.shape, row_major(param.shape, 4)))
         for name, param in built.params.items()
     ]
     contents = cast(Contents(model=built, layout=HuggingFace(), held=held), dtype)

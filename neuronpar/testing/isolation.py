@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -28,19 +28,23 @@ def clean_state() -> Iterator[None]:
 
 
 @contextmanager
-def clean_state_if(wanted: Callable[[], bool]) -> Iterator[None]:
+def clean_state_if(wanted: Callable[[], bool], more_variables: Iterable[str] = ()) -> Iterator[None]:
     """`clean_state`, but it changes nothing unless `wanted()` is true on leaving."""
     had_group, had_nxd = _default_group(), _has_nxd_groups()
     saved = {name: dict(state) for name, state in _accelerate_states().items()}
     sizes = dict(_settled_sizes())
     optimum = logging.getLogger("optimum")  # whose level the 0.4 arguments set
     level = optimum.level
-    variables = {name: os.environ.get(name) for name in VARIABLES}
+    variables = {name: os.environ.get(name) for name in (*VARIABLES, *more_variables)}
     try:
         yield
     finally:
         if wanted():
-            _set_variables(variables)
+            for name, value in variables.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
             for name, state in _accelerate_states().items():
                 state.clear()
                 state.update(saved.get(name, {}))
@@ -73,7 +77,7 @@ def pretend_world(world_size: int, rank: int = 0) -> Iterator[None]:
         raise ValueError("a process group exists already; end it before pretending to have another")
     store = import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "USE_TORCH_XLA": 0}
-    with clean_state(), _restoring(variables):
+    with clean_state_if(lambda: True, variables):
         os.environ.update({name: str(value) for name, value in variables.items()})
         for state in _accelerate_states().values():
             state.clear()
@@ -81,23 +85,6 @@ def pretend_world(world_size: int, rank: int = 0) -> Iterator[None]:
         dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
         sys.excepthook = hook  # torch wraps it once more for every group
         yield
-
-
-@contextmanager
-def _restoring(variables: Iterable[str]) -> Iterator[None]:
-    saved = {name: os.environ.get(name) for name in variables}
-    try:
-        yield
-    finally:
-        _set_variables(saved)
-
-
-def _set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def _accelerate_states() -> dict[str, dict[str, Any]]:

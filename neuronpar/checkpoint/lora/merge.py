@@ -101,13 +101,8 @@ class _Sheet:
         self, piece: Piece, change: Change, base: Contents, adapter: Contents, factor: Callable[[str], Any]
     ) -> None:
         self.name = piece.name
-        self._piece, self._change, self._base, self._adapter, self._factor = (
-            piece,
-            change,
-            base,
-            adapter,
-            factor,
-        )
+        self._piece, self._change, self._factor = piece, change, factor
+        self._base, self._adapter = base, adapter
         self._dtype = base.dtypes[piece.name]
         self._lead = piece.offset[:1] if change.experts and len(piece.extent) == 3 else ()
         self._count = piece.extent[len(self._lead)]
