@@ -43,8 +43,9 @@ class Synced(Report):
 class _End:
     """This rank's source or target. Plans refer to `parts`, which are pointed at the tensors for each call."""
 
-    def __init__(self, state: State, binding: Binding | None) -> None:
-        self.state, self.binding = state, binding
+    def __init__(self, side: Any, model: Model, ignore: Collection[str], *, written: bool) -> None:
+        self.state, *place = _unpacked(side)
+        self.binding = None if self.state is None else Binding(model, *place, written=written, ignore=ignore)
         self.parts: list[Part] = []
 
     @property
@@ -108,23 +109,16 @@ class Sync:
         self._sent: set[str] = set()  # the logical tensors of all the sources
         self._courier: Courier | None = None
 
-        def prepare() -> tuple[dict[str, object] | None, bool]:
+        def prepare(untie: bool = False) -> tuple[dict[str, object] | None, bool]:
             self._limits = make_limits(threads)
             self._bucket = max(parse_size(bucket_size), _SMALLEST_BUCKET)
-            self._model = model = model_of(config, _unpacked(source)[0], _unpacked(target)[0])
-            self._source, self._target = ends(model)
+            model = model_of(config, _unpacked(source)[0], _unpacked(target)[0])
+            model = own_model.untied(model) if untie else model
+            self._source = _End(source, model, ignore, written=False)
+            self._target = _End(target, model, ignore, written=True)
             whole = self._source.binding is not None and self._source.binding.layout.by_name
             apart = whole and own_model.head_is_apart(model, self._source.state)
             return meaning(model) if model.has_table else None, apart
-
-        def ends(model: Model) -> list[_End]:
-            return [
-                _End(
-                    state,
-                    None if state is None else Binding(model, layout, rank, written=bool(i), ignore=ignore),
-                )
-                for i, (state, layout, rank) in enumerate(map(_unpacked, (source, target)))
-            ]
 
         self._team = join(group, timeout)
         try:
@@ -133,7 +127,7 @@ class Sync:
             for other in meanings[1:]:
                 require_same_meaning(meanings[0], other)
             if any(apart for _, apart in prepared):  # then the embedding cannot serve any target as its head
-                self._source, self._target = self._team.run(lambda: ends(own_model.untied(self._model)))
+                self._team.run(lambda: prepare(untie=True))
             self._get_ready()
         except BaseException:
             self.close()
