@@ -3,9 +3,8 @@
 from neuronpar.plan.boxes import Move, crop, moves, narrow
 from neuronpar.plan.budget import Limits
 from neuronpar.plan.cover import uncovered
-from neuronpar.plan.engine import OutputFile
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
-from neuronpar.plan.source import Difference, Outcome, Source, Transfer, check_members
+from neuronpar.plan.source import Difference, Source, check_members
 from neuronpar.plan.stores import (
     Checksum,
     Entry,
@@ -34,8 +33,6 @@ __all__ = [
     "Limits",
     "Memory",
     "Move",
-    "Outcome",
-    "OutputFile",
     "Piece",
     "Reader",
     "Scale",
@@ -44,7 +41,6 @@ __all__ = [
     "Source",
     "Store",
     "Tensor",
-    "Transfer",
     "View",
     "Writer",
     "check_members",

@@ -11,7 +11,7 @@ import pytest
 import neuronpar as npar
 from neuronpar import HuggingFace, Megatron, Neuron, Rank
 from neuronpar.live import pull, routes
-from neuronpar.plan import Transfer
+from neuronpar.plan.source import Transfer
 from neuronpar.testing import run_on_ranks
 from tests.live.helpers import NORM, K, assert_same, assert_untouched, blank, converted, files_of, ranks_of
 
