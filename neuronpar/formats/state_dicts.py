@@ -6,16 +6,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.formats import torchzip
+from neuronpar.formats import safetensors, torchzip
 from neuronpar.plan import View
 
 # Where training scripts keep the weights, among the rest of a run's state.
 WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 
 
-def weights_in(saved: object, path: str) -> tuple[dict[str, View], dict[str, str]]:
-    """The weights of any torch file by name, and the reason for leaving out each of its other entries."""
-    state = state_dict(saved, path)
+def read_weights(path: str, format: str) -> tuple[dict[str, View], dict[str, str], dict[str, str]]:
+    """The weights of a safetensors or any torch file, why each other entry is left out, and the metadata."""
+    if format == "safetensors":
+        tensors, metadata = safetensors.read_with_metadata(path)
+        return tensors, {}, metadata
+    state = state_dict(torchzip.read(path), path)
     left_out: dict[str, str] = {}
     if isinstance(inner := state.get("state"), dict) and isinstance(inner.get("model"), dict):  # Composer's
         left_out.update((name, "the weights are those under 'state'") for name in state if name != "state")
@@ -34,7 +37,7 @@ def weights_in(saved: object, path: str) -> tuple[dict[str, View], dict[str, str
             raise CheckpointError(
                 f"{path} has two tensors that are both {plain(name)}, once its dicts are flattened"
             )
-    return views, left_out
+    return views, left_out, {}
 
 
 def _leaves(state: Mapping[Any, object], prefix: str) -> Iterator[tuple[str, object]]:

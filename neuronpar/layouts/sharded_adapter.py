@@ -7,8 +7,8 @@ from typing import Any
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, NoConfig, if_usable, listing, plain
-from neuronpar.formats import jsonfile, safetensors, torchzip
-from neuronpar.formats.state_dicts import weights_in
+from neuronpar.formats import jsonfile
+from neuronpar.formats.state_dicts import read_weights
 from neuronpar.layouts import named, wrappers
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.models.config import ADAPTER_CONFIG
@@ -59,10 +59,10 @@ def with_frozen_parts(known: named.Identified, root: str) -> named.Identified:
     """PEFT also saves a resized embedding and head, which shards lack, or have as the base's, if they were frozen."""
     theirs: Mapping[str, View] = {}
     with if_usable():  # a damaged file is a reason to read the shards
-        if storage.exists(path := storage.join(root, "adapter_model.safetensors")):
-            theirs = safetensors.read(path)
-        elif storage.exists(path := storage.join(root, "adapter_model.bin")):
-            theirs = weights_in(torchzip.read(path), path)[0]
+        for format in ("safetensors", "bin"):
+            if storage.exists(path := storage.join(root, f"adapter_model.{format}")):
+                theirs = read_weights(path, format)[0]
+                break
     more = {name: view for name, view in theirs.items() if name not in known.tensors}
     frozen = {name: view for name, view in more.items() if 0 not in view.shape and ".lora_" not in name}
     notes = [f"what was not trained is taken from {path}: {listing(frozen)}"] if frozen else []

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, if_usable, listing, plain
 from neuronpar.formats import jsonfile, safetensors, torchzip
-from neuronpar.formats.state_dicts import weights_in
+from neuronpar.formats.state_dicts import read_weights
 from neuronpar.layouts.huggingface.folder import INDEX, choose
 from neuronpar.plan import Entry, Frame, View
 
@@ -64,7 +64,7 @@ def read(path: str) -> WeightFiles:
         _require_all(folder, names)
     homes: dict[str, str] = {}
     paths = [storage.inside(folder, name) for name in names]
-    read = storage.map_io(lambda path: _read_file(path, weights.format), paths, paths[-1])
+    read = storage.map_io(lambda path: read_weights(path, weights.format), paths, paths[-1])
     for file, (views, others, metadata) in zip(names, read, strict=True):
         _take_metadata(weights, file, metadata)
         weights.left_out.update((f"{name} in {file}", reason) for name, reason in others.items())
@@ -119,14 +119,6 @@ def _require_all(folder: str, names: Sequence[str]) -> None:
         raise CheckpointError(
             f"the index in {folder} names files that are missing: {listing(missing, 200)}. {advice}"
         )
-
-
-def _read_file(path: str, format: str) -> tuple[Mapping[str, View], Mapping[str, str], Mapping[str, str]]:
-    """The weights, what is left out, and the metadata."""
-    if format == "safetensors":
-        views, metadata = safetensors.read_with_metadata(path)
-        return views, {}, metadata
-    return *weights_in(torchzip.read(path), path), {}
 
 
 def frames(
