@@ -1,5 +1,5 @@
 # The names that __init__.py imports on first use, for type checkers and editors.
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
@@ -30,7 +30,8 @@ from neuronpar.errors import (
     SyncError,
 )
 from neuronpar.jobs.convert import Conversion, convert
-from neuronpar.jobs.inspect import Inspection, TensorInfo, inspect
+from neuronpar.jobs.inspect import Inspection, OptimizerInfo, TensorInfo, inspect
+from neuronpar.jobs.latest_checkpoint import latest_checkpoint
 from neuronpar.jobs.load_into import load_into
 from neuronpar.jobs.load_shard import load_shard
 from neuronpar.jobs.open_checkpoint import Checkpoint, LazyTensor, open_checkpoint
@@ -90,6 +91,7 @@ __all__ = [
     "NeuronTrainingArguments",
     "NeuronTrainingArgumentsMixin",
     "NeuronparError",
+    "OptimizerInfo",
     "OutputError",
     "ParallelExecutionCtx",
     "ParamType",
@@ -119,6 +121,7 @@ __all__ = [
     "fuse_qkv",
     "get_num_threads",
     "inspect",
+    "latest_checkpoint",
     "load_into",
     "load_shard",
     "open_checkpoint",
@@ -159,6 +162,8 @@ def save_shard(
     group: Any = ...,
     timeout: float = ...,
     save_id: int | str | None = ...,
+    optimizer: Any = ...,
+    extra: Mapping[str, Any] | None = ...,
 ) -> Saved: ...
 @overload
 def save_shard(
@@ -181,6 +186,8 @@ def save_shard(
     group: Any = ...,
     timeout: float = ...,
     save_id: int | str | None = ...,
+    optimizer: Any = ...,
+    extra: Mapping[str, Any] | None = ...,
 ) -> Future[Saved]: ...
 @overload
 def save_shard(
@@ -203,4 +210,6 @@ def save_shard(
     group: Any = ...,
     timeout: float = ...,
     save_id: int | str | None = ...,
+    optimizer: Any = ...,
+    extra: Mapping[str, Any] | None = ...,
 ) -> Saved | Future[Saved]: ...

@@ -60,7 +60,7 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
         states = [
             contents.state(kind, one) for one in extras for kind in STATES if contents.has_state(kind, one)
         ]
-        output.files |= run_record.frames(run, states)
+        output.files |= run_record.frames(run, model, states)
         output.warnings = [*run.warnings, *output.warnings]
         side_files |= run_record.kept_files(run)
     _require_whole(contents, layout, output)

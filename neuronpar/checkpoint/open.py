@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.checkpoint import extras, manifest, runs, steady
+from neuronpar.checkpoint import extras, manifest, run_record, runs, steady
 from neuronpar.checkpoint.find import PathLike, find, find_trained
 from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
@@ -91,6 +91,7 @@ def open_contents(
     )
     model = contents.model
     model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)
+    model = run_record.spelled(model, place.root) if layout.by_name else model
     contents = replace(
         contents, model=model, root=place.root, told=told, replicas=replicas, side_files=beside
     )

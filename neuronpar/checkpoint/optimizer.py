@@ -30,7 +30,7 @@ def joined(contents: Contents) -> Contents:
     if (found := read(contents, tensors=True)) is None:
         raise NoState(f"{contents.root} has no optimizer's state of a kind that is read here")
     run, held = found
-    trained = {name for group in run.groups for name in group.names}
+    trained = {name for group in run.groups for name in group.names if run.steps.get(name) != 0}
     # Transformer Engine's precision-aware optimizer keeps only the 16 bits that a weight lacks.
     whole = [one for one in held if one.view.dtype.castable]
     states = having((piece.name for one in whole for piece in one.pieces), trained)

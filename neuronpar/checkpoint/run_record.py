@@ -12,6 +12,7 @@ from neuronpar.formats import jsonfile, safetensors
 from neuronpar.layouts.contents import Trained
 from neuronpar.layouts.optimizer import adam
 from neuronpar.layouts.training import Group, Schedule, Training
+from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, held_whole
 
 FOLDER = "neuronpar_run"
@@ -20,7 +21,7 @@ _EXTRAS = f"{FOLDER}/extras.safetensors"
 _VERSION = 1
 
 
-def frames(run: Training, extras: Sequence[Entry]) -> dict[str, Frame]:
+def frames(run: Training, model: Model, extras: Sequence[Entry]) -> dict[str, Frame]:
     """`extras` is the state of the tensors that the layout has no place for."""
     record = {
         "format_version": _VERSION,
@@ -29,6 +30,7 @@ def frames(run: Training, extras: Sequence[Entry]) -> dict[str, Frame]:
             for key in ("step", "iteration", "samples", "replicas", "rounded_to", "in_order")
         },
         "schedule": run.schedule and run.schedule._asdict(),
+        "fused_experts": model.spelling.fused_experts,
         "facts": run.facts,
         "steps": run.steps,
         "groups": [{**settings, "params": names} for settings, names in run.groups],
@@ -85,6 +87,17 @@ def _as_recorded(run: Training, record: dict[str, Any], path: str) -> Training:
         facts={trainer: dict(own) for trainer, own in record["facts"].items()},
         warnings=(),
     )
+
+
+def spelled(model: Model, root: str) -> Model:
+    """With its experts apart again, if they were fused only for the Trainer to resume from."""
+    with if_usable():
+        if (
+            model.spelling.fused_experts
+            and jsonfile.read(storage.join(root, RECORD)).get("fused_experts") is False
+        ):
+            return model.having(spelling=model.spelling._replace(fused_experts=False))
+    return model
 
 
 def iteration_in(root: str) -> int | None:

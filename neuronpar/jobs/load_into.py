@@ -19,7 +19,7 @@ from neuronpar.layouts.contents import Contents, Policy, renamed
 from neuronpar.live.bind import Binding
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
-from neuronpar.live.optimizer import Loading, bound
+from neuronpar.live.optimizer import Loading, bound, follow
 from neuronpar.live.state_dict import State, matcher, own_config, own_position
 from neuronpar.live.tensor import Part
 from neuronpar.models import quantization
@@ -87,19 +87,18 @@ def load_into(
         *stale_buffers(module_or_dict),
         *_unused(contents.weights, binding, ignore),
     ]
-    loading = None
+    before, loading = [place.tensor for place in binding.places], None
     if optimizer is not None:
-        if binding.has_meta:
-            raise LayoutError(
-                "with optimizer=, give the model memory first, as to_empty does, and then make the optimizer"
-            )
-        loading = Loading(bound(optimizer, binding, bool(ignore)), binding, contents, extra or {})
-        prove(contents, limits, {piece.name for part in binding.parts for piece in part.pieces})
-        if any(value.element_size() > 2 for group in optimizer.param_groups for value in group["params"]):
-            contents = promoted(contents)
+        bound(optimizer, binding, bool(ignore))
+        prove(contents, limits, {piece.name for tensor, _ in binding.pairs for piece in tensor.pieces})
     if binding.has_meta:
         warnings += materialize(module_or_dict, binding, device)
         binding.bind(module_or_dict)
+    if optimizer is not None:
+        follow(optimizer, before, binding)
+        loading = Loading(bound(optimizer, binding, bool(ignore)), binding, contents, extra or {})
+        if any(value.element_size() > 2 for group in optimizer.param_groups for value in group["params"]):
+            contents = promoted(contents)
     wide = [part for part in binding.parts if any(_dequantized(contents, p.name, part) for p in part.pieces)]
     read = [contents]
     if wide:

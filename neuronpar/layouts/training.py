@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 from neuronpar.plan import Entry, Tensor
@@ -51,6 +52,13 @@ class Training:
     files: Mapping[str, Mapping[str, str | bytes]] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
+    @classmethod
+    def counted(cls, groups: Sequence[Group], steps: Mapping[str, int], **others: Any) -> Training:
+        """From the step of each weight that has taken any."""
+        step = max(steps.values(), default=0)
+        fewer = {name: own for group in groups for name in group.names if (own := steps.get(name, 0)) != step}
+        return cls(groups=groups, step=step, iteration=step, steps=fewer, **others)
+
     @cached_property
     def _group_of(self) -> dict[str, int]:
         return {name: index for index, group in enumerate(self.groups) for name in group.names}
@@ -68,12 +76,11 @@ class Training:
         return self.steps.get(tensor.pieces[0].name, self.step)
 
     def settings_for(self, tensors: Iterable[Tensor | Entry]) -> tuple[Settings, list[str]]:
-        """Those that most of the tensors were trained with, and the logical tensors that had others."""
-        known = self._group_of
-        own = {
-            piece.name: known[piece.name] for one in tensors for piece in one.pieces if piece.name in known
-        }
-        counts = Counter(own.values())
+        """Those that most of the tensors' elements were trained with, and the logical tensors that had others."""
+        own, counts = {}, Counter[int]()
+        for piece in (piece for one in tensors for piece in one.pieces if piece.name in self._group_of):
+            own[piece.name] = self._group_of[piece.name]
+            counts[own[piece.name]] += prod(piece.extent)
         settings = self.groups[max(counts, key=counts.__getitem__, default=0)].settings
         same = [all(g.settings.get(key) == settings.get(key) for key in ESSENTIAL) for g in self.groups]
         return settings, [name for name, index in own.items() if not same[index]]

@@ -45,13 +45,20 @@ def bound(optimizer: Any, binding: Binding, ignoring: bool) -> Bound:
     if (foreign := [list(value.shape) for value in every if id(value) not in known]) and not ignoring:
         raise LayoutError(
             f"{len(foreign)} of the optimizer's {len(every)} parameters are not the model's, with the shapes "
-            f"{listing(foreign, 4)}. Make the optimizer after the model is sharded and has left the meta device"
+            f"{listing(foreign, 4)}. Make the optimizer after the model is sharded"
         )
     groups = [
         (group, [(known[id(value)], value) for value in group["params"] if id(value) in known])
         for group in optimizer.param_groups
     ]
     return Bound(optimizer, groups)
+
+
+def follow(optimizer: Any, before: Sequence[Any], binding: Binding) -> None:
+    """Points an optimizer at the tensors that have replaced meta ones. `before` were in the binding's places."""
+    new = {id(old): place.tensor for old, place in zip(before, binding.places, strict=True)}
+    for group in optimizer.param_groups:
+        group["params"][:] = [new.get(id(value), value) for value in group["params"]]
 
 
 class Taken(NamedTuple):

@@ -127,16 +127,11 @@ class Save:
             model = model.having(config=amended(model.config, **dict.fromkeys(stale, actual)))
         run = None
         if self.groups:
-            model, step = (
-                model.having(states=having(types, model.shapes)),
-                max(inventory.steps.values(), default=0),
-            )
-            run = Training(
+            model = model.having(states=having(types, model.shapes))
+            run = Training.counted(
+                inventory.groups,
+                inventory.steps,
                 form="a live optimizer",
-                groups=inventory.groups,
-                step=step,
-                iteration=step,
-                steps={name: count for name, count in inventory.steps.items() if count != step},
                 in_order=self.layout.by_name,
                 files=self.kept,
             )

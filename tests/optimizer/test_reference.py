@@ -58,7 +58,9 @@ def test_the_trainers_own_files_suffice(name, to, out):
 def test_what_upstream_damaged_is_refused_and_its_weights_convert(cli, name, out):
     cause = "fully_reshardable" if "megatron" in name else "ZeRO-1"
     words = {"fully_reshardable": ["16 of 21 masters", "shift"], "ZeRO-1": ["one replica's share"]}[cause]
-    cli.refuses(source(name), out, "--config", config(name), "--optimizer", naming=[*words, "without --optimizer"])
+    cli.refuses(
+        source(name), out, "--config", config(name), "--optimizer", naming=[*words, "without --optimizer"]
+    )
     with pytest.raises(npar.CheckpointError, match=words[0]):
         npar.open_checkpoint(source(name), config(name), state="exp_avg")
     cli.convert(source(name), out, "--config", config(name))

@@ -135,7 +135,7 @@ def patch_cuda():
     moe_utils.te_general_gemm = None
 
 
-def initialize(args):
+def initialize(args, gloo_groups=False):
     """Makes Megatron's process groups, in place of any earlier ones. The default group must exist."""
     patch_cuda()
     from megatron.core import parallel_state
@@ -146,7 +146,7 @@ def initialize(args):
         pipeline_model_parallel_size=args.pipeline_model_parallel_size,
         expert_model_parallel_size=args.expert_model_parallel_size,
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
-        create_gloo_process_groups=False,
+        create_gloo_process_groups=gloo_groups,
     )
 
 

@@ -25,6 +25,7 @@ class NormLinear(ColumnParallelLinear):
     def __init__(self, inputs, outputs, *, config, **options):
         super().__init__(inputs, outputs, config=config, **options)
         self.layer_norm_weight = _parameter(config, inputs)
+        self._parameters = {"layer_norm_weight": self.layer_norm_weight, **self._parameters}  # it comes first
 
     def forward(self, x):
         weight = self.layer_norm_weight
@@ -50,6 +51,8 @@ class GroupedColumnLinear(torch.nn.Module):
         shape[self.axis] //= config.expert_tensor_parallel_size
         for expert in range(experts):
             self.register_parameter(f"weight{expert}", _parameter(config, *shape))
+        for weight in self.parameters():
+            weight.allreduce = config.expert_model_parallel_size == 1
 
     def forward(self, x, counts):
         return torch.cat(list(map(functional.linear, x.split(counts), self.parameters()))), None

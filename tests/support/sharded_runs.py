@@ -32,6 +32,14 @@ def on_ranks(function, size, *arguments):
         return run_on_ranks(function, size, *arguments, preload=_PRELOAD)
 
 
+def on_exact_ranks(function, size, *arguments):
+    """Without vector instructions, AdamW rounds alike however its tensors are cut."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DS_ACCELERATOR", "cpu")
+        patch.setenv("ATEN_CPU_CAPABILITY", "default")
+        return run_on_ranks(function, size, *arguments, preload=[*_PRELOAD, "tests.support.gradients"])
+
+
 def random_config(kind, seed, **settings):
     """With sizes that few numbers of ranks divide."""
     draw = random.Random(f"{kind} {seed}")
@@ -136,6 +144,7 @@ def engine(model, stage, groups=1, bf16=False, universal=False, **zero):
             "allgather_bucket_size": 4096,
             **zero,
         },
+        "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
         "checkpoint": {"load_universal": universal},
     }

@@ -76,7 +76,7 @@ class HuggingFace(OnDisk):
         return Output(frames, [start], holds_metadata=self.format == "safetensors")
 
     def training_output(self, contents: Contents) -> Output:
-        return optimizer.added(self.output(contents.model, contents.entries), contents, self.experts)
+        return optimizer.output(lambda model: self.output(model, contents.entries), contents, self.experts)
 
     @classmethod
     def own_names(cls, place: Place) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from neuronpar import storage
@@ -10,7 +11,7 @@ from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.huggingface.folder import OPTIMIZERS, optimizer_in
 from neuronpar.layouts.optimizer import adam, modules, trainer
-from neuronpar.models.companions import MOMENTS
+from neuronpar.models import Model
 
 
 def read(contents: Contents, tensors: bool) -> Trained | None:
@@ -24,23 +25,19 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
     return trainer.with_files(run, contents.root), adam.moments(grouped, path) if tensors else []
 
 
-def added(output: Output, contents: Contents, experts: str | None) -> Output:
+def output(weights: Callable[[Model], Output], contents: Contents, experts: str | None) -> Output:
+    """The Trainer resumes with `load_state_dict`, which passes over weights that have other names in memory."""
     run = contents.training
     assert run
     fused = (experts or run.facts.get(trainer.TRANSFORMERS, {}).get("experts")) != "separate"
+    found = weights(modules.in_memory(contents.model, fused))
     groups, warnings = trainer.groups(contents, fused)
     files = {
         OPTIMIZERS[0]: torchzip.frame(adam.state_dict(contents, groups), "optimizer"),
         **trainer.files(run, [settings for settings, _ in groups]),
     }
-    notes = ["resume with trainer.train(resume_from_checkpoint=FOLDER)", *trainer.notes(run)]
+    how = "load the model with from_pretrained(FOLDER), and call trainer.train(resume_from_checkpoint=FOLDER)"
+    notes = [*found.notes, how, *trainer.notes(run)]
     if fused and contents.model.experts and contents.model.family.fused_experts:
-        notes.append(
-            f"the {' and '.join(MOMENTS)} of the experts are for transformers 5; for 4, give --experts separate"
-        )
-    return replace(
-        output,
-        files={**files, **output.files},
-        notes=[*output.notes, *notes],
-        warnings=[*output.warnings, *warnings],
-    )
+        notes.append("the experts are fused, as transformers 5 trains them; for 4, give --experts separate")
+    return replace(found, files={**files, **found.files}, notes=notes, warnings=[*found.warnings, *warnings])

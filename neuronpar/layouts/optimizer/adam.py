@@ -101,15 +101,8 @@ def training(form: str, grouped: Grouped, where: str, **others: Any) -> Training
         )
         for one, count in zip(stepped, counts, strict=True):
             steps.update((piece.name, count) for piece in one.tensor.pieces)
-    step = max(steps.values(), default=0)
-    return Training(
-        form=form,
-        groups=[Group(settings(group, where), names_in(one.tensor for one in own)) for group, own in grouped],
-        step=step,
-        iteration=step,
-        steps={name: count for name, count in steps.items() if count != step},
-        **others,
-    )
+    groups = [Group(settings(group, where), names_in(one.tensor for one in own)) for group, own in grouped]
+    return Training.counted(groups, steps, form=form, **others)
 
 
 def held(kind: str, tensor: Tensor, stored: Stored | None, where: str) -> list[Held]:

@@ -20,9 +20,13 @@ def tensors(model: Model, fused: bool, tied: bool = True) -> list[Tensor]:
     """With `fused`, as transformers 5 holds them, and otherwise as 4 does."""
     if not model.has_table:
         return untabled.tensors(model, fused, tied)
+    return names.stored(in_memory(model, fused), tied)
+
+
+def in_memory(model: Model, fused: bool) -> Model:
+    """In the spelling of the class that transformers builds for it."""
     spelling = model.usual_spelling if model.causal and not model.multimodal else model.spelling
-    fused = fused and bool(model.family.fused_experts)
-    return names.stored(model.having(spelling=spelling._replace(fused_experts=fused)), tied)
+    return model.having(spelling=spelling._replace(fused_experts=fused and bool(model.family.fused_experts)))
 
 
 def in_order(model: Model, fused: bool) -> list[Tensor] | None:

@@ -1,0 +1,159 @@
+"""An optimizer in a trainer's memory, in one process."""
+
+import shutil
+from contextlib import nullcontext
+
+import pytest
+
+import neuronpar as npar
+from tests.optimizer.helpers import BUCKETS, TRAINER, config, expected, source, state
+from tests.support.folders import assert_same
+
+torch = pytest.importorskip("torch", minversion="2.6")
+transformers = pytest.importorskip("transformers", minversion="5")
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::neuronpar.CheckpointWarning")]
+
+from tests.support import gradients  # noqa: E402
+
+
+def model_of(name, **options):
+    stated = transformers.AutoConfig.from_pretrained(config(name))
+    return transformers.AutoModelForCausalLM.from_config(stated, **{"dtype": torch.float32, **options})
+
+
+def by_rank(named):
+    groups = [[x for x in named.values() if (x.ndim > 1) is side] for side in (True, False)]
+    return torch.optim.AdamW([{"params": group} for group in groups])
+
+
+def live_state(named, optimizer):
+    return {
+        f"{name}:{kind}": x.detach().numpy()
+        for name, weight in named.items()
+        for kind, x in {**optimizer.state[weight], "master": weight}.items()
+        if kind != "step"
+    }
+
+
+def test_a_meta_model_and_an_empty_optimizer_take_over_a_megatron_run():
+    with torch.device("meta"):
+        model = model_of(BUCKETS)
+    optimizer = by_rank(dict(model.named_parameters()))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    npar.load_into(model, source(BUCKETS), optimizer=optimizer, extra={"scheduler": scheduler})
+    assert_same(live_state(dict(model.named_parameters()), optimizer), expected(BUCKETS))
+    assert [(g["weight_decay"], g["betas"]) for g in optimizer.param_groups] == [
+        (0.1, (0.9, 0.95)),
+        (0.0, (0.9, 0.95)),
+    ]
+    gradients.step(model, optimizer, 0)
+    scheduler.step()
+    assert {float(one["step"]) for one in optimizer.state.values()} == {4.0}
+    assert scheduler.get_last_lr() == [0.01 / 5] * 2
+
+
+@pytest.mark.parametrize("to", [None, "hf"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        npar.Neuron(tp=2, pp=2, format="nxd", parallelize_embeddings=False),
+        npar.Megatron(tp=2, pp=2, global_batch_size=4),
+    ],
+)
+def test_ranks_of_a_layout_load_and_save_their_shares(layout, to, out):
+    for rank in (npar.Rank(tp, pp) for tp in (1, 0) for pp in (0, 1)):
+        own = npar.load_shard(source(TRAINER), layout, rank, framework="torch")
+        optimizer = by_rank(own)
+        npar.load_into(own, source(TRAINER), layout, rank, optimizer=optimizer)
+        saved = npar.save_shard(
+            own, out, layout, rank, config(TRAINER), to=to, optimizer=optimizer, collective=False, save_id=3
+        )
+    assert saved.complete and npar.verify(source(TRAINER), out, optimizer=True)
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp", "deepspeed"])
+def test_any_module_keeps_its_groups_and_each_parameters_step(to, out):
+    def build():
+        model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(4)), torch.nn.BatchNorm1d(3))
+        model[1].requires_grad_(False)
+        trained = (0, 2, 3, 4)
+        return model, torch.optim.Adam(
+            [{"params": model[i].parameters(), "lr": 0.1 / (i + 1)} for i in trained]
+        )
+
+    model, optimizer = build()
+    for number, used in enumerate([(0, 2, 4), (0, 4)]):
+        model.zero_grad()
+        for x in (x for i in used for x in model[i].parameters()):
+            x.grad = gradients.gradient("", x.shape, number)
+        optimizer.step()
+    with pytest.warns(npar.CheckpointWarning, match="fewer") if to == "deepspeed" else nullcontext():
+        npar.save_shard(model, out, to=to, optimizer=optimizer, extra={"seen": [5, 7]})
+    other, theirs = build()
+    theirs.param_groups[1]["lr"], extra = 7.0, {"seen": None}
+    npar.load_into(other, out, optimizer=theirs, extra=extra)
+    assert (
+        extra == {"seen": [5, 7]}
+        and theirs.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+    )
+    torch.testing.assert_close(theirs.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_what_a_live_optimizer_cannot_take_is_said():
+    model = model_of(BUCKETS, dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.warns(npar.CheckpointWarning) as caught:
+        npar.load_into(model, source(BUCKETS), optimizer=optimizer, extra={"step": 0})
+    said = " ".join(str(one.message) for one in caught)
+    assert all(
+        words in said for words in ("another weight_decay", "narrowed to torch.bfloat16", "nothing for step")
+    )
+
+
+def test_wrong_optimizers_are_refused_before_anything_is_written(out):
+    model, other = model_of(TRAINER), model_of(TRAINER)
+    before = model.lm_head.weight.clone()
+    with pytest.raises(TypeError, match="not this SGD"):
+        npar.save_shard(model, out, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(TypeError, match="weights_only"):
+        npar.save_shard(model, out, optimizer=torch.optim.AdamW(model.parameters()), extra={"path": out})
+    with pytest.raises(npar.LayoutError, match="not the model's"):
+        npar.load_into(model, source(TRAINER), optimizer=torch.optim.AdamW(other.parameters()))
+    with pytest.raises(npar.CheckpointError, match="has no optimizer"):
+        npar.load_into(model, config(TRAINER), optimizer=torch.optim.AdamW(model.parameters()))
+    assert torch.equal(model.lm_head.weight, before) and not out.exists()
+
+
+def test_an_optimizer_that_has_not_stepped_is_saved_too(out):
+    model = model_of(TRAINER)
+    npar.save_shard(model, out, optimizer=torch.optim.AdamW(model.parameters()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    gradients.step(model, optimizer, 0)
+    npar.load_into(model, out, optimizer=optimizer)
+    assert not optimizer.state and not state(out)
+
+
+def test_the_latest_checkpoint_is_a_finished_one(tmp_path):
+    run = tmp_path / "run"
+    assert npar.latest_checkpoint(run) is None
+    for step in (9, 10):
+        shutil.copytree(source(TRAINER), run / f"checkpoint-{step}")
+    (run / "logs").mkdir()
+    assert npar.latest_checkpoint(run) == str(run / "checkpoint-10")
+
+    layout = npar.Megatron(tp=2)
+    own = npar.load_shard(source(TRAINER), layout, npar.Rank())
+    npar.save_shard(
+        own, run / "checkpoint-11", layout, npar.Rank(), config(TRAINER), collective=False, save_id=11
+    )
+    assert npar.latest_checkpoint(run) == str(run / "checkpoint-10")
+
+    cut = run / "checkpoint-10/optimizer.pt"
+    cut.write_bytes(cut.read_bytes()[:5000])
+    with pytest.warns(npar.CheckpointWarning, match="passing over"):
+        assert npar.latest_checkpoint(run) == str(run / "checkpoint-9")
+    (run / "checkpoint-9/trainer_state.json").unlink()
+    with pytest.warns(npar.CheckpointWarning, match="passing over"):
+        assert npar.latest_checkpoint(run) is None
+    assert npar.latest_checkpoint(source(TRAINER)) == str(source(TRAINER))
+    assert npar.latest_checkpoint(source(BUCKETS)) == str(source(BUCKETS) / "iter_0000003")

@@ -1,0 +1,121 @@
+"""The order and the groups that numbered state is read by, against the installed transformers, 4 or 5."""
+
+import pytest
+
+import neuronpar as npar
+from neuronpar.testing.generate import tiny_config
+from tests.layouts.test_families import VARIANTS
+from tests.optimizer.helpers import MOMENTS, state
+from tests.support.folders import assert_same, load
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::neuronpar.CheckpointWarning")]
+
+
+def trainers_optimizer(model):
+    spared = transformers.Trainer.get_decay_parameter_names(None, model)
+    every = dict(model.named_parameters())
+    groups = [[x for name, x in every.items() if (name in spared) is side] for side in (True, False)]
+    return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}])
+
+
+def save_stepped(model, folder):
+    """Each first moment is its weight, so a file of weights is what to expect of them."""
+    optimizer = trainers_optimizer(model)
+    for x in model.parameters():
+        if x.requires_grad:
+            x.data.normal_()
+            optimizer.state[x] = {
+                "step": torch.tensor(4.0),
+                "exp_avg": x.data.clone(),
+                "exp_avg_sq": x.data**2,
+            }
+    model.save_pretrained(folder)
+    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    return optimizer
+
+
+def expected_of(folder):
+    weights = {name: x for name, x in load(folder).items() if "correction" not in name}
+    return {
+        f"{name}:{kind}": x**power for name, x in weights.items() for power, kind in enumerate(MOMENTS, 1)
+    }
+
+
+@pytest.mark.parametrize(("family", "settings"), VARIANTS)
+def test_every_family_is_read_and_written_in_its_classes_order(family, settings, tmp_path, out):
+    config = transformers.AutoConfig.for_model(**tiny_config(family, **settings))
+    theirs = save_stepped(
+        transformers.AutoModelForCausalLM.from_config(config), tmp_path / "run"
+    ).state_dict()
+    assert_same(state(tmp_path / "run"), expected_of(tmp_path / "run"))
+    npar.convert(tmp_path / "run", out, npar.HuggingFace(), optimizer=True)
+    ours = torch.load(out / "optimizer.pt")
+    assert [group["params"] for group in ours["param_groups"]] == [
+        g["params"] for g in theirs["param_groups"]
+    ]
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
+
+
+def test_a_classifiers_head_comes_last(tmp_path, out):
+    config = transformers.AutoConfig.for_model(**tiny_config("qwen2"))
+    save_stepped(transformers.AutoModelForSequenceClassification.from_config(config), tmp_path / "run")
+    assert_same(state(tmp_path / "run"), expected_of(tmp_path / "run"))
+    with pytest.warns(npar.CheckpointWarning):
+        npar.convert(tmp_path / "run", out, npar.Megatron(tp=2), optimizer=True)
+    assert_same(state(out), expected_of(tmp_path / "run"))
+
+
+def test_an_adapter_goes_by_its_base(cli, tmp_path, out):
+    peft = pytest.importorskip("peft")
+    config = transformers.AutoConfig.for_model(**tiny_config("llama"))
+    config.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_config(config)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear"))
+    optimizer = trainers_optimizer(model)
+    for group in optimizer.param_groups:
+        group["params"] = [x for x in group["params"] if x.requires_grad]
+    for x in optimizer.param_groups[0]["params"]:
+        x.data.normal_()
+        optimizer.state[x] = {"step": torch.tensor(4.0), "exp_avg": x.data.clone(), "exp_avg_sq": x.data**2}
+    model.save_pretrained(tmp_path / "run")
+    torch.save(optimizer.state_dict(), tmp_path / "run/optimizer.pt")
+    cli.refuses(tmp_path / "run", out, "--optimizer", naming=["base model", "--config"])
+    assert_same(state(tmp_path / "run", config=tmp_path / "base"), expected_of(tmp_path / "run"))
+
+
+def test_frozen_weights_leave_the_order_open(cli, tmp_path, out):
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**tiny_config("llama"))
+    )
+    model.model.layers[0].mlp.up_proj.requires_grad_(False)
+    model.save_pretrained(tmp_path / "run")
+    trained = [x for x in model.parameters() if x.requires_grad]
+    torch.save(torch.optim.AdamW(trained).state_dict(), tmp_path / "run/optimizer.pt")
+    cli.refuses(tmp_path / "run", out, "--optimizer", naming=["20 where the model has 21", "frozen"])
+
+
+@pytest.mark.parametrize(
+    ("make", "naming"),
+    [
+        (lambda every: torch.optim.SGD(every, momentum=0.9), "momentum_buffer"),
+        (lambda every: torch.optim.SGD(every), "not Adam"),
+        (lambda every: torch.optim.AdamW(every, amsgrad=True), "max_exp_avg_sq"),
+        (lambda every: torch.optim.NAdam(every), "mu_product"),
+        (lambda every: torch.optim.AdamW(list(every)[::-1]), "has the shape"),
+    ],
+)
+def test_other_optimizers_and_orders_are_refused(cli, tmp_path, out, make, naming):
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**tiny_config("llama"))
+    )
+    optimizer = make(model.parameters())
+    sum(x.sum() for x in model.parameters()).backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path / "run")
+    torch.save(optimizer.state_dict(), tmp_path / "run/optimizer.pt")
+    cli.refuses(tmp_path / "run", out, "--optimizer", naming=[naming, "without --optimizer"])
+    assert naming in cli.ok("inspect", tmp_path / "run").err
+    cli.convert(tmp_path / "run", out)
