@@ -19,6 +19,7 @@ PAGE = DOCS / "performance.md"
 SECTIONS = {
     "convert": ("convert", "measure"),
     "sharded": ("sharded", "measure"),
+    "optimizer": ("optimizer", "measure"),
     "scale": ("scale", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),

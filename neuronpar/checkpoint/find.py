@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.checkpoint import destination, runs
-from neuronpar.errors import CheckpointError, listing
+from neuronpar.errors import CheckpointError, NoState, listing
 from neuronpar.layouts import LAYOUTS, HuggingFace, OnDisk
 from neuronpar.layouts.disk import Place
 from neuronpar.layouts.huggingface.folder import optimizer_in
@@ -104,6 +104,10 @@ def find_trained(source: PathLike) -> Found:
     if found.layout is HuggingFace and not optimizer_in(found.place.root):
         with suppress(_NoWeights):
             return find(source, sharded=True)
+        if not isinstance(source, Found) and not storage.exists(os.fspath(source)):
+            raise NoState(
+                f"an optimizer is not downloaded from the Hub; download {os.fspath(source)}, and give its folder"
+            )
     return found
 
 

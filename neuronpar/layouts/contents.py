@@ -15,6 +15,7 @@ from neuronpar.models import Model
 from neuronpar.models.companions import MASTER, STATES
 from neuronpar.models.config import amended
 from neuronpar.plan import Entry, Held, Piece, Source, Tensor
+from neuronpar.plan.boxes import Box
 
 # Which copies of a tensor may differ: any with "first", none with "strict", and with None those of the `Drift`.
 Policy = Literal["first", "strict"] | None
@@ -51,6 +52,9 @@ class Contents:
     types: Mapping[str, DType] = field(default_factory=dict)  # of the tensors that `held` does not give one
     training: Training | None = None  # if the optimizer was asked for; its tensors are the model's `states`
     read_training: ReadTraining | None = None  # from a layout's reader
+
+    # In the ranks' memory: for each box of a logical tensor, a rank that holds it. A layout may cut its files alike.
+    holders: Mapping[str, Mapping[Box, int]] = field(default_factory=dict)
 
     root: str = ""
     files: Sequence[str] = ()  # every file that holds any of the bytes

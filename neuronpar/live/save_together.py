@@ -65,7 +65,8 @@ def save_together(save: Save, team: Team) -> Saved:
                 for peer in peers.values() if team.rank in clients else ():
                     peer.dismiss()
 
-    written = write(replace(announced, held=held), save.target, team, deal)
+    holders = saving.holders(holdings) if announced.training else {}
+    written = write(replace(announced, held=held, holders=holders), save.target, team, deal)
     warnings = [] if team.rank else [*written.warnings, *saving.drift_warning(save, drifted)]
     return Saved(
         path=written.path, complete=True, bytes=written.own_bytes, notes=written.notes, warnings=warnings

@@ -25,6 +25,7 @@ from neuronpar.live.tensor import Part
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import DTYPE_KEYS, amended
 from neuronpar.plan import Shape
+from neuronpar.plan.boxes import Box
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +189,18 @@ def first_holders(holdings: Sequence[Sequence[Cell]], names: Collection[str]) ->
         [box for box in boxes if box.name not in names or holder.setdefault(box, rank) == rank]
         for rank, boxes in enumerate(holdings)
     ]
+
+
+def holders(holdings: Sequence[Sequence[Cell]]) -> dict[str, dict[Box, int]]:
+    """For each box of each tensor, one of the ranks that have it. Replicas take turns."""
+    every: dict[Cell, list[int]] = {}
+    for rank, boxes in enumerate(holdings):
+        for box in boxes:
+            every.setdefault(box, []).append(rank)
+    found: dict[str, dict[Box, int]] = {}
+    for turn, (box, ranks) in enumerate(every.items()):
+        found.setdefault(box.name, {})[box.offset, box.extent] = ranks[turn % len(ranks)]
+    return found
 
 
 class Division(NamedTuple):

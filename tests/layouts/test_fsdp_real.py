@@ -154,8 +154,8 @@ def _load_all(saved, written):
 
 
 def test_other_ranks_load_ours_and_theirs(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("neuronpar.layouts.dcp.write._CHUNK_BYTES", 700)
-    monkeypatch.setattr("neuronpar.layouts.dcp.write._FILE_BYTES", 9000)
+    monkeypatch.setattr("neuronpar.layouts.dcp.chunks._CHUNK_BYTES", 700)
+    monkeypatch.setattr("neuronpar.layouts.dcp.chunks._FILE_BYTES", 9000)
     for case in ("tied", "experts", "hsdp"):
         npar.convert(saved / case / "hf", tmp_path / case, npar.DCP())
     runs.on_ranks(_load_all, 3, saved, tmp_path)

@@ -121,7 +121,8 @@ def _save_on_2(config, root):
     model, optimizer, scheduler = run = _sharded(config, 0)
     _steps(*run, range(2))
     options = {"optimizer": optimizer, "extra": {"scheduler": scheduler, "step": 2}}
-    npar.save_shard(model, root / "dcp", to=npar.DCP(), **options)
+    assert npar.save_shard(model, root / "dcp", to=npar.DCP(), **options).bytes
+    assert (root / f"dcp/optimizer_0/__{dist.get_rank()}_2.distcp").exists()
     npar.save_shard(model, root / "megatron", to=npar.Megatron(tp=2), **options)
     weights, state = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=root / "torch's")

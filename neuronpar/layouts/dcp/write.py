@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from neuronpar.formats import distcp, jsonfile
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.dcp import folder, torchtitan
+from neuronpar.layouts.dcp import chunks, folder, torchtitan
+from neuronpar.layouts.dcp.chunks import Files, Holders
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
 from neuronpar.layouts.optimizer import adam, trainer
 from neuronpar.layouts.training import Settings
 from neuronpar.models import Model
-from neuronpar.plan import Entry, Frame, crop
-from neuronpar.plan.boxes import chunks
+from neuronpar.plan import Entry, Frame
 
 Path = tuple[str | int, ...]
-Files = dict[str, list[distcp.Chunk]]
-
-# A rank loads the whole of each chunk that it needs a part of.
-_CHUNK_BYTES = 32 << 20
-_FILE_BYTES = 512 << 20
-_OBJECTS = f"__0_1{folder.ENDING}"
 
 
 def for_transformers(model: Model, entries: Sequence[Entry]) -> Output:
     """The Trainer looks in a subfolder. A second index, at the top, lets `dcp.load` take the folder itself."""
     weights = _weights(entries)
-    dealt = _dealt(weights)
+    dealt = _dealt(weights, {})
     inner = f"{folder.TRAINER}/{folder.INDEX}"
     files = _frames(_within(folder.TRAINER, dealt), weights)
     files[inner] = _frames(dealt, weights)[folder.INDEX]
@@ -55,12 +49,10 @@ def trained_for_transformers(contents: Contents, entries: Sequence[Entry], fused
         for key, value in adam.state_of(contents, entry).items()
     }
     parts = {
-        folder.TRAINER: (_dealt(weights), weights),
-        folder.OPTIMIZER: (_dealt(state), state | _groups(groups)),
+        folder.TRAINER: (_dealt(weights, contents.holders), weights),
+        folder.OPTIMIZER: (_dealt(state, contents.holders), state | _groups(groups)),
     }
-    every = {
-        name: chunks for top, (dealt, _) in parts.items() for name, chunks in _within(top, dealt).items()
-    }
+    every = {name: one for top, (dealt, _) in parts.items() for name, one in _within(top, dealt).items()}
     files = _frames(every, weights | state | _groups(own))
     for top, (dealt, items) in parts.items():
         inner = _frames(dealt, items)
@@ -86,7 +78,7 @@ def for_torchtitan(model: Model, entries: Sequence[Entry], release: str) -> Outp
         "give the folder to torchtitan as the checkpoint's initial_load_path. It takes head counts and rotary "
         "settings from its own model flavor, which must agree with the config"
     )
-    return Output(_frames(_dealt(items), items), [folder.INDEX], notes=[note])
+    return Output(_frames(_dealt(items, {}), items), [folder.INDEX], notes=[note])
 
 
 def trained_for_torchtitan(contents: Contents, entries: Sequence[Entry], release: str) -> Output:
@@ -117,7 +109,9 @@ def trained_for_torchtitan(contents: Contents, entries: Sequence[Entry], release
         "loading, as its position is not carried. The model flavor must agree with the config"
     )
     warnings = adam.changed_group(run, changed, "torchtitan")
-    return Output(_frames(_dealt(items), items), [folder.INDEX], notes=[note], warnings=warnings)
+    return Output(
+        _frames(_dealt(items, contents.holders), items), [folder.INDEX], notes=[note], warnings=warnings
+    )
 
 
 def _weights(entries: Sequence[Entry]) -> dict[Path, Any]:
@@ -147,27 +141,9 @@ def _within(top: str, files: Files) -> Files:
 def _frames(files: Files, items: Mapping[Path, object]) -> dict[str, Frame]:
     """The items that are no `Entry` get a file of their own, so that two indexes can share the others."""
     objects = {_key(path): value for path, value in items.items() if not isinstance(value, Entry)}
-    every = {_OBJECTS: [], **files} if objects else files
+    every = {chunks.OBJECTS: [], **files} if objects else files
     return distcp.frames(every, objects, paths={_key(path): path for path in items})
 
 
-def _dealt(items: Mapping[Path, object]) -> Files:
-    files: list[list[distcp.Chunk]] = [[]]
-    size = 0
-    for path, entry in items.items():
-        for chunk in _chunks(_key(path), entry) if isinstance(entry, Entry) else ():
-            if size >= _FILE_BYTES:
-                files.append([])
-                size = 0
-            files[-1].append(chunk)
-            size += chunk.entry.nbytes
-    return {f"__{index}_0{folder.ENDING}": own for index, own in enumerate(files)}
-
-
-def _chunks(key: str, entry: Entry) -> Iterator[distcp.Chunk]:
-    if entry.nbytes <= _CHUNK_BYTES:
-        yield distcp.Chunk(key, entry.shape, (0,) * len(entry.shape), entry)
-        return
-    for offset, extent in chunks(entry.shape, _CHUNK_BYTES // entry.dtype.size):
-        part = entry._replace(shape=extent, pieces=crop(entry.pieces, offset, extent))
-        yield distcp.Chunk(key, entry.shape, offset, part)
+def _dealt(items: Mapping[Path, object], holders: Holders) -> Files:
+    return chunks.dealt({_key(path): one for path, one in items.items() if isinstance(one, Entry)}, holders)
