@@ -17,6 +17,7 @@ from neuronpar.layouts.megatron.args import known
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS
 from neuronpar.testing import run_on_ranks
 from neuronpar.testing.generate import generate
+from tests.optimizer import helpers as trained
 from tests.support import megatron_files as files
 
 pytestmark = pytest.mark.torch
@@ -157,3 +158,24 @@ def test_every_argument_and_field_is_classified_and_has_the_default_that_we_assu
     assert not [
         name for name, usual in known.OTHER_WEIGHTS.items() if defaults.get(name) and defaults[name] != usual
     ]
+
+
+def resume(flags, iterations):
+    from tests.support import megatron_lm
+
+    warnings.simplefilter("ignore")
+    return megatron_lm.resume(flags, iterations)
+
+
+@pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
+@pytest.mark.parametrize(
+    ("name", "iterations", "samples"), [(trained.BUCKETS, 10, 36), (trained.TRAINER, 5, 12)]
+)
+def test_the_printed_flags_resume_a_run(name, iterations, samples, tmp_path):
+    report = trained.carried(name, tmp_path / "ours", npar.Megatron(tp=2, spec="local"))
+    vocabulary = files.config_of(trained.config(name))["vocab_size"]
+    flags = [*printed(report, -2), *tokenizer_flags(tmp_path, vocabulary)[:4]]
+    flags += ["--load", str(tmp_path / "ours"), "--save", str(tmp_path / "theirs")]
+    rate, *position = run_on_ranks(resume, 2, flags, iterations, preload=PRELOAD, timeout=300)[0]
+    assert position == [samples, 3] and rate == pytest.approx(report.source.optimizer.groups[0]["lr"])
+    assert npar.verify(trained.source(name), tmp_path / "theirs", trained.config(name), optimizer=True)

@@ -64,7 +64,7 @@ class _Torch:
         return getattr(torch, name)
 
 
-def start(flags):
+def start(flags, run=RUN):
     """Does what the training script does with its command line, up to a model that is full of NaN."""
     megatron_cpu.patch_cuda()
     torch.cuda.get_device_capability = lambda device=None: (10, 0)
@@ -78,7 +78,7 @@ def start(flags):
     multi_latent_attention.TELinear = megatron_te.DuplicatedLinear
 
     global_vars.unset_global_variables()
-    others = RUN if "local" in flags else f"{RUN} {STAND_INS}"
+    others = run if "local" in flags else f"{run} {STAND_INS}"
     with mock.patch.object(sys, "argv", ["pretrain_gpt.py", *flags, *others.split()]):
         args = arguments.parse_and_validate_args()
     config = argument_utils.pretrain_cfg_container_from_args(args)
@@ -95,6 +95,28 @@ def start(flags):
 def load(model):
     checkpointing.load_checkpoint([model], None, None)
     assert not any(tensor.isnan().any() for tensor in megatron_cpu.weights(model).values())
+
+
+def resume(flags, iterations):
+    """With its own optimizer, scheduler and loader. Returns the rate, the samples seen and the iteration."""
+    from megatron.core import optimizer
+    from megatron.core.distributed import DistributedDataParallel
+    from megatron.training import training
+
+    from tests.support import megatron_training
+
+    megatron_training.patch()
+    run = RUN.replace("--train-iters 1 --lr 0.1", f"--train-iters {iterations}").replace(
+        "--no-save-optim", ""
+    )
+    args, model = start(flags, run)
+    config = global_vars.get_run_config()
+    wrapped = [DistributedDataParallel(model.config, config.ddp, model)]
+    adam = optimizer.get_megatron_optimizer(config.optimizer, wrapped, use_gloo_process_groups=False)
+    scheduler = training.get_optimizer_param_scheduler(adam)
+    iteration, _ = checkpointing.load_checkpoint(wrapped, adam, scheduler, restore_training_state=True)
+    checkpointing.save_checkpoint(iteration, wrapped, adam, scheduler, 0)
+    return adam.param_groups[0]["lr"], scheduler.num_steps, iteration
 
 
 def save(model, iteration):

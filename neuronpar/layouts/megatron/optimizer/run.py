@@ -92,10 +92,12 @@ def training(
     own = (adam.settings({**group, "initial_lr": group.get("max_lr")}, where) for group in groups)
     iteration, scheduler = common.get("iteration"), common.get(SCHEDULER)
     scheduler = plain_values(scheduler) if isinstance(scheduler, dict) else {}
-    facts = {key: args[key] for key in (*COUNTS, "global_batch_size") if type(args.get(key)) is int}
+    facts = {
+        key: args[key] for key in (*COUNTS, "global_batch_size") if type(args.get(key)) is int and args[key]
+    }
     if args.get("vocab_file"):  # with which Megatron requires the saved type to be the run's
         facts |= plain_values({"tokenizer_type": args.get("tokenizer_type")})
-    samples = facts.get(COUNTS[0], scheduler.get("num_steps"))
+    samples = facts.get(COUNTS[0], scheduler.get("num_steps"))  # from 0.21 on, the args do not count
     run = Training(
         form=form,
         groups=[group for group in map(Group, own, members) if group.names],
