@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from math import prod
+from operator import add
+
+from neuronpar.dtypes import DType
 from neuronpar.layouts.contents import Contents
-from neuronpar.plan import Held, Limits, Memory, Source, View, row_major
+from neuronpar.plan import Held, Limits, Memory, Piece, Source, View, row_major, whole
 from neuronpar.plan.boxes import chunks
 from neuronpar.plan.compose import box
 
-_AT_A_TIME = 1 << 22  # elements
+_AT_A_TIME = 1 << 20  # elements
 
 
 def fingerprints(contents: Contents, limits: Limits) -> dict[str, int]:
@@ -20,18 +24,21 @@ def fingerprints(contents: Contents, limits: Limits) -> dict[str, int]:
         if types.get(piece.name, held.view.dtype) is not held.view.dtype
     }
     prints = source.select(name for name in source.shapes if name not in widened).fingerprints(limits)
-    return prints | {name: _through_memory(contents, name, limits) for name in widened}
+    return prints | {
+        name: after_cast(source, whole(name, source.shapes[name]).pieces[0], types[name], limits)
+        for name in widened
+    }
 
 
-def _through_memory(contents: Contents, name: str, limits: Limits) -> int:
+def after_cast(source: Source, piece: Piece, dtype: DType, limits: Limits) -> int:
+    """The share that a box has in its tensor's fingerprint, as another type than the source's."""
     from ctypes import addressof, create_string_buffer
 
-    source, dtype = contents.source.select([name]), contents.dtypes[name]
-    buffer = create_string_buffer(_AT_A_TIME * dtype.size)
-    total = 0
-    for offset, extent in chunks(source.shapes[name], _AT_A_TIME):
+    name, total = piece.name, 0
+    buffer = create_string_buffer(min(prod(piece.extent), _AT_A_TIME) * dtype.size)
+    for start, extent in chunks(piece.extent, _AT_A_TIME):
         view = View(Memory(name, addressof(buffer), buffer), 0, dtype, extent, row_major(extent, dtype.size))
-        held = [Held(name, view, box(name, offset, extent).pieces)]
+        held = [Held(name, view, box(name, tuple(map(add, piece.offset, start)), extent).pieces)]
         source.fill(held, limits)
-        total += Source(source.shapes, held).fingerprints(limits)[name]
+        total += Source({name: source.shapes[name]}, held).fingerprints(limits)[name]
     return total % 2**64

@@ -82,7 +82,10 @@ def _as_recorded(run: Training, record: dict[str, Any], path: str) -> Training:
         in_order=bool(record["in_order"]),
         samples=samples and int(samples),
         replicas=replicas and int(replicas),
-        schedule=schedule and Schedule(**schedule),
+        schedule=schedule
+        and Schedule(
+            str(schedule["style"]), int(schedule["warmup"]), int(schedule["total"]), float(schedule["min_lr"])
+        ),
         rounded_to=record["rounded_to"] if record["rounded_to"] in ("bfloat16", "float16") else None,
         facts={trainer: dict(own) for trainer, own in record["facts"].items()},
         warnings=(),

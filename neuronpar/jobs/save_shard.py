@@ -169,7 +169,7 @@ def save_shard(
 
 def _side_files(state: State, folder: str | None) -> dict[str, str | bytes]:
     """The folder's, and a transformers model's generation config, with the tokens at which a chat model stops."""
-    files: dict[str, str | bytes] = {**side_files.find([folder] if folder else [])}
+    files: dict[str, str | bytes] = {**side_files.in_folder(folder)} if folder else {}
     module = next((one for one in modules(state) if hasattr(one, "generation_config")), None)
     if module is None or not hasattr(own := module.generation_config, "to_json_string"):
         return files

@@ -11,19 +11,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise, product
 from math import prod
-from operator import add
 from typing import NamedTuple
 
-from neuronpar import dtypes, ops
+from neuronpar import dtypes
+from neuronpar.checkpoint.fingerprints import after_cast
 from neuronpar.checkpoint.reports import Mismatch
-from neuronpar.dtypes import DType
 from neuronpar.live.fill import convertible
-from neuronpar.live.tensor import Part, real_pieces
-from neuronpar.ops.tensors import empty
+from neuronpar.live.tensor import real_pieces
 from neuronpar.plan import Held, Limits, Piece, Shape, Source, compose, narrow
-from neuronpar.plan.boxes import chunks
-
-_CAST_AT_A_TIME = 1 << 20  # elements
 
 
 class Cell(NamedTuple):
@@ -101,26 +96,12 @@ def take(
                 if wanted is tensor.view.dtype and not tensor.view.scale:
                     plain[key] = one
                 else:
-                    value = _after_cast(one, shapes[cell.name], wanted, limits)
+                    value = after_cast(Source({key: shapes[cell.name]}, [one]), one.pieces[0], wanted, limits)
                 prints.append(Print(cell, tensor.name, wanted.name, value))
     source = Source({key: shapes[prints[int(key)].cell.name] for key in plain}, plain.values())
     for key, value in source.fingerprints(limits).items():
         prints[int(key)] = prints[int(key)]._replace(value=value)
     return prints
-
-
-def _after_cast(held: Held, shape: Shape, dtype: DType, limits: Limits) -> int:
-    (piece,) = held.pieces
-    source = Source({piece.name: shape}, [held])
-    scratch = empty((min(prod(piece.extent), _CAST_AT_A_TIME),), dtype)
-    value = 0
-    for start, extent in chunks(piece.extent, _CAST_AT_A_TIME):
-        offset = tuple(map(add, piece.offset, start))
-        pieces = [Cell(piece.name, offset, extent).piece()]
-        part = Part(held.name, scratch[: prod(extent)].reshape(extent), pieces)
-        source.fill([part.held()], limits)
-        value += ops.fingerprint(part.tensor, offset, shape)
-    return value % 2**64
 
 
 class Total(NamedTuple):

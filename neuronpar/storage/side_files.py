@@ -66,11 +66,6 @@ def loaded_in(folder: str) -> list[str]:
     return exact + [f"{_TEMPLATES}/{name}" for name in templates if name.endswith(".jinja")]
 
 
-def find(folders: Sequence[str]) -> dict[str, str]:
-    """Each side file's path by its relative name, as `combined` chooses among the folders."""
-    return combined([in_folder(folder) for folder in folders])
-
-
 def combined(groups: Sequence[Mapping[str, T]]) -> dict[str, T]:
     """The first group that has a name supplies it, but all of the tokenizer comes from one.
 

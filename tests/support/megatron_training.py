@@ -1,12 +1,14 @@
 """megatron-core's own optimizers, scheduler and checkpoints on a CPU. Import this only in the ranks' processes."""
 
 import functools
+import multiprocessing
 from argparse import Namespace
 
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core import optimizer as optimizers
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
@@ -52,6 +54,8 @@ def patch():
     optimizers.Adam = distrib_optimizer.Adam = FusedAdam
     optimizers.USING_PYTORCH_OPTIMIZER = False
     distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_TE_OPTIMIZER = True
+    # Its own would be spawned, and import torch again.
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
     own_type = torch.Tensor.type
     torch.Tensor.type = lambda self, *args, **kwargs: (
         own_type(self, *args, **kwargs) if args or kwargs else own_type(self).replace("torch.", "torch.cuda.")

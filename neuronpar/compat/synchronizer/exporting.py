@@ -87,7 +87,7 @@ class MG2HFSynchronizer(PairedSynchronizer):
                 keep_others=True,
                 dry_run=self.dryrun,
             ),
-            side_files=side_files.find([folder]),
+            side_files=side_files.in_folder(folder),
             check_replicas=not self.dryrun,
             writers=self.num_savers,
         )

@@ -32,7 +32,7 @@ def save(team: Team, sync: BaseSynchronizer, root: str) -> None:
     """Saves as `release`, from which training starts at step 0. Megatron writes it where it is staged."""
     iteration, folder = getattr(sync.args, "iteration", 1), os.fspath(sync.load_dir)
     files = {CONFIG: Frame(jsonfile.dumps(hf_files.config_of(folder))), TRACKER: Frame(RELEASE.encode())}
-    blueprint = Blueprint(files, side_files.find([folder]), list(files), (), ())
+    blueprint = Blueprint(files, side_files.in_folder(folder), list(files), (), ())
     names = [*blueprint.copies, RELEASE, *files]
     parts = partial(Megatron.parts, adapter=False)
     destination = Destination(root, names, blueprint.markers, overwrite=True, flush=True, parts=parts)

@@ -102,7 +102,7 @@ def own_groups(contents: Contents, fused: bool) -> list[list[Entry]]:
 
 def files(run: Training, settings: Sequence[Settings], trainer: str = TRANSFORMERS) -> dict[str, Frame]:
     """Those that this trainer left, if they were kept, and otherwise the two that it needs."""
-    kept = dict(run.files.get(trainer, {}))
+    kept = {name: one for name, one in run.files.get(trainer, {}).items() if _FILES.fullmatch(name)}
     if len(settings) != len(run.groups):  # it has a rate for each group
         kept.pop(SCHEDULER, None)
     scheduler = {**scheduler_state(run, settings), "lr_lambdas": [None] * len(settings)}
