@@ -402,7 +402,7 @@ def test_the_optimizer_of_replaced_shards_is_warned_of(cli, copy):
 
 @WRITTEN
 def test_a_conversion_resumes(cli, tmp_path, out, monkeypatch, layout):
-    monkeypatch.setattr("neuronpar.layouts.dcp.write._FILE_BYTES", 9000)
+    monkeypatch.setattr("neuronpar.layouts.dcp.chunks._FILE_BYTES", 9000)
     options, sink = ("--to", layout.name, "--threads", "1"), storage.sink
     with monkeypatch.context() as patch:
         fails = ("__4_0", "layers.1.mlp.up_proj")

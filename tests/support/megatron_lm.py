@@ -109,7 +109,7 @@ def resume(flags, iterations):
     run = RUN.replace("--train-iters 1 --lr 0.1", f"--train-iters {iterations}").replace(
         "--no-save-optim", ""
     )
-    args, model = start(flags, run)
+    _, model = start(flags, run)
     config = global_vars.get_run_config()
     wrapped = [DistributedDataParallel(model.config, config.ddp, model)]
     adam = optimizer.get_megatron_optimizer(config.optimizer, wrapped, use_gloo_process_groups=False)
