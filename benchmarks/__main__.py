@@ -20,6 +20,7 @@ SECTIONS = {
     "convert": ("convert", "measure"),
     "sharded": ("sharded", "measure"),
     "optimizer": ("optimizer", "measure"),
+    "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),

@@ -63,11 +63,13 @@ def open_contents(
     extras_from: PathLike | None = None,
     replicas: Policy = None,
     optimizer: bool | None = False,
+    dequantize: bool = False,
     **source_options: Any,
 ) -> Contents:
     """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none.
 
-    With `optimizer` it has the optimizer's state too, and with None only the means to read that.
+    With `optimizer` it has the optimizer's state too, and with None only the means to read that. `dequantize` is
+    for a caller that will cast the weights, which it then gets under their plain names.
     """
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
@@ -87,7 +89,7 @@ def open_contents(
     }
     folding = Folding(place.root)
     contents = layout.read(
-        place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding)
+        place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize)
     )
     model = contents.model
     model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)

@@ -139,7 +139,7 @@ def _writing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("bf16", "fp16", "fp32"),
-        help="cast the weights, and dequantize FP8 (default: keep every bit)",
+        help="cast the weights, and dequantize FP8, MXFP4 or INT4 (default: keep every bit)",
     )
     _flag(parser, "--dry-run", "read only headers; check everything and show what would be written")
     _flag(parser, "--overwrite", "replace a checkpoint in the destination once the new one is whole")

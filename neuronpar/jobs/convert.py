@@ -89,6 +89,7 @@ def convert(
             source_kv_order=source_kv_order,
             replicas=replicas,
             optimizer=bool(optimizer),
+            dequantize=dtype is not None,
         )
         quiet = team.watching(limits._replace(progress=None))
         if merge_adapter is not None:

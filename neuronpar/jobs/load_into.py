@@ -20,7 +20,7 @@ from neuronpar.live.bind import Binding
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
 from neuronpar.live.optimizer import Loading, bound, follow
-from neuronpar.live.state_dict import State, matcher, own_config, own_position
+from neuronpar.live.state_dict import State, matcher, own_config, own_position, places
 from neuronpar.live.tensor import Part
 from neuronpar.models import quantization
 from neuronpar.models.config import ConfigLike
@@ -66,6 +66,7 @@ def load_into(
         source_kv_order=source_kv_order,
         replicas=replicas,
         optimizer=optimizer is not None,
+        dequantize=not any(map(quantization.is_of_quantized, places(module_or_dict, matcher(ignore), False))),
     )
     contents = settled(contents, limits)
 

@@ -41,7 +41,14 @@ def load_shard(
     A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
     """
     limits = make_limits(threads)
-    contents = opened = open_model(src, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas)
+    contents = opened = open_model(
+        src,
+        config,
+        drop=drop,
+        source_kv_order=source_kv_order,
+        replicas=replicas,
+        dequantize=dtype is not None,
+    )
     layout, rank = position(layout, rank, contents.model)
     contents = cast(settled(contents, limits), dtype)
     tensors = layout.tensors(contents.model, rank)

@@ -157,7 +157,13 @@ def open_checkpoint(
     if state and dtype is not None:
         raise ValueError("an optimizer's state comes in its stored type; leave dtype out")
     contents = open_contents(
-        path, config, drop=drop, source_kv_order=source_kv_order, replicas=replicas, optimizer=bool(state)
+        path,
+        config,
+        drop=drop,
+        source_kv_order=source_kv_order,
+        replicas=replicas,
+        optimizer=bool(state),
+        dequantize=dtype is not None,
     )
     prove(contents := settled(contents, Limits()), Limits())
     if state == MASTER:

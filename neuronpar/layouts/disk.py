@@ -45,6 +45,7 @@ class Hints(NamedTuple):
     vocab_size: object  # of the model that the caller has, if any
     tokens: Callable[[], int]  # how many rows the tokenizer needs, or 0
     fold: Fold
+    dequantize: bool = False  # whether the caller wants plain weights, and not a quantized model as it is
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import listing
-from neuronpar.layouts import diagnosis, names, wrappers
+from neuronpar.layouts import diagnosis, names, quantized, wrappers
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
@@ -29,6 +29,7 @@ class Identified(NamedTuple):
     tensors: Mapping[str, Stored]
     notes: list[str]
     warnings: list[str]
+    left_out: Mapping[str, str] = {}
 
 
 def identified(
@@ -44,9 +45,14 @@ def identified(
 
     `nested` says that they are those of a trainer's own module, which has the model as an attribute.
     """
+    views: Mapping[str, Stored]
     views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(tensors)
     warnings: list[str] = []
     diagnosis.refuse_unsharded_save(views)
+    left_out: Mapping[str, str] = {}
+    if hints.dequantize and not place.adapter:
+        views, config, left_out = quantized.dequantized(views, hints.config)
+        hints = hints._replace(config=config)
     if not place.adapter and hints.config and wrappers.holds_lora(views):
         views = hints.fold(*wrappers.base_and_adapter(views), lora)
     if not place.adapter:
@@ -68,18 +74,18 @@ def identified(
             f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
         )
         model = Model(hints.config, table=False)
-    return Identified(model, views, notes, warnings)
+    return Identified(model, views, notes, warnings, left_out)
 
 
 def bound(known: Identified, layout: Layout) -> Contents:
-    model, views, notes, warnings = known
+    model, views, notes, warnings, left_out = known
     tensors = names.stored(model, tied_head=True)
     if model.tied_head and tensors[-1].name in views:
         # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
         views = {tensors[0].name: views[tensors[-1].name], **views}
     binder = Binder(model, layout)
     binder.bind(tensors, views)
-    return binder.finish().said(notes=notes, warnings=warnings)
+    return binder.finish().said(left_out=left_out, notes=notes, warnings=warnings)
 
 
 def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:

@@ -17,6 +17,7 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
 DTYPE_KEYS = ("dtype", "torch_dtype")  # the second is the older name
+_ALIASES = {"kimi_k2": "deepseek_v3"}  # one architecture under two types
 ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id
 
 
@@ -48,8 +49,10 @@ def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     if isinstance(nested, Mapping):
         candidates.append((nested.get("model_type", f"{config.get('model_type')}_text"), nested))
     for model_type, text in candidates:
-        if isinstance(model_type, str) and model_type in known:
-            return known[model_type], text
+        if isinstance(model_type, str) and (
+            family := known.get(model_type) or known.get(_ALIASES.get(model_type, ""))
+        ):
+            return family, text
     return NO_TABLE, config
 
 

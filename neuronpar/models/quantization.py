@@ -34,6 +34,11 @@ def is_scale(name: str) -> bool:
     return name.endswith(_SUFFIX)
 
 
+def is_of_quantized(name: str) -> bool:
+    """Whether only a quantized model has a tensor of this name."""
+    return name.endswith((_SUFFIX, ".weight_scale", *_PACKED_ENDINGS))
+
+
 def stated(config: Mapping[str, Any]) -> Any:
     return config.get("quantization_config") or text_part(config).get("quantization_config")
 
@@ -96,8 +101,8 @@ class Packed(NoTable):
 
     def __str__(self) -> str:
         return (
-            f"this model is quantized with {super().__str__()}, whose weights cannot be cut or cast as ordinary "
-            "matrices. Of quantized formats only block-scaled FP8 can; dequantize the model first"
+            f"this model is quantized with {super().__str__()}, whose weights cannot be cut or cast as they are. "
+            "--dtype dequantizes FP8, MXFP4 and compressed-tensors' symmetric INT4; any other must be dequantized first"
         )
 
 
