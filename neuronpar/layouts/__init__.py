@@ -8,10 +8,11 @@ from neuronpar.layouts.fsdp import RankFiles
 from neuronpar.layouts.huggingface import HuggingFace
 from neuronpar.layouts.megatron import Megatron
 from neuronpar.layouts.neuron import Neuron
+from neuronpar.layouts.vendor import Vendor
 
 # In the order in which they are tried on a folder.
 LAYOUTS: dict[str, type[OnDisk]] = {
-    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP, DeepSpeed, RankFiles)
+    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP, DeepSpeed, RankFiles, Vendor)
 }
 
 __all__ = [

@@ -63,7 +63,12 @@ def fp8(ending, scale_shape):
 
 
 def gpt_oss(tiny_checkpoint):
-    model = tiny_checkpoint("gpt_oss", hidden_size=64, intermediate_size=96)
+    model = tiny_checkpoint(
+        "gpt_oss",
+        hidden_size=64,
+        intermediate_size=96,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+    )
     return model, quantize(model, {"quant_method": "mxfp4"}, mxfp4, lambda name: name.endswith("_proj"))
 
 
@@ -72,7 +77,6 @@ def test_the_codes_are_the_numbers_in_fp8():
         assert codes == values.astype(ml_dtypes.float8_e4m3fn).tobytes()
 
 
-@pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
 @pytest.mark.parametrize("to", ["hf", npar.Megatron(tp=2, ep=2, etp=1)], ids=str)
 @pytest.mark.parametrize("max_memory", [None, "1MB"])
 def test_gpt_oss_converts_as_it_is_released(tiny_checkpoint, tmp_path, out, to, max_memory):

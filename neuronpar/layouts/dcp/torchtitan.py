@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.errors import LayoutError, listing
-from neuronpar.layouts import wrappers
+from neuronpar.layouts import rotary, wrappers
 from neuronpar.layouts.base import Layout, Rank
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
@@ -20,7 +20,7 @@ from neuronpar.layouts.rules import Rule, module, place
 from neuronpar.models import Model, Param, Role
 from neuronpar.plan import Entry, Tensor, whole
 from neuronpar.plan.chunked import Stored
-from neuronpar.plan.compose import box, concat, flatten, stack, stretch
+from neuronpar.plan.compose import box, stack
 
 TRAINER = "torchtitan"
 Release = Literal["torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4"]
@@ -161,7 +161,11 @@ def _rules(model: Model, form: _Form) -> Iterator[Rule]:
     yield Rule(f"{form.moe}.{form.bias}", (Role.ROUTER_CORRECTION,), _as_it_is)
 
     for name, roles in _grouped(form, "wqkv", wq=Role.Q, wk=Role.K, wv=Role.V):
-        yield from module(f"attention.{form.qkv}{name}.{{}}", roles, partial(_by_heads, model))
+        yield from module(
+            f"attention.{form.qkv}{name}.{{}}",
+            roles,
+            partial(rotary.by_heads, model, _REORDERED[model.model_type]),
+        )
 
     for prefix, (gate, up, down) in (
         ("feed_forward", (Role.GATE, Role.UP, Role.DOWN)),
@@ -192,21 +196,3 @@ def _as_it_is(name: str, params: Sequence[Param], rank: Rank) -> Tensor:
 def _by_experts(model: Model, name: str, params: Sequence[Param], rank: Rank) -> Tensor:
     each = (model.alike(params, params[0].layer, expert) for expert in range(model.experts))
     return stack(name, [_as_it_is(name, own, rank) for own in each])
-
-
-def _by_heads(model: Model, name: str, params: Sequence[Param], rank: Rank) -> Tensor:
-    """For each KV head, its query heads, then K, then V: whichever of them `params` are."""
-    heads = []
-    for group in range(model.kv_heads):
-        for param in params:
-            count = param.shape[0] // model.head_dim // model.kv_heads
-            heads += [_head(model, param, group * count + i) for i in range(count)]
-    return concat(name, heads)
-
-
-def _head(model: Model, param: Param, index: int) -> Tensor:
-    rows = range(index * model.head_dim, (index + 1) * model.head_dim)
-    if param.role is Role.V or not _REORDERED[model.model_type]:
-        return stretch(param.name, param.shape, 0, rows)
-    halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-    return flatten(stack(param.name, [stretch(param.name, param.shape, 0, half) for half in halves], 1), 2)
