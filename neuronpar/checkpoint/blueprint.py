@@ -11,7 +11,7 @@ from neuronpar.arithmetic import choices
 from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import LayoutError, OutputError, listing
 from neuronpar.formats import jsonfile
-from neuronpar.layouts import OnDisk
+from neuronpar.layouts import OnDisk, Rank
 from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
@@ -60,7 +60,9 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
         states = [
             contents.state(kind, one) for one in extras for kind in STATES if contents.has_state(kind, one)
         ]
-        output.files |= run_record.frames(run, model, states)
+        # With no table, tensors are read back under the names that they are stored with.
+        recorded = run if model.has_table else run.stored_as(layout.tensors(model, Rank()))
+        output.files |= run_record.frames(recorded, model, states)
         output.warnings = [*run.warnings, *output.warnings]
         side_files |= run_record.kept_files(run)
     _require_whole(contents, layout, output)

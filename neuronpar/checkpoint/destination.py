@@ -32,6 +32,11 @@ def _flagged(root: str) -> bool:
     return storage.exists(storage.join(work, _FLAG)) and not storage.exists(storage.join(work, _LIFTED))
 
 
+def has_set_aside(root: str) -> bool:
+    """Whether a run that did not finish has begun to move an earlier checkpoint out of its way."""
+    return _flagged(root) and bool(Destination(root, (), (), overwrite=False, flush=False)._read_flag()[0])
+
+
 def require_finished(path: str) -> None:
     if _flagged(path):
         raise unfinished(path)

@@ -29,7 +29,7 @@ class Found(NamedTuple):
         return self.place.weights
 
 
-class _NoWeights(CheckpointError):
+class NoWeights(CheckpointError):
     """A folder holds no checkpoint at all."""
 
 
@@ -47,7 +47,7 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     inner = [] if known or steps else _inner(path, names, sharded)
     if known and known[0].layout.coexists and not sharded and runs.EXPORT in runs.inner(path, names):
         # Hugging Face weights go first here too, though they are in a folder of their own.
-        with suppress(_NoWeights):
+        with suppress(NoWeights):
             known.insert(0, find(storage.join(path, runs.EXPORT)))
             known[0].notes.insert(0, f"reading {runs.EXPORT}/ in {path}")
     if known or (wanted and not steps and not inner):
@@ -69,7 +69,7 @@ def find(source: PathLike, sharded: bool = False) -> Found:
         try:
             found = find(storage.join(path, latest), sharded)
         except CheckpointError as error:
-            raise CheckpointError(
+            raise (NoWeights if sharded and isinstance(error, NoWeights) else CheckpointError)(
                 f"{error}. Earlier checkpoints there: {listing(earlier[::-1]) or 'none'}"
             ) from None
         notes = [f"reading {latest}, the latest checkpoint in {path}", *found.notes]
@@ -84,26 +84,30 @@ def find(source: PathLike, sharded: bool = False) -> Found:
             notes=notes + [f"there are also weights in {name}/, not read" for name in passed]
         )
     if every:
-        raise _NoWeights(f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it")
+        raise NoWeights(f"{path} has no shards, and is in Hugging Face form already; `convert` rewrites it")
     if destination.WORK in names:
         raise destination.unfinished(path)
     if "model_index.json" in names:
         parts = [name for name in names if name[0] != "." and storage.is_dir(storage.join(path, name))]
-        raise _NoWeights(
+        raise NoWeights(
             f"{path} is a diffusers pipeline; give the folder of one of its models: {listing(parts)}"
         )
     advice = f"; it has {listing(names)}. If one of those holds the weights, give its path" if names else ""
     if names and all(name == CONFIG or side_files.is_loaded(name) for name in names):
         advice = f"; it has only {listing(names)}, so its save or download did not finish"
-    raise _NoWeights(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
+    raise NoWeights(f"{path} has no weights of a kind that is read here ({', '.join(LAYOUTS)}){advice}")
 
 
 def find_trained(source: PathLike) -> Found:
     """A trainer that has its optimizer in shards may also save a copy of the weights, which is passed over."""
     found = find(source)
     if found.layout is HuggingFace and not optimizer_in(found.place.root):
-        with suppress(_NoWeights):
+        with suppress(NoWeights):
             return find(source, sharded=True)
+        root = found.place.root
+        for step in runs.steps(root, storage.listdir(root))[-1:]:
+            note = f"reading {step}, since the weights in {root} itself have no optimizer"
+            return find(storage.join(root, step))._replace(notes=[note])
         if not isinstance(source, Found) and not storage.exists(os.fspath(source)):
             raise NoState(
                 f"an optimizer is not downloaded from the Hub; download {os.fspath(source)}, and give its folder"
@@ -129,6 +133,6 @@ def _inner(path: str, names: list[str], sharded: bool) -> list[tuple[str, Found]
     """The checkpoints in the folders that trainers put between a run or a step and its weights."""
     found = []
     for name in runs.inner(path, names):
-        with suppress(_NoWeights):
+        with suppress(NoWeights):
             found.append((name, find(storage.join(path, name), sharded)))
     return found

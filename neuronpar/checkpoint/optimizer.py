@@ -22,7 +22,7 @@ _HALVES = (dtypes.BFLOAT16, dtypes.FLOAT16)
 
 def read(contents: Contents, tensors: bool) -> Trained | None:
     found = contents.read_training(contents, tensors) if contents.read_training else None
-    return found and run_record.restored(found, contents.root)
+    return found and run_record.restored(found, contents.root, contents.model)
 
 
 def joined(contents: Contents) -> Contents:

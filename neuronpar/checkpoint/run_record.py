@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, if_usable
+from neuronpar.errors import CheckpointError, if_usable, listing
 from neuronpar.formats import jsonfile, safetensors
 from neuronpar.layouts.contents import Trained
 from neuronpar.layouts.optimizer import adam
@@ -17,6 +17,9 @@ from neuronpar.plan import Entry, Frame, held_whole
 
 FOLDER = "neuronpar_run"
 RECORD = f"{FOLDER}/run.json"
+# Among a run's kept files, the one that has `extra=`.
+OURS, OUR_FILE = "neuronpar", "extra.pt"
+EXTRA = f"{FOLDER}/{OURS}/{OUR_FILE}"
 _EXTRAS = f"{FOLDER}/extras.safetensors"
 _VERSION = 1
 
@@ -44,7 +47,7 @@ def kept_files(run: Training) -> dict[str, str | bytes]:
     }
 
 
-def restored(found: Trained, root: str) -> Trained:
+def restored(found: Trained, root: str, model: Model) -> Trained:
     """A run that went on in this folder has saved later steps, of which the record says nothing."""
     run, held = found
     if not storage.exists(path := storage.join(root, RECORD)):
@@ -57,7 +60,9 @@ def restored(found: Trained, root: str) -> Trained:
     if record.get("step") != run.step:
         return found
     try:
-        run = _as_recorded(run, record, path)
+        own, run = run.names, _as_recorded(run, record, path)
+        if (unknown := run.names - model.shapes.keys()) and own - run.names:
+            raise LookupError(f"the model has no {listing(sorted(unknown), 4)}")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{path} is damaged ({error!r}); without it, the trainer's own files are read"

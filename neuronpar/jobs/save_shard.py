@@ -134,7 +134,7 @@ def save_shard(
             save_id=save_id,
             groups=run.groups if run else (),
             steps=run.steps if run else {},
-            kept={live.OURS: {live.EXTRA: live.packed(extra)}} if extra else {},
+            kept=live.kept(extra) if extra else {},
         )
 
     if extra and optimizer is None:

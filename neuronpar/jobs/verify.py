@@ -21,6 +21,7 @@ from neuronpar.checkpoint.tie import untied
 from neuronpar.checkpoint.whole import with_copies, with_names
 from neuronpar.errors import Changed, Inconsistent, NoConfig, warn
 from neuronpar.layouts.contents import Contents, Policy
+from neuronpar.layouts.training import Training
 from neuronpar.models import Role
 from neuronpar.models.companions import MASTER
 from neuronpar.models.config import ConfigLike
@@ -96,10 +97,8 @@ def verify(
         heads = team.lead(lambda: _other_heads(*pair))
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
     differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
-    if first.training and second.training and first.training.step != second.training.step:
-        differences.insert(
-            0, Mismatch("step", "values", f"{first.training.step} against {second.training.step}")
-        )
+    if first.training and second.training and (ours := _steps(first.training)) != _steps(second.training):
+        differences.insert(0, Mismatch("step", "values", f"{ours} against {_steps(second.training)}"))
     if damage and not differences:
         raise Inconsistent(damage[0])
     warnings = [*first.warnings, *second.warnings, *heads, *damage]
@@ -116,6 +115,11 @@ def verify(
         notes=[*first.notes, *second.notes],
         warnings=warnings,
     )
+
+
+def _steps(run: Training) -> str:
+    """The run's count, and those of any weights that lag."""
+    return " and ".join(map(str, sorted({run.step, *run.steps.values()} - {0}, reverse=True))) or "0"
 
 
 def _compare(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -63,6 +63,23 @@ class Training:
     def _group_of(self) -> dict[str, int]:
         return {name: index for index, group in enumerate(self.groups) for name in group.names}
 
+    @property
+    def names(self) -> Set[str]:
+        return self._group_of.keys()
+
+    @property
+    def decays_gradient(self) -> bool:
+        """Whether it has weight decay, and adds that to the gradient as Adam does."""
+        return any(decays_gradient(group.settings) for group in self.groups)
+
+    def stored_as(self, tensors: Sequence[Tensor]) -> Training:
+        """With the name of the first of these that holds each logical tensor."""
+        new = {piece.name: tensor.name for tensor in reversed(tensors) for piece in tensor.pieces}
+        groups = [
+            Group(one.settings, [*dict.fromkeys(new.get(n, n) for n in one.names)]) for one in self.groups
+        ]
+        return replace(self, groups=groups, steps={new.get(n, n): step for n, step in self.steps.items()})
+
     def of(self, names: Iterable[str]) -> Training:
         """With only these logical tensors in its groups."""
         kept = set(names)
@@ -84,6 +101,10 @@ class Training:
         settings = self.groups[max(counts, key=counts.__getitem__, default=0)].settings
         same = [all(g.settings.get(key) == settings.get(key) for key in ESSENTIAL) for g in self.groups]
         return settings, [name for name, index in own.items() if not same[index]]
+
+
+def decays_gradient(settings: Settings) -> bool:
+    return settings.get("decoupled_weight_decay") is False and bool(settings["weight_decay"])
 
 
 def names_in(tensors: Iterable[Tensor | Entry]) -> list[str]:

@@ -6,19 +6,21 @@ import io
 import pickle
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
+from warnings import catch_warnings, simplefilter
+
+import numpy as np
 
 from neuronpar import dtypes
+from neuronpar.checkpoint.run_record import OUR_FILE, OURS
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.optimizer import adam, trainer
-from neuronpar.layouts.training import ESSENTIAL, Group, Training, names_in
+from neuronpar.layouts.training import ESSENTIAL, Group, Training, decays_gradient, names_in
 from neuronpar.live.bind import Binding
 from neuronpar.live.tensor import Part, await_devices
 from neuronpar.models.companions import MOMENTS, STATES
 from neuronpar.plan import Entry, Tensor
 
-# Among a run's kept files.
-OURS, EXTRA = "neuronpar", "extra.pt"
 _WHERE = "the live optimizer"
 
 
@@ -87,13 +89,9 @@ def take(live: Bound, binding: Binding) -> Taken:
 
 
 def _plain(value: Any) -> Any:
-    return (
-        tuple(map(_plain, value))
-        if isinstance(value, tuple)
-        else value.item()
-        if hasattr(value, "item")
-        else value
-    )
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
 
 
 class Loading:
@@ -139,6 +137,9 @@ class Loading:
             optimizer.state.pop(value, None)
             if state:
                 optimizer.state[value] = state
+        foreign = [one for key, one in extra.items() if key not in self._saved and _is_scheduler(one)]
+        for scheduler in foreign:
+            _advance(scheduler, run.iteration)
         changed, fresh = [], []
         for group, members in self._live.groups:
             tensors = [tensor for tensor, _ in members if run.trains(tensor)]
@@ -153,6 +154,13 @@ class Loading:
         if fresh:
             warnings.append(
                 f"the checkpoint has no optimizer's state for {listing(fresh, 4)}, which start with none"
+            )
+        decaying = [group for group in optimizer.param_groups if group["weight_decay"]]
+        if decaying and any(map(decays_gradient, decaying)) != run.decays_gradient:
+            theirs, ours = ("Adam", "AdamW") if run.decays_gradient else ("AdamW", "Adam")
+            warnings.append(
+                f"the run applied weight decay as {theirs} does, and this optimizer applies it as {ours}, so the run "
+                "will leave its curve"
             )
         if self._narrowed:
             warnings.append(
@@ -172,21 +180,50 @@ def _set(group: dict[str, Any], settings: Mapping[str, Any], step: int) -> None:
         group["step"] = step
 
 
-def packed(extra: Mapping[str, Any]) -> bytes:
-    """The state dict of whatever has one, and anything else as it is."""
+def _is_scheduler(one: object) -> bool:
+    """Whether it is one of torch's that goes by the step alone."""
+    kinds = {kind.__name__ for kind in type(one).__mro__}
+    return "LRScheduler" in kinds and "ReduceLROnPlateau" not in kinds
+
+
+def _advance(scheduler: Any, iteration: int) -> None:
+    """Steps it, since many keep more than their count."""
+    with catch_warnings():
+        simplefilter("ignore")  # that the optimizer has not stepped
+        for _ in range(iteration - getattr(scheduler, "last_epoch", 0)):
+            scheduler.step()
+
+
+def kept(extra: Mapping[str, Any]) -> dict[str, dict[str, bytes]]:
+    """As a file of the run: the state dict of whatever has one, and anything else as it is."""
+    states = {
+        key: _without_numpy(one.state_dict() if hasattr(one, "state_dict") else one)
+        for key, one in extra.items()
+    }
+    for key, state in states.items():
+        try:
+            _unpacked(_packed(state))
+        except pickle.UnpicklingError:
+            raise TypeError(
+                f"torch.load(weights_only=True) cannot read back extra[{key!r}], a {type(extra[key]).__name__}. Give "
+                "numbers, text, tensors, containers of those, and objects whose state_dict() is such"
+            ) from None
+    return {OURS: {OUR_FILE: _packed(states)}}
+
+
+def _without_numpy(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _without_numpy(one) for key, one in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _packed(value: object) -> bytes:
     import torch
 
     file = io.BytesIO()
-    torch.save(
-        {key: one.state_dict() if hasattr(one, "state_dict") else one for key, one in extra.items()}, file
-    )
-    try:
-        _unpacked(file.getvalue())
-    except pickle.UnpicklingError:
-        raise TypeError(
-            "extra= takes only what torch.load(weights_only=True) can read back: numbers, text, tensors, containers of "
-            "those, and objects whose state_dict() is such"
-        ) from None
+    torch.save(value, file)
     return file.getvalue()
 
 
@@ -197,7 +234,7 @@ def _unpacked(data: bytes) -> Any:
 
 
 def _saved_extra(run: Training) -> dict[str, Any]:
-    file = run.files.get(OURS, {}).get(EXTRA)
+    file = run.files.get(OURS, {}).get(OUR_FILE)
     try:
         return dict(_unpacked(trainer.content(file))) if file else {}
     except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
@@ -210,7 +247,7 @@ def _load_extra(
     run: Training,
     groups: Sequence[Mapping[str, Any]],
 ) -> list[str]:
-    """A scheduler that another trainer saved goes on from the run's step."""
+    """After another trainer, the step and a scheduler go on from the run's."""
     absent = []
     for key, one in extra.items():
         if key in saved and hasattr(one, "load_state_dict"):
@@ -219,7 +256,9 @@ def _load_extra(
             extra[key] = saved[key]
         elif hasattr(one, "base_lrs"):
             vars(one).update(trainer.scheduler_state(run, groups))
-        else:
+        elif key == "step" and type(one) is int:
+            extra[key] = run.iteration
+        elif not _is_scheduler(one):
             absent.append(key)
     return (
         [f"the checkpoint has nothing for {listing(absent)} in extra=, which stay as they are"]

@@ -185,3 +185,18 @@ def test_torchtitan_gets_the_keys_that_it_saved(name, out):
     }
     for key in {*theirs.objects} - {"dataloader"}:
         assert ours.object(key) == theirs.object(key), key
+
+
+@pytest.mark.parametrize("kind", ["exp_avg", "exp_avg_sq"])
+def test_a_universal_folder_that_lacks_one_moment_is_refused(kind, tmp_path, out):
+    carried(ZERO, out, "deepspeed")
+    next(out.glob(f"*/zero/model.norm.weight/{kind}.pt")).unlink()
+    with pytest.raises(npar.CheckpointError, match=r"model\.norm\.weight"):
+        npar.convert(out, tmp_path / "hf", optimizer=True)
+
+
+def test_a_finished_run_gives_its_last_checkpoint_for_an_optimizer(tmp_path, out):
+    run = shutil.copytree(config(TRAINER), tmp_path / "run")
+    shutil.copytree(source(TRAINER), run / "checkpoint-3")
+    assert "reading checkpoint-3" in npar.convert(run, out, optimizer=True).notes[0]
+    assert npar.verify(out, source(TRAINER), optimizer=True)

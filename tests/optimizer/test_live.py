@@ -1,11 +1,15 @@
 """An optimizer in a trainer's memory, in one process."""
 
+import os
 import shutil
 from contextlib import nullcontext
+from fractions import Fraction
 
+import numpy as np
 import pytest
 
 import neuronpar as npar
+from neuronpar import storage
 from tests.optimizer.helpers import BUCKETS, TRAINER, config, expected, source, state
 from tests.support.folders import assert_same
 
@@ -103,10 +107,10 @@ def test_what_a_live_optimizer_cannot_take_is_said():
     model = model_of(BUCKETS, dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters())
     with pytest.warns(npar.CheckpointWarning) as caught:
-        npar.load_into(model, source(BUCKETS), optimizer=optimizer, extra={"step": 0})
+        npar.load_into(model, source(BUCKETS), optimizer=optimizer, extra={"epoch": 0})
     said = " ".join(str(one.message) for one in caught)
     assert all(
-        words in said for words in ("another weight_decay", "narrowed to torch.bfloat16", "nothing for step")
+        words in said for words in ("another weight_decay", "narrowed to torch.bfloat16", "nothing for epoch")
     )
 
 
@@ -115,8 +119,10 @@ def test_wrong_optimizers_are_refused_before_anything_is_written(out):
     before = model.lm_head.weight.clone()
     with pytest.raises(TypeError, match="not this SGD"):
         npar.save_shard(model, out, optimizer=torch.optim.SGD(model.parameters()))
-    with pytest.raises(TypeError, match="weights_only"):
-        npar.save_shard(model, out, optimizer=torch.optim.AdamW(model.parameters()), extra={"path": out})
+    with pytest.raises(TypeError, match=r"extra\['odd'\], a Fraction"):
+        npar.save_shard(
+            model, out, optimizer=torch.optim.AdamW(model.parameters()), extra={"odd": Fraction(1, 3)}
+        )
     with pytest.raises(npar.LayoutError, match="not the model's"):
         npar.load_into(model, source(TRAINER), optimizer=torch.optim.AdamW(other.parameters()))
     with pytest.raises(npar.CheckpointError, match="has no optimizer"):
@@ -157,3 +163,107 @@ def test_the_latest_checkpoint_is_a_finished_one(tmp_path):
         assert npar.latest_checkpoint(run) is None
     assert npar.latest_checkpoint(source(TRAINER)) == str(source(TRAINER))
     assert npar.latest_checkpoint(source(BUCKETS)) == str(source(BUCKETS) / "iter_0000003")
+
+
+def stepped(model, kind=torch.optim.AdamW, **settings):
+    optimizer = kind(model.parameters(), **settings)
+    gradients.step(model, optimizer, 0)
+    return optimizer
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp"])
+def test_a_relative_folder_may_be_the_checkpoint_itself(to, tmp_path, monkeypatch):
+    model = model_of(TRAINER)
+    optimizer = stepped(model, weight_decay=0.0)
+    monkeypatch.chdir(tmp_path)
+    npar.save_shard(model, "run", to=to, optimizer=optimizer, extra={"loss": [np.float64(0.5)]})
+    assert npar.latest_checkpoint("run") == "run"
+    npar.load_into(model, "run", optimizer=optimizer, extra=(extra := {"loss": None}))
+    assert extra == {"loss": [0.5]}
+
+
+@pytest.mark.parametrize("folder", ["", "step-1"])
+def test_a_job_does_not_start_afresh_over_a_checkpoint_that_was_being_replaced(folder, out):
+    model = model_of(TRAINER)
+    options = {"to": "dcp", "optimizer": stepped(model), "overwrite": True, "threads": 1}
+    npar.save_shard(model, out / folder, **options)
+    if not (child := os.fork()):
+        rename = storage.rename
+        storage.rename = lambda old, new: os._exit(0) if "partial/new" in old else rename(old, new)
+        npar.save_shard(model, out / folder, **options)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    with pytest.raises(npar.CheckpointError, match="neuronpar recover"):
+        npar.latest_checkpoint(out)
+    assert npar.recover(out / folder) and npar.latest_checkpoint(out) == str(out / folder)
+
+
+@pytest.mark.parametrize(
+    "to, part, size",
+    [("dcp", "optimizer_0/*.distcp", 900), ("dcp", "**/extra.pt", 90), ("hf", "optimizer.pt", None)],
+)
+def test_a_copy_that_lacks_some_of_the_state_is_passed_over(to, part, size, out):
+    model = model_of(TRAINER)
+    optimizer = stepped(model, weight_decay=0.0)
+    for step in (1, 2):
+        npar.save_shard(model, out / f"step-{step}", to=to, optimizer=optimizer, extra={"step": step})
+    file = max((out / "step-2").glob(part), key=os.path.getsize)
+    os.truncate(file, size) if size else file.unlink()
+    with pytest.warns(npar.CheckpointWarning, match="passing over"):
+        assert npar.latest_checkpoint(out) == str(out / "step-1")
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp", "deepspeed"])
+@pytest.mark.parametrize("model_type", ["gpt_neox", "phimoe"])
+def test_tensors_that_transformers_renames_keep_their_state(model_type, to, out):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    stated = transformers.AutoConfig.for_model(model_type, vocab_size=32, num_hidden_layers=1, **sizes)
+    model, other = (transformers.AutoModelForCausalLM.from_config(stated) for _ in range(2))
+    optimizer, fresh = stepped(model), torch.optim.AdamW(other.parameters())
+    npar.save_shard(model, out, to=to, optimizer=optimizer)
+    npar.load_into(other, out, optimizer=fresh)
+    assert_same(
+        live_state(dict(other.named_parameters()), fresh),
+        live_state(dict(model.named_parameters()), optimizer),
+    )
+
+
+def test_the_other_kind_of_weight_decay_is_said(out, tmp_path):
+    model = model_of(TRAINER)
+    npar.save_shard(
+        model, out, to="dcp", optimizer=(adam := stepped(model, torch.optim.Adam, weight_decay=0.1))
+    )
+    npar.load_into(model, out, optimizer=adam)
+    with pytest.warns(npar.CheckpointWarning, match="as Adam does"):
+        npar.load_into(model, out, optimizer=torch.optim.AdamW(model.parameters()))
+    assert "as Adam does" in " ".join(npar.convert(out, tmp_path / "ds", "deepspeed", optimizer=True).notes)
+
+
+def test_radam_is_not_taken_for_adam(out):
+    (model := model_of(TRAINER)).save_pretrained(out)
+    torch.save(stepped(model, torch.optim.RAdam).state_dict(), out / "optimizer.pt")
+    with pytest.raises(npar.CheckpointError, match="is RAdam"):
+        npar.open_checkpoint(out, state="exp_avg")
+
+
+def _in_turn(optimizer):
+    own = torch.optim.lr_scheduler
+    return own.SequentialLR(optimizer, [own.LinearLR(optimizer), own.CosineAnnealingLR(optimizer, 9)], [2])
+
+
+@pytest.mark.parametrize(
+    "schedule", [_in_turn, lambda one: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(one, 2, 2)]
+)
+def test_a_scheduler_that_was_not_saved_goes_on_from_the_runs_step(schedule, out):
+    model = model_of(TRAINER)
+    optimizer, fresh = (torch.optim.AdamW(model.parameters(), weight_decay=0.0) for _ in range(2))
+    unbroken, extra = schedule(optimizer), {"scheduler": schedule(fresh), "step": 0}
+    for number in range(3):
+        gradients.step(model, optimizer, number)
+        unbroken.step()
+    npar.save_shard(model, out, optimizer=optimizer)
+    npar.load_into(model, out, optimizer=fresh, extra=extra)
+    for one, scheduler in ((optimizer, unbroken), (fresh, extra["scheduler"])):
+        one.step()
+        scheduler.step()
+    assert extra["step"] == 3 and fresh.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]

@@ -5,6 +5,7 @@ import shutil
 import sys
 import types
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -186,10 +187,13 @@ def _two_steps_of_fsdp(config, root):
 
 
 def _back_under_zero(config, root):
+    constant = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 1.0)
     for stage, written in ((3, 3), (3, 2), (2, 2), (1, 3)):
-        engine = runs.engine(runs.build(config, seed=1), stage, groups=3, bf16=True, universal=True)
+        engine = runs.engine(
+            runs.build(config, seed=1), stage, groups=3, bf16=True, universal=True, schedule=constant
+        )
         engine.load_checkpoint(root / f"universal {written}")
-        assert engine.global_steps == 4
+        assert engine.global_steps == engine.lr_scheduler.last_epoch == 4
         _engine_steps(engine, range(4, 6))
         runs.assert_holds(runs.masters(engine), root / "unbroken")
         engine.destroy()
@@ -204,7 +208,10 @@ def test_zero_3_goes_to_fsdp_and_back(config, tmp_path):
     runs.on_exact_ranks(_two_steps_of_fsdp, 3, config, tmp_path)
     for stage in (2, 3):
         npar.convert(
-            tmp_path / "fsdp", tmp_path / f"universal {stage}", npar.DeepSpeed(zero_stage=stage), **stated
+            tmp_path / "fsdp",
+            tmp_path / f"universal {stage}",
+            npar.DeepSpeed(zero_stage=stage, groups=3),
+            **stated,
         )
     runs.on_exact_ranks(_back_under_zero, 4, config, tmp_path)
 

@@ -128,7 +128,7 @@ def trainer(model, folder, steps):
     return transformers.Trainer(model, arguments, train_dataset=data)
 
 
-def engine(model, stage, groups=1, bf16=False, universal=False, **zero):
+def engine(model, stage, groups=1, bf16=False, universal=False, schedule=None, **zero):
     import deepspeed
 
     gc.freeze()  # it collects garbage often, which is slow among all that has been imported
@@ -148,7 +148,7 @@ def engine(model, stage, groups=1, bf16=False, universal=False, **zero):
         "zero_allow_untested_optimizer": True,
         "checkpoint": {"load_universal": universal},
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)[0]
 
 
 def train(engine):

@@ -59,7 +59,7 @@ def trained_for_transformers(contents: Contents, entries: Sequence[Entry], fused
         files |= {f"{top}/{name}": frame for name, frame in inner.items() if name not in dealt}
     files |= trainer.files(run, [settings for settings, _ in groups])
     note = (
-        "resume with the Trainer's resume_from_checkpoint, with neuronpar.load_into(model, FOLDER, "
+        "resume with the Trainer's resume_from_checkpoint under FSDP, with neuronpar.load_into(model, FOLDER, "
         "optimizer=optimizer), or with dcp.load({'model': ..., 'optimizer': ...}, checkpoint_id=FOLDER) for an "
         f"optimizer of {len(own)} group{'s' if own[1:] else ''} like the source's"
     )

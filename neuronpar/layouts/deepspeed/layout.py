@@ -19,10 +19,14 @@ class DeepSpeed(in_memory.InMemoryNames):
     """A DeepSpeed checkpoint. It is written in the universal form, which loads at any stage and world size.
 
     `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does. Before 0.20.4, DeepSpeed finds
-    the files only under the names of its own `zero_stage`, which are the same for stages 1 and 2.
+    the files only under the names of its own `zero_stage`, which are the same for stages 1 and 2. An optimizer's
+    state is written for a job with as many parameter `groups` as are given, or else as the source has.
     """
 
     zero_stage: int = option(2, "the job's, for DeepSpeed before 0.20.4", least=1)
+    groups: int | None = option(
+        None, "how many the job's optimizer has; by default as many as the source's", least=1
+    )
 
     name: ClassVar[str] = "deepspeed"
     widens: ClassVar[bool] = True
@@ -41,7 +45,7 @@ class DeepSpeed(in_memory.InMemoryNames):
         from neuronpar.layouts.deepspeed import write
 
         entries = self.entries(contents.model, self.stored(contents.model), contents.entries)
-        return write.trained(contents, entries, self.zero_stage)
+        return write.trained(contents, entries, self.zero_stage, self.groups)
 
     @classmethod
     def locate(cls, path: str) -> list[Place]:

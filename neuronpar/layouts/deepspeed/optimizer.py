@@ -58,7 +58,7 @@ def of_universal(
     shapes = {name: shape for own in flat for name, shape in own.items()}
     kept = {file.rpartition("/")[2].removesuffix(".pt") for file in files if "/" in file}
     adam.require_adam(kept - {universal.MASTER}, where)
-    if not (stepped := universal.having(files, MOMENTS[0])):
+    if not (stepped := [*dict.fromkeys(n for kind in MOMENTS for n in universal.having(files, kind))]):
         return None
     saved = Saved.read(storage.join(where, "optimizer_state.pt"))
     inner = Saved(saved.path, saved.get("optimizer_state_dict", dict, saved.entries))

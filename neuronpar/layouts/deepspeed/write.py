@@ -13,7 +13,7 @@ from neuronpar.layouts.deepspeed import folder
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
 from neuronpar.layouts.optimizer import adam, trainer
-from neuronpar.layouts.training import ESSENTIAL, Settings
+from neuronpar.layouts.training import ESSENTIAL
 from neuronpar.models import Model, Role
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan import Entry, Frame
@@ -34,13 +34,17 @@ _STAGE_3 = "for stage 3 on DeepSpeed before 0.20.4, write it with --zero-stage 3
 
 def output(model: Model, entries: Sequence[Entry], stage: int) -> Output:
     masters = _masters(entries)
-    names = [entry.name for entry in masters]
-    optimizer = _optimizer(names, {}, 0)  # for a load that asks for one too
+    # For a load that asks for an optimizer too. With a group for each parameter, it fits any job's groups.
+    optimizer = _optimizer([{} for _ in masters], 0)
+    optimizer["param_group_param_names"] = [[entry.name] for entry in masters]
     return _output(model, entries, stage, 0, {"optimizer_state.pt": optimizer}, {}, _HOW)
 
 
-def trained(contents: Contents, entries: Sequence[Entry], stage: int) -> Output:
-    """A setting in which the source's groups differ is left to the job, whose groups may be any."""
+def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: int | None) -> Output:
+    """The groups name no members, so they fit any job that has as many, which a torch scheduler needs.
+
+    A setting in which the source's groups differ is therefore left to the job.
+    """
     run = contents.training
     assert run
     masters = _masters(entries)
@@ -48,7 +52,9 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int) -> Output:
     shared = {
         key: first[key] for key in (*ESSENTIAL, "initial_lr") if all(one[key] == first[key] for one in others)
     }
-    optimizer = _optimizer([entry.name for entry in masters], shared, torchzip.Scalar(run.step))
+    count = groups or max(sum(bool(group.names) for group in run.groups), 1)
+    every = [{**shared, "params": [] if index else [0]} for index in range(count)]
+    optimizer = _optimizer(every, torchzip.Scalar(run.step))
     files: dict[str, object] = {"optimizer_state.pt": optimizer}
     for entry in filter(run.trains, masters):
         files |= {
@@ -66,13 +72,15 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int) -> Output:
     values = ", ".join(
         f"{key} {listing(dict.fromkeys(one[key] for one in (first, *others)))}" for key in apart
     )
-    notes = (
-        [f"the job's groups keep their own {' and '.join(apart)}; the source's had {values}"] if apart else []
-    )
+    notes = [
+        f"it fits an optimizer of {count} group{'s' if count > 1 else ''}; for another number, give --groups"
+    ]
+    if apart:
+        notes.append(f"the job's groups keep their own {' and '.join(apart)}; the source's had {values}")
     lagging = f"{listing(run.steps, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
     return replace(
         found,
-        files={**trainer.files(run, [first, *(others or [first])][:2]), **found.files},
+        files={**trainer.files(run, [first, *others, *[first] * count][:count]), **found.files},
         notes=[*found.notes, *notes, *trainer.notes(run)],
         warnings=[*found.warnings, *([lagging] if run.steps else [])],
     )
@@ -145,12 +153,9 @@ def _may_be_buffer(entry: Entry, model: Model) -> bool:
     return not entry.dtype.castable or not (entry.name.endswith(".weight") or ".experts." in entry.name)
 
 
-def _optimizer(names: Sequence[str], settings: Settings, step: object) -> dict[str, object]:
-    """With a group for each parameter, it fits any job's groups."""
-    groups = [dict(settings) for _ in names]
+def _optimizer(groups: list[dict[str, object]], step: object) -> dict[str, object]:
     return {
         "ds_version": "0.20.0",
         "param_groups": groups,
-        "param_group_param_names": [[name] for name in names],
         "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": groups[:1]},
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from neuronpar import storage
+from neuronpar.errors import listing
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.disk import Output
@@ -38,6 +39,13 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
     }
     how = "load the model with from_pretrained(FOLDER), and call trainer.train(resume_from_checkpoint=FOLDER)"
     notes = [*found.notes, how, *trainer.notes(run)]
+    if (ordered := modules.in_order(contents.model, fused)) is None:
+        notes.append(
+            f"the order of this model's parameters is not known here, so the optimizer has the source's {len(groups)} "
+            "groups. Unless the Trainer made those, give it one like the source's as optimizers="
+        )
+    elif frozen := [one.name for one in ordered if not run.trains(one)]:
+        notes.append(f"freeze {listing(frozen)} before the Trainer makes its optimizer, as in the source")
     if fused and contents.model.experts and contents.model.family.fused_experts:
         notes.append("the experts are fused, as transformers 5 trains them; for 4, give --experts separate")
     return replace(found, files={**files, **found.files}, notes=notes, warnings=[*found.warnings, *warnings])

@@ -68,6 +68,13 @@ def require_adam(kept: Iterable[str], where: str) -> None:
 def settings(group: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Of a saved group, as plain values."""
     other = next((name for key, name in _OTHERS.items() if key in group), None)
+    if (
+        not other
+        and "decoupled_weight_decay" in group
+        and "differentiable" in group
+        and "amsgrad" not in group
+    ):
+        other = "RAdam"
     betas = group.get("betas")
     if other or not isinstance(betas, (list, tuple)) or len(betas) != 2:
         raise NoState(

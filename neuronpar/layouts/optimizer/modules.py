@@ -129,7 +129,7 @@ def grouped(
         return found
     orders = [order for fused in (True, False) if (order := in_order(model, fused))]
     if not orders:
-        raise numbering.unsettled(where, why_no_order(model))
+        raise numbering.unsettled(where, why_no_order(model), model.is_adapter)
     return numbering.settle(
         saved, (one for order in orders for one in numbering.groupings(order)), where, shape_of
     )

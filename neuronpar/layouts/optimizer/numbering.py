@@ -74,8 +74,11 @@ def settle(
     raise unsettled(where, cause)
 
 
-def unsettled(where: str, cause: str) -> NoState:
+def unsettled(where: str, cause: str, adapter: bool = False) -> NoState:
+    advice = (
+        ". Load it in its trainer, and save it with neuronpar.save_shard(model, dst, optimizer=optimizer)"
+    )
     return NoState(
-        f"{where} has numbers in place of its parameters' names, and their order cannot be settled: {cause}. Load "
-        "it in its trainer, and save it with neuronpar.save_shard(model, dst, optimizer=optimizer)"
+        f"{where} has numbers in place of its parameters' names, and their order cannot be settled: {cause}"
+        + ("" if adapter else advice)
     )

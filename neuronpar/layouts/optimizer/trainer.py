@@ -63,6 +63,8 @@ def _schedule(stated: Mapping[str, Any], total: int, settings: Settings) -> Sche
     options = options if isinstance(options, dict) else {}
     least = options.get("min_lr") or (options.get("min_lr_rate") or 0) * settings.get("initial_lr", 0)
     warmup = 0 if style == "constant" else ceil(warmup * total) if warmup < 1 else int(warmup)
+    if options.get("num_cycles", 0.5) != 0.5:
+        style += " with other cycles"
     return Schedule(_STYLES.get(style, style), warmup, total, float(least))
 
 
@@ -125,7 +127,15 @@ def scheduler_state(run: Training, settings: Sequence[Settings]) -> dict[str, An
 
 
 def notes(run: Training, trainer: str = TRANSFORMERS) -> list[str]:
-    """The arguments that go on with the schedule, and what does not go on."""
+    """What the new job must be told."""
+    decay = (
+        "the source adds weight decay to the gradient, as Adam does; with AdamW the run will leave its curve"
+    )
+    return [*_on_schedule(run, trainer), *([decay] if run.decays_gradient else [])]
+
+
+def _on_schedule(run: Training, trainer: str) -> list[str]:
+    """The arguments that go on with it, and what does not go on."""
     if STATE in run.files.get(trainer, {}):
         return [
             "the trainer's own files are restored, so resume with the run's arguments and global batch size"

@@ -129,10 +129,7 @@ def _groups(
         warnings.append(
             f"{listing(training.steps, 4)} took fewer than {training.step} steps, but Megatron has one count"
         )
-    if any(
-        one.settings.get("decoupled_weight_decay") is False and one.settings["weight_decay"]
-        for one in training.groups
-    ):
+    if training.decays_gradient:
         warnings.append(
             "the source adds weight decay to the gradient, as Adam does, and Megatron applies it as AdamW"
         )
