@@ -267,3 +267,14 @@ def test_a_scheduler_that_was_not_saved_goes_on_from_the_runs_step(schedule, out
         one.step()
         scheduler.step()
     assert extra["step"] == 3 and fresh.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
+
+
+def test_groups_with_their_own_rates_are_named_for_deepspeed(out):
+    model = model_of(TRAINER)
+    optimizer = by_rank(dict(model.named_parameters()))
+    optimizer.param_groups[1]["lr"] = 0.5
+    gradients.step(model, optimizer, 0)
+    npar.save_shard(model, out, to="deepspeed", optimizer=optimizer)
+    saved = torch.load(out / "global_step1/zero/optimizer_state.pt")
+    assert [group["lr"] for group in saved["param_groups"]] == [0.001, 0.5]
+    assert {*saved["param_group_param_names"][1]} == {n for n, x in model.named_parameters() if x.ndim == 1}

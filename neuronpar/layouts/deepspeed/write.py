@@ -13,7 +13,7 @@ from neuronpar.layouts.deepspeed import folder
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
 from neuronpar.layouts.optimizer import adam, trainer
-from neuronpar.layouts.training import ESSENTIAL
+from neuronpar.layouts.training import ESSENTIAL, Settings, Training
 from neuronpar.models import Model, Role
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan import Entry, Frame
@@ -21,6 +21,7 @@ from neuronpar.plan import Entry, Frame
 _TAG = "global_step"  # the Trainer looks for a name that starts so
 _WIDENED = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 _LONGEST_NAME = 255  # bytes, in a file system
+_MEMBERS = "param_group_param_names"
 _HOW = (
     'to load it, add "checkpoint": {"load_universal": true} to the DeepSpeed config and call '
     "engine.load_checkpoint(FOLDER, load_module_only=True). Frozen parameters keep the values that the job starts with"
@@ -36,25 +37,20 @@ def output(model: Model, entries: Sequence[Entry], stage: int) -> Output:
     masters = _masters(entries)
     # For a load that asks for an optimizer too. With a group for each parameter, it fits any job's groups.
     optimizer = _optimizer([{} for _ in masters], 0)
-    optimizer["param_group_param_names"] = [[entry.name] for entry in masters]
+    optimizer[_MEMBERS] = [[entry.name] for entry in masters]
     return _output(model, entries, stage, 0, {"optimizer_state.pt": optimizer}, {}, _HOW)
 
 
 def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: int | None) -> Output:
-    """The groups name no members, so they fit any job that has as many, which a torch scheduler needs.
-
-    A setting in which the source's groups differ is therefore left to the job.
-    """
+    """With a torch scheduler, the job must have as many groups as are written."""
     run = contents.training
     assert run
     masters = _masters(entries)
-    first, *others = [adam.complete(group.settings) for group in run.groups]
-    shared = {
-        key: first[key] for key in (*ESSENTIAL, "initial_lr") if all(one[key] == first[key] for one in others)
-    }
-    count = groups or max(sum(bool(group.names) for group in run.groups), 1)
-    every = [{**shared, "params": [] if index else [0]} for index in range(count)]
+    settings, members, notes = _groups(run, masters, groups)
+    every = [{**one, "params": [] if index else [0]} for index, one in enumerate(settings)]
     optimizer = _optimizer(every, torchzip.Scalar(run.step))
+    if members:
+        optimizer[_MEMBERS] = members
     files: dict[str, object] = {"optimizer_state.pt": optimizer}
     for entry in filter(run.trains, masters):
         files |= {
@@ -65,25 +61,48 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: in
     if stage != 3:
         del optimizer["optimizer_state_dict"]
     # The first is of DeepSpeed's own schedulers, and the others are of torch's.
-    position = {"last_batch_iteration": run.iteration - 1, "last_epoch": run.iteration, "lr_lambdas": []}
+    position = {
+        "last_batch_iteration": run.iteration - 1,
+        "last_epoch": run.iteration,
+        "lr_lambdas": [None] * len(every),
+    }
     states = {"lr_scheduler": position, **({"global_samples": run.samples} if run.samples else {})}
     found = _output(contents.model, entries, stage, run.iteration, files, states, _RESUME)
-    apart = [key for key in ESSENTIAL if key not in shared]
-    values = ", ".join(
-        f"{key} {listing(dict.fromkeys(one[key] for one in (first, *others)))}" for key in apart
-    )
-    notes = [
-        f"it fits an optimizer of {count} group{'s' if count > 1 else ''}; for another number, give --groups"
-    ]
-    if apart:
-        notes.append(f"the job's groups keep their own {' and '.join(apart)}; the source's had {values}")
+    sources = [adam.complete(group.settings) for group in run.groups]
     lagging = f"{listing(run.steps, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
     return replace(
         found,
-        files={**trainer.files(run, [first, *others, *[first] * count][:count]), **found.files},
+        files={**trainer.files(run, (sources * len(every))[: len(every)]), **found.files},
         notes=[*found.notes, *notes, *trainer.notes(run)],
         warnings=[*found.warnings, *([lagging] if run.steps else [])],
     )
+
+
+def _groups(
+    run: Training, masters: Sequence[Entry], count: int | None
+) -> tuple[list[Settings], list[list[str]], list[str]]:
+    """Each group's settings and members, and notes.
+
+    Groups that name no members fit any job with as many, but can state only the settings that all of them share. A
+    rate cannot be left to the job, whose scheduler is at its start, so groups that differ in it are the source's.
+    """
+    groups = [group for group in run.groups if group.names] or run.groups
+    own = [adam.complete(group.settings) for group in groups]
+    values = {key: [*dict.fromkeys(one[key] for one in own)] for key in (*ESSENTIAL, "initial_lr")}
+    if values["lr"][1:] and not count:
+        kept = [{*group.names} for group in groups]
+        members = [[entry.name for entry in masters if entry.pieces[0].name in names] for names in kept]
+        note = f"the source's {len(own)} groups differ in their rates, so the job must have the same groups"
+        return [{key: one[key] for key in values} for one in own], members, [note]
+    count = count or len(own)
+    notes = [
+        f"it fits an optimizer of {count} group{'s' if count > 1 else ''}; for another number, give --groups"
+    ]
+    if apart := [f"{key} {listing(values[key])}" for key in ESSENTIAL if values[key][1:]]:
+        notes.append(
+            f"the job's groups keep their own settings where the source's differ: {'; '.join(apart)}"
+        )
+    return [{key: every[0] for key, every in values.items() if not every[1:]}] * count, [], notes
 
 
 def _output(
