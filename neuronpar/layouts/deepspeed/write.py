@@ -89,7 +89,7 @@ def _groups(
     groups = [group for group in run.groups if group.names] or run.groups
     own = [adam.complete(group.settings) for group in groups]
     values = {key: [*dict.fromkeys(one[key] for one in own)] for key in (*ESSENTIAL, "initial_lr")}
-    if values["lr"][1:] and not count:
+    if (values["lr"][1:] or values["initial_lr"][1:]) and not count:
         kept = [{*group.names} for group in groups]
         members = [[entry.name for entry in masters if entry.pieces[0].name in names] for names in kept]
         note = f"the source's {len(own)} groups differ in their rates, so the job must have the same groups"
