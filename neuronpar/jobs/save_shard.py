@@ -16,7 +16,7 @@ from neuronpar.errors import LayoutError, listing, require_choice, warn
 from neuronpar.layouts import Layout, Rank, as_layout, on_disk
 from neuronpar.layouts.contents import NO_DRIFT, Drift, Policy
 from neuronpar.live import optimizer as live
-from neuronpar.live import own_model
+from neuronpar.live import own_model, small_state
 from neuronpar.live.bind import Binding
 from neuronpar.live.save_alone import save_alone
 from neuronpar.live.save_together import save_together
@@ -134,7 +134,7 @@ def save_shard(
             save_id=save_id,
             groups=run.groups if run else (),
             steps=run.steps if run else {},
-            kept=live.kept(extra) if extra else {},
+            kept=small_state.kept(extra) if extra else {},
         )
 
     if extra and optimizer is None:

@@ -1,21 +1,16 @@
-"""A torch optimizer's state as parts of the logical tensors, and the small state that goes with it."""
+"""A torch optimizer's state as parts of the logical tensors."""
 
 from __future__ import annotations
 
-import io
-import pickle
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
-from warnings import catch_warnings, simplefilter
-
-import numpy as np
 
 from neuronpar import dtypes
-from neuronpar.checkpoint.run_record import OUR_FILE, OURS
-from neuronpar.errors import CheckpointError, LayoutError, listing
+from neuronpar.errors import LayoutError, listing
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.optimizer import adam, trainer
-from neuronpar.layouts.training import ESSENTIAL, Group, Training, decays_gradient, names_in
+from neuronpar.layouts.optimizer import adam
+from neuronpar.layouts.training import ESSENTIAL, Group, decays_gradient, names_in
+from neuronpar.live import small_state
 from neuronpar.live.bind import Binding
 from neuronpar.live.tensor import Part, await_devices
 from neuronpar.models.companions import MOMENTS, STATES
@@ -102,7 +97,7 @@ class Loading:
 
         assert contents.training
         self._live, self._run = live, contents.training
-        self._saved = _saved_extra(self._run) if extra else {}
+        self._saved = small_state.saved(self._run) if extra else {}
         self._states: list[tuple[Any, dict[str, Any]]] = []
         self.parts: list[Part] = []
         self._narrowed: set[str] = set()
@@ -137,9 +132,7 @@ class Loading:
             optimizer.state.pop(value, None)
             if state:
                 optimizer.state[value] = state
-        foreign = [one for key, one in extra.items() if key not in self._saved and _is_scheduler(one)]
-        for scheduler in foreign:
-            _advance(scheduler, run.iteration)
+        small_state.advance(extra, self._saved, run.iteration)
         changed, fresh = [], []
         for group, members in self._live.groups:
             tensors = [tensor for tensor, _ in members if run.trains(tensor)]
@@ -167,7 +160,7 @@ class Loading:
                 f"the optimizer's state is narrowed to {listing(sorted(self._narrowed))}, the parameters' type, so the "
                 "run will drift from its curve"
             )
-        return warnings + _load_extra(extra, self._saved, run, optimizer.param_groups)
+        return warnings + small_state.load(extra, self._saved, run, optimizer.param_groups)
 
 
 def _set(group: dict[str, Any], settings: Mapping[str, Any], step: int) -> None:
@@ -178,90 +171,3 @@ def _set(group: dict[str, Any], settings: Mapping[str, Any], step: int) -> None:
             group[key] = settings[key]
     if "bias_correction" in group:
         group["step"] = step
-
-
-def _is_scheduler(one: object) -> bool:
-    """Whether it is one of torch's that goes by the step alone."""
-    kinds = {kind.__name__ for kind in type(one).__mro__}
-    return "LRScheduler" in kinds and "ReduceLROnPlateau" not in kinds
-
-
-def _advance(scheduler: Any, iteration: int) -> None:
-    """Steps it, since many keep more than their count."""
-    with catch_warnings():
-        simplefilter("ignore")  # that the optimizer has not stepped
-        for _ in range(iteration - getattr(scheduler, "last_epoch", 0)):
-            scheduler.step()
-
-
-def kept(extra: Mapping[str, Any]) -> dict[str, dict[str, bytes]]:
-    """As a file of the run: the state dict of whatever has one, and anything else as it is."""
-    states = {
-        key: _without_numpy(one.state_dict() if hasattr(one, "state_dict") else one)
-        for key, one in extra.items()
-    }
-    for key, state in states.items():
-        try:
-            _unpacked(_packed(state))
-        except pickle.UnpicklingError:
-            raise TypeError(
-                f"torch.load(weights_only=True) cannot read back extra[{key!r}], a {type(extra[key]).__name__}. Give "
-                "numbers, text, tensors, containers of those, and objects whose state_dict() is such"
-            ) from None
-    return {OURS: {OUR_FILE: _packed(states)}}
-
-
-def _without_numpy(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _without_numpy(one) for key, one in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_numpy, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _packed(value: object) -> bytes:
-    import torch
-
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
-
-
-def _unpacked(data: bytes) -> Any:
-    import torch
-
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-
-
-def _saved_extra(run: Training) -> dict[str, Any]:
-    file = run.files.get(OURS, {}).get(OUR_FILE)
-    try:
-        return dict(_unpacked(trainer.content(file))) if file else {}
-    except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{file!s} is damaged, or holds more than plain values and tensors") from error
-
-
-def _load_extra(
-    extra: MutableMapping[str, Any],
-    saved: Mapping[str, Any],
-    run: Training,
-    groups: Sequence[Mapping[str, Any]],
-) -> list[str]:
-    """After another trainer, the step and a scheduler go on from the run's."""
-    absent = []
-    for key, one in extra.items():
-        if key in saved and hasattr(one, "load_state_dict"):
-            one.load_state_dict(saved[key])
-        elif key in saved:
-            extra[key] = saved[key]
-        elif hasattr(one, "base_lrs"):
-            vars(one).update(trainer.scheduler_state(run, groups))
-        elif key == "step" and type(one) is int:
-            extra[key] = run.iteration
-        elif not _is_scheduler(one):
-            absent.append(key)
-    return (
-        [f"the checkpoint has nothing for {listing(absent)} in extra=, which stay as they are"]
-        if absent
-        else []
-    )
