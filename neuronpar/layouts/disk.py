@@ -17,7 +17,7 @@ from neuronpar.plan import Entry, Frame, Tensor
 from neuronpar.plan.chunked import Stored
 from neuronpar.storage.side_files import matches
 
-OPTIMIZER = "optimizer state is carried only with --optimizer"
+OPTIMIZER = "optimizer state is carried only with --optimizer, so training cannot resume from this result"
 
 
 class Place(NamedTuple):

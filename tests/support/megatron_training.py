@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core import optimizer as optimizers
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
@@ -54,12 +53,18 @@ def patch():
     optimizers.Adam = distrib_optimizer.Adam = FusedAdam
     optimizers.USING_PYTORCH_OPTIMIZER = False
     distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_TE_OPTIMIZER = True
-    # Its own would be spawned, and import torch again.
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
     own_type = torch.Tensor.type
     torch.Tensor.type = lambda self, *args, **kwargs: (
         own_type(self, *args, **kwargs) if args or kwargs else own_type(self).replace("torch.", "torch.cuda.")
     )
+
+
+@functools.cache
+def fork_the_queue():
+    """0.16's own would be spawned, and import torch again."""
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
 
 class Run:
@@ -67,6 +72,7 @@ class Run:
 
     def __init__(self, model, layout, form, bucket=None):
         patch()
+        fork_the_queue()
         self.hf, self.layout, self.form = model, layout, form
         self.args = args = megatron_cpu.arguments(
             model, layout.tp, layout.pp, layout.ep, layout.etp, layout.spec, layout.grouped,
