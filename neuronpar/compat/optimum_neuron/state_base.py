@@ -93,8 +93,9 @@ class EarlyAcceleratorState(BaseAcceleratorState):
         if self._mixed_precision == "bf16" and self.backend == "xla":
             environment.set_stochastic_rounding()
         if self.trn_config.tensor_parallel_size * self.trn_config.pipeline_parallel_size > 1:
-            self.distributed_type = as_upstream(NeuronDistributedType.MODEL_PARALLELISM)
-            PartialState._shared_state["distributed_type"] = self.distributed_type
+            kind = as_upstream(NeuronDistributedType.MODEL_PARALLELISM)
+            self.distributed_type = kind
+            PartialState._shared_state.update(distributed_type=kind)
 
     def _check_initialized(
         self,
