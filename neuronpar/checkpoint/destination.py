@@ -32,9 +32,19 @@ def _flagged(root: str) -> bool:
     return storage.exists(storage.join(work, _FLAG)) and not storage.exists(storage.join(work, _LIFTED))
 
 
+def _read_flag(root: str) -> tuple[list[str], list[str]]:
+    path = storage.join(root, WORK, _FLAG)
+    data = storage.read_bytes(path, limits.JSON_BYTES)
+    try:
+        flag = jsonfile.loads(data, path)
+    except CheckpointError:  # cut short, so nothing was done after it
+        return [], []
+    return list(map(str, flag.get("old", ()))), list(map(str, flag.get("new", ())))
+
+
 def has_set_aside(root: str) -> bool:
     """Whether a run that did not finish has begun to move an earlier checkpoint out of its way."""
-    return _flagged(root) and bool(Destination(root, (), (), overwrite=False, flush=False)._read_flag()[0])
+    return _flagged(root) and bool(_read_flag(root)[0])
 
 
 def require_finished(path: str) -> None:
@@ -94,7 +104,7 @@ class Destination:
         """Refuses to replace anything without `overwrite`, and the source's own files even with it."""
         if not self._exists():
             return Displaced([], [], [])
-        aside, abandoned = self._read_flag() if _flagged(self.root) else ((), ())
+        aside, abandoned = _read_flag(self.root) if _flagged(self.root) else ((), ())
         found = self._displaced(abandoned)
         old = list(dict.fromkeys([*aside, *found.old]))
         if old or abandoned:
@@ -148,7 +158,7 @@ class Destination:
         if not keep:
             storage.remove(self.work)
         storage.makedirs(self.work)
-        earlier = self._read_flag()[1] if _flagged(self.root) else []
+        earlier = _read_flag(self.root)[1] if _flagged(self.root) else []
         if earlier or self._must_write_in_place():
             self._write_flag((), list(dict.fromkeys([*earlier, *self._displaced(earlier).new])))
         self.attach(self.is_in_place())
@@ -160,7 +170,7 @@ class Destination:
     def is_publishing(self) -> bool:
         """Whether a run has begun to move its files up."""
         return _flagged(self.root) and (
-            storage.exists(storage.join(self.work, _OLD)) or bool(self._read_flag()[0])
+            storage.exists(storage.join(self.work, _OLD)) or bool(_read_flag(self.root)[0])
         )
 
     def is_in_place(self) -> bool:
@@ -275,7 +285,7 @@ class Destination:
 
     def _undo(self) -> None:
         """A move on a store may have been copied but not removed, so a name can be in both places."""
-        old, new = self._read_flag()
+        old, new = _read_flag(self.root)
         aside, staged = storage.join(self.work, _OLD), storage.join(self.work, _NEW)
 
         def having(folder: str, names: Sequence[str]) -> list[str]:
@@ -298,14 +308,6 @@ class Destination:
         storage.remove(storage.join(self.work, _LIFTED))
         storage.write_bytes(self._flag, jsonfile.dumps({"old": old, "new": new}), self.flush)
         self._flush_folders([self.work, self.root])
-
-    def _read_flag(self) -> tuple[list[str], list[str]]:
-        data = storage.read_bytes(self._flag, limits.JSON_BYTES)
-        try:
-            flag = jsonfile.loads(data, self._flag)
-        except CheckpointError:  # cut short, so nothing was done after it
-            return [], []
-        return list(map(str, flag.get("old", ()))), list(map(str, flag.get("new", ())))
 
     def _folders(self) -> list[str]:
         """Every folder of the staged tree."""

@@ -105,9 +105,9 @@ def find_trained(source: PathLike) -> Found:
         with suppress(NoWeights):
             return find(source, sharded=True)
         root = found.place.root
-        for step in runs.steps(root, storage.listdir(root))[-1:]:
-            note = f"reading {step}, since the weights in {root} itself have no optimizer"
-            return find(storage.join(root, step))._replace(notes=[note])
+        if steps := runs.steps(root, storage.listdir(root)):
+            note = f"reading {steps[-1]}, since the weights in {root} itself have no optimizer"
+            return find(storage.join(root, steps[-1]))._replace(notes=[note])
         if not isinstance(source, Found) and not storage.exists(os.fspath(source)):
             raise NoState(
                 f"an optimizer is not downloaded from the Hub; download {os.fspath(source)}, and give its folder"

@@ -21,7 +21,8 @@ class Unpacked:
             self.request_size = 2 * size
 
     def changed(self) -> bool:
-        return bool(getattr(self._store, "changed", bool)())
+        changed = getattr(self._store, "changed", None)
+        return bool(changed and changed())
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         packed = storage.read_range(self._store, offset // 2, (offset + len(buffer) + 1) // 2 - offset // 2)

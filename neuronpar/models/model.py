@@ -43,9 +43,7 @@ class Model:
 
     extras: Mapping[str, Shape] = {}
     companions: Mapping[str, tuple[Companion, ...]] = {}  # by weight
-    states: Mapping[
-        str, Collection[str]
-    ] = {}  # for each of the optimizer's companions, the weights that have it
+    states: Mapping[str, Collection[str]] = {}  # by kind of optimizer state, the weights that have it
     base: ConfigLike | None = None  # the config of an adapter's base model, if that was given
     metadata: Mapping[str, str] = {}  # what the headers of its safetensors files say of it
 

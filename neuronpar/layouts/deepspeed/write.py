@@ -38,7 +38,7 @@ def output(model: Model, entries: Sequence[Entry], stage: int) -> Output:
     # For a load that asks for an optimizer too. With a group for each parameter, it fits any job's groups.
     optimizer = _optimizer([{} for _ in masters], 0)
     optimizer[_MEMBERS] = [[entry.name] for entry in masters]
-    return _output(model, entries, stage, 0, {"optimizer_state.pt": optimizer}, {}, _HOW)
+    return _output(model, entries, masters, stage, 0, {"optimizer_state.pt": optimizer}, {}, _HOW)
 
 
 def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: int | None) -> Output:
@@ -67,7 +67,7 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: in
         "lr_lambdas": [None] * len(every),
     }
     states = {"lr_scheduler": position, **({"global_samples": run.samples} if run.samples else {})}
-    found = _output(contents.model, entries, stage, run.iteration, files, states, _RESUME)
+    found = _output(contents.model, entries, masters, stage, run.iteration, files, states, _RESUME)
     sources = [adam.complete(group.settings) for group in run.groups]
     lagging = f"{listing(run.steps, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
     return replace(
@@ -108,6 +108,7 @@ def _groups(
 def _output(
     model: Model,
     entries: Sequence[Entry],
+    masters: Sequence[Entry],
     stage: int,
     iteration: int,
     optimizer: Mapping[str, object],
@@ -115,7 +116,7 @@ def _output(
     how: str,
 ) -> Output:
     """`optimizer` has what the files beside the masters hold, and `position` more for the model states."""
-    masters, tag = _masters(entries), f"{_TAG}{iteration}"
+    tag = f"{_TAG}{iteration}"
     saved = {f"{entry.name}/fp32.pt": {"param": entry._replace(dtype=dtypes.FLOAT32)} for entry in masters}
     files = {
         f"{tag}/{folder.UNIVERSAL}/{name}": torchzip.frame(one)

@@ -83,7 +83,7 @@ def _from_units(model: Model, ranks: dict[str, adam.Saved]) -> adam.Grouped | No
     """One vector for each wrapped unit. None if there are as many entries as parameters, which are then whole."""
     where, first = next(iter(ranks.items()))
     keys = [key for group in first.groups for key in group["params"]]
-    orders = [order for fused in (True, False) if (order := modules.in_order(model, fused))]
+    orders = modules.possible_orders(model)
     if not orders or isinstance(keys[0], str) or any(len(order) == len(keys) for order in orders):
         if any(
             len(view.shape) > 1

@@ -53,6 +53,11 @@ def in_order(model: Model, fused: bool) -> list[Tensor] | None:
     return [*sorted(learned, key=place), *(whole(n, model.extras[n]) for n in heads if n in model.extras)]
 
 
+def possible_orders(model: Model) -> list[list[Tensor]]:
+    """Those of transformers 5 and 4, as far as they are known."""
+    return [order for fused in (True, False) if (order := in_order(model, fused))]
+
+
 def _factors(adapter: Model, fused: bool) -> list[Tensor] | None:
     """A plain LoRA adapter's follow the weights of its base."""
     base = in_order(Model.from_config(adapter.base), fused) if adapter.base else None
@@ -127,7 +132,7 @@ def grouped(
     """The parameters of an optimizer over the library's own model, by their names or else by their order."""
     if (found := named(model, saved, where)) is not None:
         return found
-    orders = [order for fused in (True, False) if (order := in_order(model, fused))]
+    orders = possible_orders(model)
     if not orders:
         raise numbering.unsettled(where, why_no_order(model), model.is_adapter)
     return numbering.settle(
