@@ -44,6 +44,7 @@ def tiny_config(model_type: str, **overrides: Any) -> dict[str, Any]:
         if key in needed or family.keys.get(key, key) in family.defaults:
             config[family.keys.get(key, key)] = value
     if Role.KV_UP in roles:
+        config.pop("num_key_value_heads", None)  # so that it comes last
         config["num_key_value_heads"] = overrides.get("num_attention_heads", config["num_attention_heads"])
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     return {

@@ -83,12 +83,9 @@ def test_transformers_loads_what_it_saved_once_converted(transformers, tmp_path,
 
 @pytest.mark.torch
 @pytest.mark.parametrize("family", families())
-def test_defaults_are_those_of_the_config_class(transformers, family):
+def test_a_config_that_states_nothing_has_the_tensors_of_its_class(transformers, family):
     theirs = transformers.AutoConfig.for_model(family).to_dict()
     assert Model({"model_type": family}).params == Model(theirs).params
-    for key, value in families()[family].defaults.items():
-        if key in theirs and key not in ("sliding_window", "rope_scaling", "mlp_only_layers"):  # derived
-            assert theirs[key] == value, key
 
 
 @pytest.mark.torch

@@ -343,7 +343,7 @@ def test_foreign_tensors_are_never_carried_in_megatrons_form(job):
     ("family", "config", "options", "message"),
     [
         ("granite", {"logits_scaling": 8.0}, {}, "logits_scaling=8.0, attention_multiplier=1.0; only"),
-        ("llama", {"attention_bias": True}, {}, "attention_bias=True, mlp_bias=None"),
+        ("llama", {"attention_bias": True}, {}, "attention_bias=True, mlp_bias=False"),
         ("deepseek_v3", {}, {"spec": "local"}, "latent attention; spec can be te"),
         ("gemma2", {}, {"spec": "local"}, "zero-centered norms; spec can be te"),
         ("mixtral", {}, {"spec": "local", "grouped_gemm": True}, "old grouped GEMM"),

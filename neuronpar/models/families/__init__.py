@@ -8,7 +8,20 @@ from types import MappingProxyType
 
 from neuronpar.models.table import Family
 
-_MODULES = ("dense", "sparse", "olmoe")  # each has `FAMILIES`
+# Each has `FAMILIES`. Of two families that compute the same, a config is derived for the earlier.
+_MODULES = (
+    "llama",
+    "mistral",
+    "qwen",
+    "granite",
+    "phi",
+    "gemma",
+    "gpt",
+    "gpt_oss",
+    "deepseek",
+    "glm",
+    "olmo",
+)
 _FAMILIES = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
 
 

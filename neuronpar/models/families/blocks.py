@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
 from neuronpar.models.table import Condition, Row
@@ -19,6 +17,12 @@ NORMS = (
     Row(LAYER + "input_layernorm.weight", Role.ATTENTION_NORM),
     Row(LAYER + "post_attention_layernorm.weight", Role.MLP_NORM),
 )
+NORMS_AROUND = (
+    Row(LAYER + "input_layernorm.weight", Role.ATTENTION_NORM),
+    Row(LAYER + "post_attention_layernorm.weight", Role.POST_ATTENTION_NORM),
+    Row(LAYER + "pre_feedforward_layernorm.weight", Role.MLP_NORM),
+    Row(LAYER + "post_feedforward_layernorm.weight", Role.POST_MLP_NORM),
+)
 
 
 def attention(
@@ -30,6 +34,18 @@ def attention(
         Row(LAYER + "self_attn.v_proj.weight", Role.V, qkv_bias),
         Row(LAYER + "self_attn.o_proj.weight", Role.OUT, out_bias),
     )
+
+
+LATENT_ATTENTION = (
+    Row(LAYER + "self_attn.q_proj.weight", Role.LATENT_Q, when=lambda settings: not settings["q_lora_rank"]),
+    Row(LAYER + "self_attn.q_a_proj.weight", Role.Q_DOWN, "attention_bias", when="q_lora_rank"),
+    Row(LAYER + "self_attn.q_a_layernorm.weight", Role.Q_DOWN_NORM, when="q_lora_rank"),
+    Row(LAYER + "self_attn.q_b_proj.weight", Role.Q_UP, when="q_lora_rank"),
+    Row(LAYER + "self_attn.kv_a_proj_with_mqa.weight", Role.KV_DOWN, "attention_bias"),
+    Row(LAYER + "self_attn.kv_a_layernorm.weight", Role.KV_DOWN_NORM),
+    Row(LAYER + "self_attn.kv_b_proj.weight", Role.KV_UP),
+    Row(LAYER + "self_attn.o_proj.weight", Role.OUT, "attention_bias"),
+)
 
 
 def head_norms(when: Condition = True) -> tuple[Row, ...]:
@@ -60,23 +76,26 @@ FUSED_EXPERTS = (
     Row(LAYER + "mlp.experts.gate_up_proj", GATE_UP),
     Row(LAYER + "mlp.experts.down_proj", Role.EXPERT_DOWN),
 )
+SHARED = (Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN)
+BALANCED_EXPERTS = (
+    *EXPERTS,
+    Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION),
+    *gated("mlp.shared_experts", SHARED, when="n_shared_experts"),
+)
+ROUTER_LAST = (*GATE_UP, Role.EXPERT_DOWN, Role.ROUTER)  # an `order`
+# Two common spellings of the experts' settings, as `keys`.
+LOCAL_EXPERTS = {"num_experts": "num_local_experts", "moe_intermediate_size": "intermediate_size"}
+ROUTED_EXPERTS = {"num_experts": "n_routed_experts"}
 
 
 def every_layer(settings: Settings, layer: int) -> bool:
     return True
 
 
-def sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
-    """A config class's defaults."""
-    return {
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "tie_word_embeddings": False,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0,
-        **others,
-    }
+def by_step(settings: Settings, layer: int) -> bool:
+    on_step = (layer + 1) % settings.size("decoder_sparse_step") == 0
+    return on_step and bool(settings["num_experts"]) and layer not in (settings["mlp_only_layers"] or ())
+
+
+def after_dense_layers(settings: Settings, layer: int) -> bool:
+    return bool(layer >= settings["first_k_dense_replace"])

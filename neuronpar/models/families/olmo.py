@@ -1,4 +1,4 @@
-"""OLMoE, whose Q and K norms span all heads."""
+"""Ai2's OLMo."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from neuronpar.models.families.blocks import (
     NORMS,
     attention,
     every_layer,
-    sizes,
 )
+from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Role
 from neuronpar.models.table import Family, Row
 
@@ -25,10 +25,7 @@ OLMOE = Family(
         *EXPERTS,
         *NORMS,
     ),
-    defaults=sizes(
-        50304, 2048, 2048, 16, 16, max_position_embeddings=4096, rms_norm_eps=1e-5, num_experts=64,
-        num_experts_per_tok=8, norm_topk_prob=False,
-    ),
+    defaults=defaults_of("olmoe"),
     keys={"moe_intermediate_size": "intermediate_size"},
     sparse=every_layer,
     fused_experts=FUSED_EXPERTS,
