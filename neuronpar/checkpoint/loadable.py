@@ -66,7 +66,7 @@ def _without_lost_tower(contents: Contents) -> Contents:
     if not model.multimodal or any(not (is_head(n) or is_prediction_layer(n, model)) for n in model.extras):
         return contents
     config = {
-        **text_part(model.config),
+        **{key: value for key, value in text_part(model.config).items() if key != "vision_config"},
         **{key: model.config[key] for key in _SHARED if model.config.get(key) is not None},
         "model_type": model.model_type,
         "architectures": [model.family.architecture],

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from neuronpar.models import Group, Model, Role, Spelling
 from neuronpar.models.model import WRAPPER
 from neuronpar.plan import Tensor, whole
-from neuronpar.plan.compose import concat, flatten, stack, transpose
+from neuronpar.plan.compose import in_turns, stack, transpose
 
 
 def spellings(model: Model) -> list[Spelling]:
@@ -20,6 +20,7 @@ def spellings(model: Model) -> list[Spelling]:
         (WRAPPER, ""),
         ("", ""),
         ("transformer.", ""),
+        ("model.", ""),  # Nemotron-H in memory
     )
     return [Spelling(*prefix) for prefix in prefixes]
 
@@ -73,15 +74,15 @@ def tensors(model: Model) -> Iterator[Tensor]:
     body, (own_body, own_head, _) = model.body, model.spelling
     for group in model.groups():
         name = own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name
-        yield _tensor(name, group)
+        yield tensor_of(name, group)
 
 
-def _tensor(name: str, group: Group) -> Tensor:
+def tensor_of(name: str, group: Group) -> Tensor:
     row, each = group.row, len(group.row.roles)
     parts = [whole(param.name, param.shape, name) for param in group.params]
     if each > 1:
         runs = [parts[i : i + each] for i in range(0, len(parts), each)]
-        parts = [flatten(stack(name, run, 1), 2) if row.interleaved else concat(name, run) for run in runs]
+        parts = [in_turns(name, run, group.turns) for run in runs]
     if row.transposed:
         parts = list(map(transpose, parts))
     return (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from neuronpar import storage
 from neuronpar.formats import jsonfile
 from neuronpar.models.families import families
+from neuronpar.models.families.qwen_vl import WITHIN
 from neuronpar.models.settings import Settings
 from neuronpar.models.table import NO_TABLE, Family
 from neuronpar.storage import hub
@@ -43,10 +44,12 @@ def load_config(config: ConfigLike) -> ConfigSource:
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     """The family or NO_TABLE, and the part of the config that describes the language model."""
-    known = families()
+    known = {**WITHIN, **families()}
     nested = config.get("text_config")
     candidates = [(config.get("model_type"), config)]
     if isinstance(nested, Mapping):
+        if str(config.get("model_type")) in WITHIN:
+            candidates.clear()
         candidates.append((nested.get("model_type", f"{config.get('model_type')}_text"), nested))
     for model_type, text in candidates:
         if isinstance(model_type, str) and (

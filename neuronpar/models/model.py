@@ -51,7 +51,7 @@ class Model:
         self.config = config = with_true_type(config)
         self.family, text = family_of(config) if table else (NO_TABLE, config)
         self.has_table = self.family is not NO_TABLE
-        self.multimodal = text is not config
+        self.multimodal = text is not config or (self.has_table and bool(config.get("vision_config")))
         self.settings = settings = Settings(text, self.family.keys, self.family.defaults)
         self.tied = self.has_table and bool(
             config.get("tie_word_embeddings", settings["tie_word_embeddings"])

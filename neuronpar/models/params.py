@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from neuronpar.errors import CheckpointError
 from neuronpar.models.roles import AnyRole, Role, Split
 from neuronpar.models.settings import Settings, Size
+from neuronpar.models.table import LayerKind as LayerKind
 from neuronpar.models.table import Row, holds
 from neuronpar.plan.piece import Shape
 
@@ -49,13 +50,7 @@ class Group(NamedTuple):
     name: str
     row: Row
     params: Sequence[Param]
-
-
-class LayerKind(NamedTuple):
-    """Layers of one kind have the same tensors."""
-
-    sparse: bool
-    name: str | None = None
+    turns: int = 1  # how often the roles take turns
 
 
 class _Line(NamedTuple):
@@ -70,19 +65,31 @@ def groups(
     rows: Sequence[Row], settings: Settings, kinds: Sequence[LayerKind], experts: int, with_head: bool
 ) -> Iterator[Group]:
     """The Hugging Face tensors in the table's order. `kinds` has each layer's."""
-    lines = []
+    lines = list(_lines(rows, settings, with_head))
+    yield from _repeated([line for line in lines if _scope(line) == "first"], settings, None, 0)
+    for layer, kind in enumerate(kinds):
+        yield from _repeated(_of_kind(lines, kind), settings, layer, experts)
+    yield from _repeated([line for line in lines if _scope(line) == "last"], settings, None, 0)
+
+
+def of_layer(
+    rows: Sequence[Row], settings: Settings, layer: int, kind: LayerKind, experts: int
+) -> Iterator[Group]:
+    return _repeated(_of_kind(_lines(rows, settings, False), kind), settings, layer, experts)
+
+
+def _lines(rows: Sequence[Row], settings: Settings, with_head: bool) -> Iterator[_Line]:
     for row in rows:
         if holds(row.when, settings):
             if with_head or row.role is not Role.HEAD:
-                lines.append(_Line(row.name, row, False))
+                yield _Line(row.name, row, False)
             if holds(row.bias, settings):
-                lines.append(_Line(row.bias_name, row, True))
-    yield from _repeated([line for line in lines if _scope(line) == "first"], settings, None, 0)
-    for layer, kind in enumerate(kinds):
-        scopes = ("layer", "sparse", "expert") if kind.sparse else ("layer", "dense")
-        own = [line for line in lines if _scope(line) in scopes and line.row.kind in (None, kind.name)]
-        yield from _repeated(own, settings, layer, experts)
-    yield from _repeated([line for line in lines if _scope(line) == "last"], settings, None, 0)
+                yield _Line(row.bias_name, row, True)
+
+
+def _of_kind(lines: Iterable[_Line], kind: LayerKind) -> list[_Line]:
+    scopes = ("layer", "sparse", "expert") if kind.sparse else ("layer", "dense")
+    return [line for line in lines if _scope(line) in scopes and line.row.kind in (None, kind.name)]
 
 
 def _scope(line: _Line) -> str:
@@ -106,14 +113,25 @@ def _repeated(lines: Sequence[_Line], settings: Settings, layer: int | None, exp
                         elif len(forms) > 1 or (line.row.transposed and not line.bias):
                             suffix = f"[{role.name.lower()}]"
                         params.append(Param(name + suffix, form.shape, role, layer, held, line.bias, form))
-                yield Group(name, line.row, params)
+                yield Group(name, line.row, params, _turns(line, forms, settings))
+
+
+def _turns(line: _Line, forms: Sequence[tuple[AnyRole, Form]], settings: Settings) -> int:
+    if isinstance(line.row.interleaved, bool):
+        return forms[0][1].shape[0] if line.row.interleaved else 1
+    turns = settings.size(line.row.interleaved)
+    if any(form.shape[0] % turns for _, form in forms):
+        raise CheckpointError(
+            f"the parts of {line.name} do not divide by the config's {settings.explain(line.row.interleaved)}"
+        )
+    return turns
 
 
 def _form(line: _Line, role: AnyRole, settings: Settings) -> Form:
     sizes, cut = line.row.shape, line.row.cut
     if sizes is None:
         assert isinstance(role, Role)
-        sizes, cut = role.shape, None if role.axis is None else Split(role.axis)
+        sizes, cut = role.shape, role.cut
     if line.bias:  # it has no input axis, so beside a weight that is cut along one it stays whole
         sizes, cut = sizes[:1], cut if cut and cut.axis == 0 else None
     shape = tuple(map(settings.size, sizes))

@@ -53,6 +53,17 @@ _HIDDEN = "hidden_size"
 _QUERY = _heads("num_attention_heads", "head_dim")
 _KEY = _heads("num_key_value_heads", "head_dim")
 _LATENT_QUERY = _heads("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim")
+_DELTA_KEY = _heads("linear_num_key_heads", "linear_key_head_dim")
+_DELTA_VALUE = _heads("linear_num_value_heads", "linear_value_head_dim")
+_DELTA_CONV = (_DELTA_KEY, _DELTA_KEY, _DELTA_VALUE)
+_MAMBA_INNER = _heads("mamba_num_heads", "mamba_head_dim")
+_MAMBA_STATE = _heads("mamba_n_groups", "mamba_d_state")
+_MAMBA_CONV = (_MAMBA_INNER, _MAMBA_STATE, _MAMBA_STATE)
+_MAMBA_IN = (_MAMBA_INNER, *_MAMBA_CONV, "mamba_num_heads")
+
+
+def _total(sizes: tuple[Size, ...]) -> Size:
+    return lambda settings: sum(map(settings.size, sizes))
 
 
 class Role(Enum):
@@ -60,7 +71,7 @@ class Role(Enum):
 
     `scope` says how often it occurs: once before the layers ("first") or after them ("last"), in every
     "layer", in "dense" or "sparse" layers only, or once per "expert" of a sparse layer. `axis` is the one
-    that tensor parallelism cuts, or None where every rank holds all of it.
+    that tensor parallelism cuts, or None where every rank holds all of it, and `cut` says how.
     """
 
     EMBEDDING = "first", ("vocab_size", _HIDDEN), 0
@@ -72,6 +83,7 @@ class Role(Enum):
     Q = "layer", (_QUERY, _HIDDEN), 0
     K = "layer", (_KEY, _HIDDEN), 0
     V = "layer", (_KEY, _HIDDEN), 0
+    Q_GATE = "layer", (_QUERY, _HIDDEN), 0  # through a sigmoid, it weighs each head's output
     OUT = "layer", (_HIDDEN, _heads("num_attention_heads", "v_head_dim")), 1
     Q_NORM = "layer", ("head_dim",), None
     K_NORM = "layer", ("head_dim",), None
@@ -86,6 +98,34 @@ class Role(Enum):
     KV_DOWN = "layer", (lambda s: s.size("kv_lora_rank") + s.size("qk_rope_head_dim"), _HIDDEN), None
     KV_DOWN_NORM = "layer", ("kv_lora_rank",), None
     KV_UP = "layer", (_heads("num_attention_heads", "qk_nope_head_dim", "v_head_dim"), "kv_lora_rank"), 0
+
+    # The indexer, which chooses the tokens that latent attention looks at.
+    INDEX_Q = "layer", (_heads("index_n_heads", "index_head_dim"), "q_lora_rank"), None
+    INDEX_K = "layer", ("index_head_dim", _HIDDEN), None
+    INDEX_K_NORM = "layer", ("index_head_dim",), None
+    INDEX_WEIGHTS = "layer", ("index_n_heads", _HIDDEN), None
+
+    # A gated delta net, in attention's place.
+    DELTA_Q = "layer", (_DELTA_KEY, _HIDDEN), Split(0, "linear_key_head_dim")
+    DELTA_K = "layer", (_DELTA_KEY, _HIDDEN), Split(0, "linear_key_head_dim")
+    DELTA_V = "layer", (_DELTA_VALUE, _HIDDEN), 0
+    DELTA_Z = "layer", (_DELTA_VALUE, _HIDDEN), 0
+    DELTA_BETA = "layer", ("linear_num_value_heads", _HIDDEN), 0
+    DELTA_ALPHA = "layer", ("linear_num_value_heads", _HIDDEN), 0
+    DELTA_CONV = "layer", (_total(_DELTA_CONV), 1, "linear_conv_kernel_dim"), Split(0, 1, _DELTA_CONV)
+    DELTA_A = "layer", ("linear_num_value_heads",), 0
+    DELTA_DT = "layer", ("linear_num_value_heads",), 0
+    DELTA_NORM = "layer", ("linear_value_head_dim",), None
+    DELTA_OUT = "layer", (_HIDDEN, _DELTA_VALUE), 1
+
+    # Mamba-2, in attention's place or beside it. The input's sections are z, x, B, C and dt.
+    MAMBA_IN = "layer", (_total(_MAMBA_IN), _HIDDEN), Split(0, 1, _MAMBA_IN)
+    MAMBA_CONV = "layer", (_total(_MAMBA_CONV), 1, "mamba_d_conv"), Split(0, 1, _MAMBA_CONV)
+    MAMBA_A = "layer", ("mamba_num_heads",), 0
+    MAMBA_D = "layer", ("mamba_num_heads",), 0
+    MAMBA_DT = "layer", ("mamba_num_heads",), 0
+    MAMBA_NORM = "layer", (_MAMBA_INNER,), 0
+    MAMBA_OUT = "layer", (_HIDDEN, _MAMBA_INNER), 1
 
     MLP_NORM = "layer", (_HIDDEN,), None
     GATE = "dense", ("intermediate_size", _HIDDEN), 0
@@ -109,15 +149,18 @@ class Role(Enum):
         role._value_ = len(cls.__members__)
         return role
 
-    def __init__(self, scope: str, shape: tuple[Size, ...], axis: int | None) -> None:
+    def __init__(self, scope: str, shape: tuple[Size, ...], cut: Split | int | None) -> None:
         self.scope = scope
         self.shape = shape
-        self.axis = axis
+        self.cut = Split(cut) if isinstance(cut, int) else cut
+        self.axis = self.cut.axis if self.cut else None
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and planning hashes a role per tensor
 
 
 AnyRole = Role | Custom
 # Layouts cut these by heads or by tokens, and not into plain blocks.
-BY_HEADS = frozenset((Role.Q, Role.K, Role.V, Role.OUT, Role.SINKS, Role.LATENT_Q, Role.Q_UP, Role.KV_UP))
+BY_HEADS = frozenset(
+    (Role.Q, Role.K, Role.V, Role.Q_GATE, Role.OUT, Role.SINKS, Role.LATENT_Q, Role.Q_UP, Role.KV_UP)
+)
 BY_TOKENS = frozenset((Role.EMBEDDING, Role.HEAD))

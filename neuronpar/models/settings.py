@@ -36,7 +36,10 @@ class Settings:
 
     def __getitem__(self, key: str) -> Any:
         spelling = self.spelling(key)
-        value = self._config.get(spelling, self._defaults.get(spelling))
+        default = self._defaults.get(spelling)
+        value = self._config.get(spelling, default)
+        if callable(default) and value in (None, default):
+            value = default(self)
         return _DERIVED[key](self) if value is None and key in _DERIVED else value
 
     def spelling(self, key: str) -> str:

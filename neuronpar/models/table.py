@@ -22,8 +22,9 @@ _TOGETHER = (
 class Row(NamedTuple):
     """One Hugging Face weight, with `{layer}` and `{expert}` in its name where it repeats.
 
-    Several roles mean that the tensor holds them one after another, or alternating if `interleaved`. An
-    expert's role with no `{expert}` in the name means that the experts are stacked on a leading axis.
+    Several roles mean that the tensor holds them one after another, or alternating row by row if `interleaved`.
+    If that is a size, such as "num_attention_heads", they take that many turns, each with an equal part of its
+    rows. An expert's role with no `{expert}` in the name means that the experts are stacked on a leading axis.
     `transposed` matrices are stored as [in, out]. `bias` says whether a bias goes with the weight, and
     `when` whether the weight exists; each is a bool, a config key, or a function of the settings.
 
@@ -37,7 +38,7 @@ class Row(NamedTuple):
     bias: Condition = False
     when: Condition = True
     transposed: bool = False
-    interleaved: bool = False
+    interleaved: bool | Size = False
     kind: str | None = None
     shape: tuple[Size, ...] | None = None
     cut: Split | None = None
@@ -51,24 +52,52 @@ class Row(NamedTuple):
         return self.name.removesuffix("weight") + ("bias" if self.name.endswith("weight") else "_bias")
 
 
+class LayerKind(NamedTuple):
+    """Layers of one kind have the same tensors."""
+
+    sparse: bool
+    name: str | None = None
+
+
+class Prediction(NamedTuple):
+    """How a family stores multi-token prediction. Each step of it has four tensors of its own, and some layers.
+
+    `layer` stands in for the start of the names of the table's layers. They are numbered from 0, or with `follows`
+    after the model's last. `kinds` gives those of one step, whose numbers are `{first}` and `{last}` in the other
+    names. `copies` are the step's names for the embedding and the head, which it shares with the model.
+    """
+
+    layer: str
+    kinds: Callable[[Settings], Sequence[LayerKind]]
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    follows: bool = False
+    copies: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Family:
     """An architecture.
 
-    `defaults` are the config class's, for keys that a config.json may leave out, and `keys` maps Llama's
-    spelling of a config key to this family's. `sparse` tells which layers have experts. `fused_experts`
-    are the rows that replace those of the same roles in the form that transformers 5 holds in memory.
-    `derived` lists the endings of stored buffers that the model recomputes. `traits` names what the
-    forward pass does that neither the roles nor the config show, so that a layout can set its trainer's
-    flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding", "sigmoid_router",
-    "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope". `kind` names a layer's
-    kind, in a model whose layers differ by more than their experts. `harmless` lists the config keys of its own
-    that a trainer need not be told of: they leave the forward pass alone, or only repeat what other keys or the
-    tensors say. A layout warns of a key that is set and that it knows nothing about.
+    `defaults` are the config class's, for keys that a config.json may leave out; one that the class derives from
+    other keys is a function of the settings. `keys` maps Llama's spelling of a config key to this family's.
+    `sparse` tells which layers have experts. `fused_experts` are the rows that replace those of the same roles in
+    the form that transformers 5 holds in memory. `derived` lists the endings of stored buffers that the model
+    recomputes. `traits` names what the forward pass does that neither the roles nor the config show, so that a
+    layout can set its trainer's flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding",
+    "sigmoid_router", "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope",
+    "no_positions". `kind` names a layer's kind, in a model whose layers differ by more than their experts.
+    `harmless` lists the config keys of its own that a trainer need not be told of: they leave the forward pass
+    alone, or only repeat what other keys or the tensors say. A layout warns of a key that is set and that it knows
+    nothing about.
 
     An optimizer's state may have numbers for names, which follow the order of the class's parameters. `order` is
     empty if the rows are in that order, or lists the roles that trade places, as the class has them. With None it
     is not known. `fused_order` is for the form of `fused_experts`, if that differs.
+
+    `prediction` describes the multi-token prediction layers that a checkpoint may have beside the model.
     """
 
     model_type: str
@@ -84,6 +113,7 @@ class Family:
     harmless: tuple[str, ...] = ()
     order: tuple[AnyRole, ...] | None = None
     fused_order: tuple[AnyRole, ...] | None = None
+    prediction: Prediction | None = None
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):

@@ -57,6 +57,20 @@ def stack(name: str, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return Tensor(name, (*shape[:axis], len(tensors), *shape[axis:]), pieces)
 
 
+def in_turns(name: str, tensors: Sequence[Tensor], turns: int) -> Tensor:
+    """The rows of each tensor in `turns` equal parts: all the first parts, then all the second, and so on."""
+    if turns == 1:
+        return concat(name, tensors)
+    if all(tensor.shape[0] == turns for tensor in tensors):
+        return flatten(stack(name, tensors, 1), 2)
+    runs = [(tensor, tensor.shape[0] // turns) for tensor in tensors]
+    return concat(name, [rows(tensor, turn * size, size) for turn in range(turns) for tensor, size in runs])
+
+
+def rows(tensor: Tensor, start: int, count: int) -> Tensor:
+    return part(tensor, put((0,) * len(tensor.shape), 0, start), put(tensor.shape, 0, count))
+
+
 def permute(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """Axis `i` of the result is the tensor's axis `order[i]`."""
     pieces = [

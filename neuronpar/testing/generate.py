@@ -26,6 +26,9 @@ _TINY: dict[str, Any] = {
     "shared_expert_intermediate_size": 24, "intermediate_size": 48, "num_experts": 4, "num_experts_per_tok": 2,
     "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "q_lora_rank": 24, "kv_lora_rank": 16,
     "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 12, "query_pre_attn_scalar": 8,
+    "full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 4,
+    "linear_value_head_dim": 6, "mamba_num_heads": 8, "mamba_d_ssm": 64, "mamba_d_state": 6, "mamba_n_groups": 4,
+    "index_n_heads": 2, "index_head_dim": 8, "index_topk": 64,
 }  # fmt: skip
 _BLOCK = 1 << 16  # elements drawn from one seed
 
@@ -46,6 +49,9 @@ def tiny_config(model_type: str, **overrides: Any) -> dict[str, Any]:
     if Role.KV_UP in roles:
         config.pop("num_key_value_heads", None)  # so that it comes last
         config["num_key_value_heads"] = overrides.get("num_attention_heads", config["num_attention_heads"])
+    if "layers_block_type" in family.defaults:  # one of each kind
+        config["num_hidden_layers"] = layers = overrides.get("num_hidden_layers", 4)
+        config |= {"hybrid_override_pattern": ("ME*-" * layers)[:layers], "mamba_head_dim": 8}
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     return {
         **config,

@@ -96,7 +96,8 @@ def test_fused_experts_are_what_transformers_5_holds_in_memory(transformers, tmp
     original = build(transformers, tiny_config(family))
     original.save_pretrained(tmp_path / "saved")
     npar.convert(tmp_path / "saved", tmp_path / "fused", to=npar.HuggingFace(experts="fused"), fsync=False)
-    assert_same(load(tmp_path / "fused"), {name: x.numpy() for name, x in original.state_dict().items()})
+    ours = {name.replace("backbone.", "model."): x for name, x in load(tmp_path / "fused").items()}
+    assert_same(ours, {name: x.numpy() for name, x in original.state_dict().items()})
 
 
 @pytest.mark.torch

@@ -13,6 +13,7 @@ _MODULES = (
     "llama",
     "mistral",
     "qwen",
+    "qwen3_next",
     "granite",
     "phi",
     "gemma",
@@ -20,6 +21,8 @@ _MODULES = (
     "gpt_oss",
     "deepseek",
     "glm",
+    "indexed",
+    "mamba",
     "olmo",
 )
 _FAMILIES = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from neuronpar.errors import CheckpointError, plain
 from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
-from neuronpar.models.table import Condition, Row
+from neuronpar.models.table import Condition, LayerKind, Prediction, Row
 
+T = TypeVar("T")
 LAYER = "model.layers.{layer}."
 
 ENDS = (
@@ -99,3 +104,34 @@ def by_step(settings: Settings, layer: int) -> bool:
 
 def after_dense_layers(settings: Settings, layer: int) -> bool:
     return bool(layer >= settings["first_k_dense_replace"])
+
+
+def of_kind(kind: str, rows: Iterable[Row]) -> tuple[Row, ...]:
+    return tuple(row._replace(kind=kind) for row in rows)
+
+
+def of_layer(settings: Settings, key: str, layer: int, meanings: Mapping[str, T]) -> T:
+    """What a layer's entry in one of the config's lists stands for."""
+    entries = settings[key]
+    if layer >= len(entries):
+        raise CheckpointError(f"the config's {key} has {len(entries)} entries, and none for layer {layer}")
+    if entries[layer] not in meanings:
+        raise CheckpointError(
+            f"the config's {key} has {plain(repr(entries[layer]))}; it can have {', '.join(meanings)}"
+        )
+    return meanings[entries[layer]]
+
+
+def after_the_last(kind: str | None = None, copies: bool = True) -> Prediction:
+    """Multi-token prediction as DeepSeek stores it."""
+    own = "model.layers.{first}."
+    return Prediction(
+        LAYER,
+        lambda settings: [LayerKind(True, kind)],
+        own + "enorm.weight",
+        own + "hnorm.weight",
+        own + "eh_proj.weight",
+        own + "shared_head.norm.weight",
+        follows=True,
+        copies=(own + "embed_tokens.weight", own + "shared_head.head.weight") if copies else (),
+    )

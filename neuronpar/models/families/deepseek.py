@@ -11,6 +11,7 @@ from neuronpar.models.families.blocks import (
     ROUTED_EXPERTS,
     ROUTER_LAST,
     after_dense_layers,
+    after_the_last,
     mlp,
 )
 from neuronpar.models.families.defaults import defaults_of
@@ -30,6 +31,7 @@ DEEPSEEK_V3 = Family(
     traits=frozenset({"sigmoid_router"}),
     harmless=("aux_loss_alpha", "ep_size", "qk_head_dim", "seq_aux"),
     order=ROUTER_LAST,
+    prediction=after_the_last(),
 )  # fmt: skip
 
 FAMILIES = (DEEPSEEK_V3,)

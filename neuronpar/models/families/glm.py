@@ -10,6 +10,7 @@ from neuronpar.models.families.blocks import (
     ROUTED_EXPERTS,
     ROUTER_LAST,
     after_dense_layers,
+    after_the_last,
     attention,
     head_norms,
     mlp,
@@ -26,6 +27,7 @@ GLM4_MOE = Family(
     fused_experts=FUSED_EXPERTS,
     traits=frozenset({"sigmoid_router"}),
     order=ROUTER_LAST,
+    prediction=after_the_last(),
 )  # fmt: skip
 
 FAMILIES = (GLM4_MOE,)
