@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import neuronpar as npar
+from neuronpar.layouts.megatron.args import flags
 from tests.released import outputs
 from tests.released.record import HALF, STORED, stop_the_clock
 from tests.support.folders import read_json, snapshot
@@ -22,6 +23,25 @@ def stored(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def released_args(monkeypatch):
+    """Megatron's saved args without what they have gained for Megatron-Bridge's loader."""
+    saved_args = flags.saved_args
+    gained = (
+        "overlap_p2p_comm", "bias_swiglu_fusion", "init_method_xavier_uniform", "init_model_with_meta_device",
+        "mtp_num_layers", "fp16_lm_cross_entropy",
+    )  # fmt: skip
+
+    def as_released(*given):
+        args = saved_args(*given) | {"tokenizer_type": None}
+        for name in gained:
+            del args[name]
+        return args
+
+    monkeypatch.setattr(flags, "saved_args", as_released)
+
+
+@pytest.mark.usefixtures("released_args")
 @pytest.mark.parametrize("source", outputs.SOURCES)
 def test_every_family_and_layout_gives_the_same_bytes(source, tmp_path):
     assert outputs.digests(source, tmp_path) == read_json(RELEASE.with_suffix(".json"))[source]

@@ -34,6 +34,13 @@ _SPELLED = {
     "apply_rope_fusion": "--no-rope-fusion",
 }
 _SEQUENTIAL = "--no-moe-grouped-gemm"
+# Megatron-Bridge's loader has no fallback for these, and none of them bears on the weights.
+_FOR_BRIDGE = {
+    "overlap_p2p_comm": False, "bias_swiglu_fusion": True, "init_method_xavier_uniform": False,
+    "init_model_with_meta_device": False, "mtp_num_layers": None, "fp16_lm_cross_entropy": False,
+}  # fmt: skip
+# It also builds a tokenizer, only to ask its size. This one needs no files, and must not replace a run's own.
+_TOKENIZER, _OWN_TOKENIZER = "NullTokenizer", "--no-use-tokenizer-model-from-checkpoint-args"
 # What every Megatron-LM from 0.16 on takes from a checkpoint under --use-checkpoint-args.
 _RESTORED = {
     "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups",
@@ -52,6 +59,7 @@ def saved_args(
     values = architecture.values
     vpp = layout.vpp if layout.vpp > 1 else None
     return {
+        **_FOR_BRIDGE,
         **values,
         "tensor_model_parallel_size": layout.tp,
         "pipeline_model_parallel_size": layout.pp,
@@ -80,7 +88,7 @@ def saved_args(
         "params_dtype": dtype,
         "vocab_size": model.vocab,
         "make_vocab_size_divisible_by": 128,
-        "tokenizer_type": None,
+        "tokenizer_type": _TOKENIZER,
         "norm_epsilon": values["layernorm_epsilon"],
         "apply_layernorm_1p": values["layernorm_zero_centered_gamma"],
         NEEDS: list(architecture.needs),
@@ -110,6 +118,7 @@ def notes(args: Mapping[str, Any]) -> list[str]:
     changed = _changed(args)
     # Without it, Megatron requires the run's tokenizer settings to equal the saved ones, and none are known here.
     always = ["--finetune"]
+    unrestored = [name for name in changed if name not in _RESTORED]
     remarks = []
     if _needs_sequential_experts(args):
         always.append(_SEQUENTIAL)
@@ -119,7 +128,7 @@ def notes(args: Mapping[str, Any]) -> list[str]:
     return [
         f"Megatron-LM loads this folder with --load and: {shlex.join([*_words(args, changed), *always])}",
         "--use-checkpoint-args restores only some of those. With it, still pass: "
-        + shlex.join([*_words(args, (name for name in changed if name not in _RESTORED)), "--finetune"]),
+        + shlex.join([*_words(args, unrestored), _OWN_TOKENIZER, "--finetune"]),
         *remarks,
     ]
 
