@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.dtypes import FLOAT32, DType
+from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import limits, pickles, torchzip, ziparchive
 from neuronpar.formats.limits import Malformed
@@ -249,14 +249,15 @@ def frames(
             spans: dict[object, tuple[int, int]] = {}  # equal objects share an item
             parts = [data]
             for key, value in objects.items():
-                is_tensor = isinstance(value, torchzip.Scalar)
-                known = value if is_tensor else pickles.dumps(value)
+                known = value if isinstance(value, torchzip.Scalar) else pickles.dumps(value)
                 if known not in spans:
                     parts.append(torchzip.frame(value).data)
                     spans[known] = end, len(parts[-1])
                     end += len(parts[-1])
-                if is_tensor:
-                    metadata.add_chunk(Chunk(key, (), (), Entry(key, FLOAT32, (), ())), file, spans[known])
+                if isinstance(value, torchzip.Scalar):
+                    metadata.add_chunk(
+                        Chunk(key, (), (), Entry(key, value.dtype, (), ())), file, spans[known]
+                    )
                 else:
                     metadata.add_object(key, file, spans[known])
             data = b"".join(parts)

@@ -104,9 +104,10 @@ def number(value: object) -> float | None:
 
 
 class Scalar(NamedTuple):
-    """A float32 tensor with no axes, to be written. Each has bytes of its own, as torch counts steps in place."""
+    """A tensor with no axes, to be written. Each has bytes of its own, as torch counts steps in place."""
 
     value: float
+    dtype: DType = dtypes.FLOAT32
 
 
 def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) -> Any:
@@ -288,8 +289,8 @@ def frame(value: object, archive_name: str = "archive") -> Frame:
 
     def convert(entry: object) -> Record | None:
         if isinstance(entry, Scalar):
-            entries.append(struct.pack("<f", entry.value))
-            return _rebuild(Entry("", dtypes.FLOAT32, (), ()), str(len(entries) - 1))
+            entries.append(struct.pack(_NUMBERS[entry.dtype.name], entry.value))
+            return _rebuild(Entry("", entry.dtype, (), ()), str(len(entries) - 1))
         if not isinstance(entry, Entry):
             return None
         if id(entry) not in records:

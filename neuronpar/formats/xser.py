@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from neuronpar.dtypes import FLOAT32, DType
+from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import pickles, torchzip
 from neuronpar.formats.pickles import Global, Record
@@ -58,7 +58,7 @@ def frames(
     def refer(entry: object) -> Record | None:
         if isinstance(entry, torchzip.Scalar):
             files[_tensor_file(file_name, len(kinds))] = torchzip.frame(entry)
-            kinds.append((FLOAT32, (), False))
+            kinds.append((entry.dtype, (), False))
             return Record(_REFERENCE, (), {"tid": len(kinds) - 1})
         if not isinstance(entry, Entry):
             return None

@@ -6,6 +6,7 @@ Tags are passed over, so nothing is ever constructed. Dates and numbers in other
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from neuronpar import storage
@@ -30,6 +31,7 @@ _WORDS: dict[str, object] = {
     "": None, "~": None, "null": None, "true": True, "yes": True, "on": True, "false": False, "no": False,
     "off": False, ".inf": float("inf"), "-.inf": float("-inf"), ".nan": float("nan"),
 }  # fmt: skip
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
 
 
 def read(path: str) -> dict[Any, Any]:
@@ -46,6 +48,32 @@ def loads(data: bytes, name: str) -> dict[Any, Any]:
         raise CheckpointError(
             f"{name} is not usable YAML: near line {line}, {limits.reason(error)}"
         ) from None
+
+
+def dumps(document: Mapping[str, object]) -> bytes:
+    """Of mappings, scalars and lists of scalars. Any text reads back as that text."""
+    return "".join(f"{line}\n" for line in _lines(document, "")).encode("ascii")
+
+
+def _lines(mapping: Mapping[str, object], margin: str) -> Iterator[str]:
+    for key, value in sorted(mapping.items()):
+        if isinstance(value, Mapping) and value:
+            yield f"{margin}{_written(key)}:"
+            yield from _lines(value, margin + "  ")
+        else:
+            yield f"{margin}{_written(key)}: {_written(value)}"
+
+
+def _written(value: object) -> str:
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_written, value))}]"
+    if isinstance(value, str):
+        if _NAME.fullmatch(value) and value.lower() not in _WORDS:
+            return value
+        return '"' + value.encode("unicode_escape").decode().replace('"', '\\"') + '"'
+    if isinstance(value, float):  # without a point, YAML takes 1e-06 for text
+        return re.sub(r"^(-?\d)e", r"\1.0e", repr(value)).replace("inf", ".inf").replace("nan", ".nan")
+    return "null" if value is None else str(value).lower()
 
 
 class _Parser:
