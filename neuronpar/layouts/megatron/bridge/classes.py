@@ -1,0 +1,114 @@
+"""The class by which Megatron-Bridge 0.8 builds each type of model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from neuronpar.layouts.megatron.bridge import families, hybrids, towers
+from neuronpar.layouts.megatron.bridge.draft import MODELS, Draft, named
+
+# A model config has these fields itself, and the rest in its `transformer`.
+_OUTER = (
+    "vocab_size", "make_vocab_size_divisible_by", "seq_length", "share_embeddings_and_output_weights",
+    "position_embedding_type", "rotary_base", "rotary_percent", "rope_scaling", "rope_scaling_factor",
+    "seq_len_interpolation_factor", "transformer_layer_spec", "hybrid_layer_pattern", "hybrid_stack_spec",
+    "mamba_chunk_size", "vision_config",
+)  # fmt: skip
+
+
+class Class(NamedTuple):
+    """A model config, which has a `builder`, or else a provider. The names are within Bridge's `models`."""
+
+    name: str
+    builder: str | None = None
+    transformer: str = "transformer_config.TransformerConfig"
+    amendments: tuple[Callable[[Draft], None], ...] = ()
+
+    def having(self, *amendments: Callable[[Draft], None]) -> Class:
+        return self._replace(amendments=(*self.amendments, *amendments))
+
+
+def _spec(name: str, *meets: str, field: str = "transformer_layer_spec") -> Callable[[Draft], None]:
+    def amend(draft: Draft) -> None:
+        draft.fields[field] = named(MODELS + name)
+        draft.meets(*meets)
+
+    return amend
+
+
+_WIDE_NORMS, _POST_NORMS = "a module for model.layers.{layer}.self_attn.", "a norm on the output of"
+_GPT = Class("gpt.model_config.BridgeGPTModelConfig", "gpt.gpt_builder.GPTModelBuilder")
+_LATENT = Class("mla_provider.MLAModelProvider").having(families.latent)
+_GEMMA3 = Class("gemma.gemma3_provider.Gemma3ModelProvider").having(families.gemma3)
+_QWEN3_5 = Class(
+    "qwen.modeling_qwen35.model_config.Qwen35HybridModelConfig",
+    "qwen.modeling_qwen35.model_config.Qwen35HybridModelBuilder",
+).having(
+    hybrids.pattern, _spec("qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec", field="hybrid_stack_spec")
+)
+_QWEN3_5_VL = Class(
+    "qwen_vl.qwen35_vl_config.Qwen35VLModelConfig",
+    "qwen_vl.qwen35_vl_builder.Qwen35VLModelBuilder",
+    "qwen_vl.qwen35_vl_config.Qwen35VLTransformerConfig",
+).having(
+    hybrids.pattern,
+    _spec("qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec", field="hybrid_stack_spec"),
+    towers.qwen,
+)
+_INDEXED = Class(
+    "glm_moe_dsa.glm5_config.GLM5ModelConfig",
+    "glm_moe_dsa.glm5_config.GLM5ModelBuilder",
+    "transformer_config.MLATransformerConfig",
+).having(hybrids.pattern, hybrids.indexer)
+
+# By the type of the language model. Any other is a plain GPT model, with latent attention or without.
+_TEXT = {
+    "deepseek_v32": _INDEXED,
+    "ernie4_5_moe": _GPT.having(_spec("ernie.ernie_router.ernie45_decoder_block_spec"), families.ernie),
+    "exaone4": _GPT.having(_spec("exaone.exaone4.exaone4_provider.exaone4_layer_spec", _POST_NORMS)),
+    "falcon_h1": Class("falcon_h1.falconh1_provider.FalconH1ModelProvider").having(hybrids.falcon),
+    "gemma3_text": _GEMMA3,
+    "glm_moe_dsa": _INDEXED,
+    "minimax_m2": _GPT.having(_spec("minimax_m2.minimax_m2_provider.minimax_m2_layer_spec", _WIDE_NORMS)),
+    "nemotron_h": Class(
+        "hybrid.model_config.BridgeHybridModelConfig", "hybrid.BridgeHybridModelBuilder"
+    ).having(hybrids.pattern, hybrids.nemotron),
+    "olmoe": _GPT.having(_spec("olmoe.olmoe_provider.olmoe_layer_spec", _WIDE_NORMS)),
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+}
+# By the type of the whole, where the tower is part of the checkpoint.
+_MULTIMODAL = {
+    "gemma3": Class("gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider").having(
+        families.gemma3, towers.gemma3
+    ),
+    "qwen2_5_vl": Class("qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider").having(towers.qwen),
+    "qwen3_5": _QWEN3_5_VL,
+    "qwen3_5_moe": _QWEN3_5_VL,
+    "qwen3_vl": Class("qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider").having(towers.qwen),
+}
+
+
+def section(draft: Draft) -> dict[str, Any]:
+    """The `model` of a run's config."""
+    chosen = _class_of(draft)
+    for amend in chosen.amendments:
+        amend(draft)
+    if not chosen.builder:
+        return {"_target_": MODELS + chosen.name, **draft.fields}
+    inner = dict(draft.fields)
+    outer = {name: inner.pop(name) for name in draft.fields if name in _OUTER or name.endswith("_token_id")}
+    return {
+        "_target_": MODELS + chosen.name,
+        "_builder_": MODELS + chosen.builder,
+        "transformer": {"_target_": MODELS + chosen.transformer, **inner},
+        **outer,
+    }
+
+
+def _class_of(draft: Draft) -> Class:
+    model = draft.model
+    if model.multimodal and (whole := _MULTIMODAL.get(str(model.config.get("model_type")))):
+        return whole
+    return _TEXT.get(model.family.model_type, _LATENT if draft.fields.get("multi_latent_attention") else _GPT)

@@ -1,0 +1,59 @@
+"""run_config.yaml and train_state.pt."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from neuronpar import dtypes
+from neuronpar.dtypes import DType
+from neuronpar.formats import torchzip, yamlfile
+from neuronpar.layouts.disk import Output
+from neuronpar.layouts.megatron import folder
+from neuronpar.layouts.megatron.bridge import classes
+from neuronpar.layouts.megatron.bridge.draft import Draft
+from neuronpar.layouts.megatron.options import MegatronOptions
+from neuronpar.models import Model
+from neuronpar.plan import Frame
+
+TRAIN_STATE = "train_state.pt"
+_TRAINING = "megatron.bridge.training."
+
+
+def frames(layout: MegatronOptions, model: Model, dtype: DType, step: int) -> Output:
+    """The files by their names in the iteration's folder, and a warning if Bridge would compute another model."""
+    draft = Draft(layout, model, dtype)
+    document = {
+        "_target_": _TRAINING + "config.ConfigContainer",
+        "checkpoint": {
+            "_target_": _TRAINING + "config.CheckpointConfig",
+            "ckpt_format": "torch_dist",
+            "fully_parallel_save": True,
+            "save_optim": False,
+            "save_rng": False,
+        },
+        "model": classes.section(draft),
+        # No path: Bridge would take a relative one from the working directory, and not from this folder.
+        "tokenizer": {
+            "_target_": _TRAINING + "tokenizers.config.TokenizerConfig",
+            "tokenizer_type": "HuggingFaceTokenizer",
+        },
+    }
+    files = {
+        folder.RUN_CONFIG: Frame(yamlfile.dumps(document)),
+        TRAIN_STATE: torchzip.frame(_train_state(step), "train_state"),
+    }
+    warning = (
+        f"the weights are exact, but from its {folder.RUN_CONFIG} Megatron-Bridge builds a different model than "
+        f"this {model.model_type}. Your model provider must supply: {'; '.join(draft.needs)}"
+    )
+    return Output(files, markers=[], notes=draft.notes, warnings=[warning] if draft.needs else [])
+
+
+def _train_state(step: int) -> dict[str, Any]:
+    whole = dtypes.BY_NAME["int64"]
+    counts = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+    return {
+        "step": torchzip.Scalar(step, whole),
+        **dict.fromkeys(counts, torchzip.Scalar(0, whole)),
+        "floating_point_operations_so_far": torchzip.Scalar(0, dtypes.FLOAT64),
+    }

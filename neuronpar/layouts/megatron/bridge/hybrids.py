@@ -1,0 +1,74 @@
+"""The settings of models with delta nets, Mamba-2 or an indexer."""
+
+from __future__ import annotations
+
+from neuronpar.layouts.megatron.bridge.draft import Draft
+from neuronpar.models import Model, Role
+
+# Megatron's letters for a layer's two halves, each by a role that only such a half has. The first that fits counts.
+_MIXERS = {Role.MAMBA_IN: "M", Role.DELTA_Q: "G", Role.KV_UP: "D", Role.Q: "*"}
+_MLPS = {Role.ROUTER: "E", Role.UP: "-"}
+_MAMBA = {"mamba_state_dim": "mamba_d_state", "mamba_num_groups": "mamba_n_groups"}
+_MULTIPLIERS = (
+    "embedding_multiplier", "lm_head_multiplier", "key_multiplier", "attention_in_multiplier",
+    "attention_out_multiplier", "ssm_in_multiplier", "ssm_out_multiplier", "mlp_multipliers", "ssm_multipliers",
+)  # fmt: skip
+
+
+def _letters(model: Model, layer: int) -> str:
+    return "".join(
+        next((letter for role, letter in half.items() if model.find(role, layer)), "")
+        for half in (_MIXERS, _MLPS)
+    )
+
+
+def pattern(draft: Draft) -> None:
+    """In a hybrid model, a mixer and an MLP are each a layer."""
+    model = draft.model
+    letters = "".join(_letters(model, layer) for layer in range(model.layers))
+    draft.set(hybrid_layer_pattern=letters, num_layers=len(letters), is_hybrid_model=True)
+    for name, letter in (("moe_layer_freq", "E"), ("linear_attention_freq", "G")):
+        if letter in letters:
+            draft.fields[name] = [int(one == letter) for one in letters]
+    draft.meets("layers of the kinds")
+
+
+def indexer(draft: Draft) -> None:
+    model = draft.model
+    draft.set(
+        experimental_attention_variant="dsa",
+        dsa_indexer_rope_interleaved=bool(model.settings["indexer_rope_interleave"]),
+        dsa_indexer_rotate_activation=False,
+        dsa_indexer_k_norm_epsilon=1e-6,
+    )
+    draft.copy(
+        dsa_indexer_n_heads="index_n_heads",
+        dsa_indexer_head_dim="index_head_dim",
+        dsa_indexer_topk="index_topk",
+    )
+    indexed = [layer for layer in range(model.layers) if model.find(Role.INDEX_Q, layer)]
+    if len(indexed) == model.layers:
+        return
+    # Megatron has an indexer in the first `offset` layers, and from the last of those on at a fixed period.
+    offset = next(layer for layer in range(model.layers) if layer not in indexed)
+    period = next((layer for layer in indexed if layer > offset), model.layers) - offset + 1
+    draft.set(dsa_indexer_skip_topk_offset=offset, dsa_indexer_topk_freq=period)
+    if indexed != [*range(offset - 1), *range(offset - 1, model.layers, period)]:
+        draft.needs.append(f"indexers in the layers {indexed}, which follow no period")
+
+
+def nemotron(draft: Draft) -> None:
+    draft.set(position_embedding_type="none")
+    draft.drop("rotary_base")
+    draft.copy(
+        "mamba_num_heads", "mamba_head_dim", "moe_latent_size", **_MAMBA,
+        mamba_chunk_size="chunk_size", fp32_residual_connection="residual_in_fp32",
+    )  # fmt: skip
+
+
+def falcon(draft: Draft) -> None:
+    draft.copy(
+        "mamba_num_heads", "mamba_head_dim", *_MULTIPLIERS, **_MAMBA, expand="mamba_expand", d_conv="mamba_d_conv",
+        conv_bias="mamba_conv_bias", chunk_size="mamba_chunk_size", rmsnorm="mamba_rms_norm",
+        norm_before_gate="mamba_norm_before_gate",
+    )  # fmt: skip
