@@ -44,6 +44,11 @@ LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_po
 YARN_ROPE = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}
 
 
+def effect_of(keys: Mapping[str, Any]) -> str:
+    stated = (f"{str(key)[:80]}={config_keys.shown(value)}" for key, value in keys.items())
+    return f"the effect, if any, of the config's {listing(stated, 40)}"
+
+
 class Architecture:
     """A model in Megatron's terms: `values` for all of `DEFAULTS`, and the `needs` that no flag can meet.
 
@@ -54,6 +59,7 @@ class Architecture:
         self.values = dict(DEFAULTS)
         self.needs: list[str] = []
         self.provided: dict[str, Any] = {}
+        self.unaccounted: dict[str, Any] = {}  # the config's keys that `needs` asks about
         self._model, self._settings = model, model.settings
         self._roles, self._traits = model.roles, model.family.traits
         self._set = self.values.update
@@ -76,8 +82,8 @@ class Architecture:
 
     def _unaccounted(self, keys: Mapping[str, Any]) -> None:
         if keys:
-            stated = (f"{str(key)[:80]}={config_keys.shown(value)}" for key, value in keys.items())
-            self.needs.append(f"the effect, if any, of the config's {listing(stated, 40)}")
+            self.unaccounted.update(keys)
+            self.needs.append(effect_of(keys))
 
     def _heeds(self, key: str, value: object) -> bool:
         """Whether the family is known to act on a key that some ignore, as it is if its defaults have it."""
