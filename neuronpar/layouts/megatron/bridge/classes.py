@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from neuronpar.layouts.megatron.bridge import families, hybrids, towers
 from neuronpar.layouts.megatron.bridge.draft import MODELS, Draft, named
+from neuronpar.models import Model
 
 # A model config has these fields itself, and the rest in its `transformer`.
 _OUTER = (
@@ -15,6 +16,9 @@ _OUTER = (
     "seq_len_interpolation_factor", "transformer_layer_spec", "hybrid_layer_pattern", "hybrid_stack_spec",
     "mamba_chunk_size", "vision_config",
 )  # fmt: skip
+
+# The needs that concern a model's modules, all of which the class for its type has.
+_MODULES = ("a module for", "a norm on the output of", "no norms before", "layers of the kinds")
 
 
 class Class(NamedTuple):
@@ -29,15 +33,14 @@ class Class(NamedTuple):
         return self._replace(amendments=(*self.amendments, *amendments))
 
 
-def _spec(name: str, *meets: str, field: str = "transformer_layer_spec") -> Callable[[Draft], None]:
-    def amend(draft: Draft) -> None:
-        draft.fields[field] = named(MODELS + name)
-        draft.meets(*meets)
-
-    return amend
+def _spec(name: str, field: str = "transformer_layer_spec") -> Callable[[Draft], None]:
+    return lambda draft: draft.set(**{field: named(MODELS + name)})
 
 
-_WIDE_NORMS, _POST_NORMS = "a module for model.layers.{layer}.self_attn.", "a norm on the output of"
+def _float32_router(draft: Draft) -> None:
+    draft.set(moe_router_dtype="fp32")
+
+
 _GPT = Class("gpt.model_config.BridgeGPTModelConfig", "gpt.gpt_builder.GPTModelBuilder")
 _LATENT = Class("mla_provider.MLAModelProvider").having(families.latent)
 _GEMMA3 = Class("gemma.gemma3_provider.Gemma3ModelProvider").having(families.gemma3)
@@ -66,16 +69,17 @@ _INDEXED = Class(
 _TEXT = {
     "deepseek_v32": _INDEXED,
     "ernie4_5_moe": _GPT.having(_spec("ernie.ernie_router.ernie45_decoder_block_spec"), families.ernie),
-    "exaone4": _GPT.having(_spec("exaone.exaone4.exaone4_provider.exaone4_layer_spec", _POST_NORMS)),
+    "exaone4": _GPT.having(_spec("exaone.exaone4.exaone4_provider.exaone4_layer_spec")),
     "falcon_h1": Class("falcon_h1.falconh1_provider.FalconH1ModelProvider").having(hybrids.falcon),
     "gemma3_text": _GEMMA3,
     "glm_moe_dsa": _INDEXED,
-    "minimax_m2": _GPT.having(_spec("minimax_m2.minimax_m2_provider.minimax_m2_layer_spec", _WIDE_NORMS)),
+    "minimax_m2": _GPT.having(_spec("minimax_m2.minimax_m2_provider.minimax_m2_layer_spec")),
     "nemotron_h": Class(
         "hybrid.model_config.BridgeHybridModelConfig", "hybrid.BridgeHybridModelBuilder"
     ).having(hybrids.pattern, hybrids.nemotron),
-    "olmoe": _GPT.having(_spec("olmoe.olmoe_provider.olmoe_layer_spec", _WIDE_NORMS)),
-    "qwen3_5_moe_text": _QWEN3_5,
+    "olmoe": _GPT.having(_spec("olmoe.olmoe_provider.olmoe_layer_spec"), _float32_router),
+    "qwen3_next": _GPT.having(_float32_router),
+    "qwen3_5_moe_text": _QWEN3_5.having(_float32_router),
     "qwen3_5_text": _QWEN3_5,
 }
 # By the type of the whole, where the tower is part of the checkpoint.
@@ -85,14 +89,18 @@ _MULTIMODAL = {
     ),
     "qwen2_5_vl": Class("qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider").having(towers.qwen),
     "qwen3_5": _QWEN3_5_VL,
-    "qwen3_5_moe": _QWEN3_5_VL,
+    "qwen3_5_moe": _QWEN3_5_VL.having(_float32_router),
     "qwen3_vl": Class("qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider").having(towers.qwen),
 }
 
 
 def section(draft: Draft) -> dict[str, Any]:
     """The `model` of a run's config."""
-    chosen = _class_of(draft)
+    chosen = _class_of(draft.model)
+    if chosen:
+        draft.meets(*_MODULES)
+    else:
+        chosen = _LATENT if draft.fields.get("multi_latent_attention") else _GPT
     for amend in chosen.amendments:
         amend(draft)
     if not chosen.builder:
@@ -107,8 +115,6 @@ def section(draft: Draft) -> dict[str, Any]:
     }
 
 
-def _class_of(draft: Draft) -> Class:
-    model = draft.model
-    if model.multimodal and (whole := _MULTIMODAL.get(str(model.config.get("model_type")))):
-        return whole
-    return _TEXT.get(model.family.model_type, _LATENT if draft.fields.get("multi_latent_attention") else _GPT)
+def _class_of(model: Model) -> Class | None:
+    whole = model.multimodal and _MULTIMODAL.get(str(model.config.get("model_type")))
+    return whole or _TEXT.get(model.family.model_type)

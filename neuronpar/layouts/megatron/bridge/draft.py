@@ -11,7 +11,7 @@ from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
 from neuronpar.layouts.megatron import keys
 from neuronpar.layouts.megatron.args.config_keys import shown
-from neuronpar.layouts.megatron.args.from_config import DEFAULTS, Architecture
+from neuronpar.layouts.megatron.args.from_config import DEFAULTS, Architecture, effect_of
 from neuronpar.layouts.megatron.args.known import RENAMED
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model, Role
@@ -79,7 +79,8 @@ class Draft:
         self.model, self.architecture = model, Architecture(model)
         self.fields: dict[str, Any] = {}
         self.needs = list(self.architecture.needs)
-        self.notes: list[str] = []
+        self._unaccounted = dict(self.architecture.unaccounted)
+        self.meets("the effect, if any,")
         self._arguments()
         self._body()
         self._activation()
@@ -98,6 +99,14 @@ class Draft:
         for name, key in (dict(zip(same, same, strict=True)) | renamed).items():
             if (value := numeric(key, self.model.settings[key])) is not None:
                 self.fields[name] = value
+            self.accounts_for(key)
+
+    def accounts_for(self, *keys: str) -> None:
+        for key in keys:
+            self._unaccounted.pop(self.model.settings.spelling(key), None)
+
+    def unmet(self) -> list[str]:
+        return [*self.needs, effect_of(self._unaccounted)] if self._unaccounted else self.needs
 
     def meets(self, *starts: str) -> None:
         """Strikes the needs that begin with one of these."""
@@ -137,7 +146,6 @@ class Draft:
             self.copy(*_DELTA_NET)
             nets = [int(bool(model.find(Role.DELTA_Q, layer))) for layer in range(model.layers)]
             self.set(experimental_attention_variant="gdn", linear_attention_freq=nets)
-            self.meets("layers of the kinds")
 
     def _activation(self) -> None:
         model = self.model
@@ -150,17 +158,18 @@ class Draft:
             self.meets("gated_linear_unit=")
 
     def _rope(self) -> None:
-        if self.fields["position_embedding_type"] != "rope":
-            self.drop("rotary_base")
+        values, provided = self.architecture.values, self.architecture.provided
+        if "yarn" not in (values["rope_type"], provided.get("position_embedding_type")):
             return
         rope = self.model.settings.rope()
-        if base := numeric("rope_theta", rope.get("rope_theta")):
-            self.set(rotary_base=base)
-            self.meets("rotary_base=")
-        if rope["rope_type"] == "yarn" and not self.architecture.values["multi_latent_attention"]:
+        if not values["multi_latent_attention"]:
             self.set(position_embedding_type="yarn")
-            if rope.get("attention_factor") is None:
-                self.meets("RoPE scaled")
+        elif rope.get("truncate") is False:
+            return
+        if rope.get("attention_factor") is None and bool(rope.get("mscale")) == bool(
+            rope.get("mscale_all_dim")
+        ):
+            self.meets("RoPE scaled")
 
     def _run(self, layout: MegatronOptions, dtype: DType) -> None:
         model = self.model

@@ -20,6 +20,7 @@ def latent(draft: Draft) -> None:
 def ernie(draft: Draft) -> None:
     """Megatron corrects only a sigmoid's scores, so this spec's router feeds it the log-odds of the softmax."""
     draft.set(moe_router_score_function="sigmoid", moe_router_dtype="fp32")
+    draft.meets("a router that adds expert_bias")
 
 
 def gemma3(draft: Draft) -> None:
@@ -35,4 +36,4 @@ def gemma3(draft: Draft) -> None:
     )
     draft.drop("window_size", "window_attn_skip_freq", "seq_len_interpolation_factor")
     draft.copy(window_size="sliding_window")
-    draft.meets("embeddings multiplied", "a norm on the output of", "unscaled RoPE with")
+    draft.meets("embeddings multiplied", "unscaled RoPE with")

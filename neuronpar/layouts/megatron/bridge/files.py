@@ -38,15 +38,16 @@ def frames(layout: MegatronOptions, model: Model, dtype: DType, step: int) -> Ou
             "tokenizer_type": "HuggingFaceTokenizer",
         },
     }
+    needs = draft.unmet()
     files = {
         folder.RUN_CONFIG: Frame(yamlfile.dumps(document)),
         TRAIN_STATE: torchzip.frame(_train_state(step), "train_state"),
     }
     warning = (
         f"the weights are exact, but from its {folder.RUN_CONFIG} Megatron-Bridge builds a different model than "
-        f"this {model.model_type}. Your model provider must supply: {'; '.join(draft.needs)}"
+        f"this {model.model_type}. Your model provider must supply: {'; '.join(needs)}"
     )
-    return Output(files, markers=[], notes=draft.notes, warnings=[warning] if draft.needs else [])
+    return Output(files, markers=[], warnings=[warning] if needs else [])
 
 
 def _train_state(step: int) -> dict[str, Any]:

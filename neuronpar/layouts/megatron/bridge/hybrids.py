@@ -8,7 +8,11 @@ from neuronpar.models import Model, Role
 # Megatron's letters for a layer's two halves, each by a role that only such a half has. The first that fits counts.
 _MIXERS = {Role.MAMBA_IN: "M", Role.DELTA_Q: "G", Role.KV_UP: "D", Role.Q: "*"}
 _MLPS = {Role.ROUTER: "E", Role.UP: "-"}
-_MAMBA = {"mamba_state_dim": "mamba_d_state", "mamba_num_groups": "mamba_n_groups"}
+_INDEXER_KEYS = (
+    "indexer_rope_interleave", "indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset",
+)  # fmt: skip
+# transformers 5 spells infinity as an object.
+_NO_LIMIT = ([0, float("inf")], [0, {"__float__": "Infinity"}])
 _MULTIPLIERS = (
     "embedding_multiplier", "lm_head_multiplier", "key_multiplier", "attention_in_multiplier",
     "attention_out_multiplier", "ssm_in_multiplier", "ssm_out_multiplier", "mlp_multipliers", "ssm_multipliers",
@@ -30,14 +34,17 @@ def pattern(draft: Draft) -> None:
     for name, letter in (("moe_layer_freq", "E"), ("linear_attention_freq", "G")):
         if letter in letters:
             draft.fields[name] = [int(one == letter) for one in letters]
-    draft.meets("layers of the kinds")
 
 
 def indexer(draft: Draft) -> None:
     model = draft.model
+    stated = model.settings["indexer_rope_interleave"]
+    draft.accounts_for(*_INDEXER_KEYS)
     draft.set(
         experimental_attention_variant="dsa",
-        dsa_indexer_rope_interleaved=bool(model.settings["indexer_rope_interleave"]),
+        dsa_indexer_rope_interleaved=model.family.model_type == "glm_moe_dsa"
+        if stated is None
+        else bool(stated),
         dsa_indexer_rotate_activation=False,
         dsa_indexer_k_norm_epsilon=1e-6,
     )
@@ -57,18 +64,32 @@ def indexer(draft: Draft) -> None:
         draft.needs.append(f"indexers in the layers {indexed}, which follow no period")
 
 
+def _mamba(draft: Draft) -> None:
+    settings = draft.model.settings
+    draft.copy(
+        "mamba_num_heads",
+        "mamba_head_dim",
+        mamba_state_dim="mamba_d_state",
+        mamba_num_groups="mamba_n_groups",
+    )
+    if settings["time_step_limit"] in _NO_LIMIT:
+        draft.accounts_for("time_step_limit")
+    if settings["mamba_hidden_act"] in ("silu", "swish"):
+        draft.accounts_for("mamba_hidden_act")
+
+
 def nemotron(draft: Draft) -> None:
     draft.set(position_embedding_type="none")
-    draft.drop("rotary_base")
-    draft.copy(
-        "mamba_num_heads", "mamba_head_dim", "moe_latent_size", **_MAMBA,
-        mamba_chunk_size="chunk_size", fp32_residual_connection="residual_in_fp32",
-    )  # fmt: skip
+    draft.drop("rotary_base", "rotary_percent")
+    draft.meets("the RoPE base")
+    _mamba(draft)
+    draft.copy("moe_latent_size", mamba_chunk_size="chunk_size", fp32_residual_connection="residual_in_fp32")
 
 
 def falcon(draft: Draft) -> None:
+    _mamba(draft)
     draft.copy(
-        "mamba_num_heads", "mamba_head_dim", *_MULTIPLIERS, **_MAMBA, expand="mamba_expand", d_conv="mamba_d_conv",
+        *_MULTIPLIERS, expand="mamba_expand", d_conv="mamba_d_conv",
         conv_bias="mamba_conv_bias", chunk_size="mamba_chunk_size", rmsnorm="mamba_rms_norm",
         norm_before_gate="mamba_norm_before_gate",
     )  # fmt: skip

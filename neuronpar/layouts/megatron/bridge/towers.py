@@ -58,6 +58,7 @@ def qwen(draft: Draft) -> None:
     vision = _vision_config(draft) | {"dtype": draft.fields["params_dtype"]}
     draft.set(position_embedding_type="mrope", vision_config=vision)
     draft.copy("bos_token_id", "eos_token_id")
+    draft.accounts_for("mrope_section", "mrope_interleaved", "vision_config")
     _tokens(draft, **{key: key for key in _TOKENS})
 
 
