@@ -16,14 +16,17 @@ _PART_GROUPS = """
 """
 # The same for single settings, and those that Megatron-Core's GPTModel never reads.
 _PARTS = """
-    add_position_embedding decoder_num_layers encoder_num_layers hash_moe_vocab_size image_token_id img_h
-    img_w is_vision_language linear_attention_freq linear_conv_kernel_dim linear_cp_layout linear_cp_mode
-    linear_key_head_dim linear_num_key_heads linear_num_value_heads linear_value_head_dim mm_tokens_per_image
-    moe_shortcut_disable_mtp moe_shortcut_parallel moe_shortcut_post_norm moe_use_norm_before_up_proj
-    mrope_section mup_attn_scale_power mup_base_head_dim mup_base_hidden_size mup_width_mult num_channels
-    num_classes openai_gelu output_projection_groups output_projection_lora_rank patch_dim
-    relative_attention_max_distance relative_attention_num_buckets swin_backbone_type
-    use_rotary_position_embeddings
+    add_decoder add_encoder add_position_embedding conv_bias d_conv decoder_num_layers
+    deepstack_visual_indexes encoder_num_layers expand falconh1_ratio hash_moe_vocab_size hf_text_config
+    image_token_id img_h img_w in_channels is_vision_language linear_attention_freq linear_conv_kernel_dim
+    linear_cp_layout linear_cp_mode linear_key_head_dim linear_num_key_heads linear_num_value_heads
+    linear_value_head_dim mm_tokens_per_image moe_shortcut_disable_mtp moe_shortcut_parallel
+    moe_shortcut_post_norm moe_use_norm_before_up_proj mrope_section mup_attn_scale_power mup_base_head_dim
+    mup_base_hidden_size mup_width_mult num_channels num_classes num_position_embeddings openai_gelu
+    out_hidden_size output_projection_groups output_projection_lora_rank patch_dim patch_size
+    relative_attention_max_distance relative_attention_num_buckets rmsnorm spatial_merge_size
+    swin_backbone_type temporal_patch_size use_attention use_mamba use_mlp use_rotary_position_embeddings
+    video_token_id
 """
 # These decide the names, shapes or types of tensors, which are checked themselves.
 _SHOWN = """
@@ -153,9 +156,14 @@ _RUNNING = """
     verify_integrity virtual_pipeline_model_parallel_size vocab_file warmup wd_incr_steps weight_decay
     weight_decay_incr_style wgrad_deferral_limit world_size wsd_decay_steps yaml_cfg
 """
+# The same in Megatron-Bridge's providers for Falcon-H1 and Qwen's multimodal models.
+_PROVIDERS = """
+    A_init_dist A_init_range apply_rotary_pos_emb_in_fp32 chunk_size conv_init dist_train dt_init dt_init_floor
+    dt_max dt_min dt_scale language_max_sequence_length max_vision_cuda_graph_seq_length use_hf_vision_model
+"""
 
 _GROUPS = ("_", *f"{_RUNNING_GROUPS} {_PART_GROUPS}".split())
-_NAMES = frozenset(f"{_PARTS} {_SHOWN} {_RUNNING}".split())
+_NAMES = frozenset(f"{_PARTS} {_SHOWN} {_RUNNING} {_PROVIDERS}".split())
 
 
 def is_harmless(name: str) -> bool:

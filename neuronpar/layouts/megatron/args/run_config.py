@@ -27,6 +27,11 @@ def args_of(document: dict[Any, Any]) -> Args:
         name = function.rpartition(".")[2]
         args |= {flag: flag == _FLAGS.get(name) for flag in _FLAGS.values()}
         args["activation_func"] = None if name in _FLAGS or name in _GELU else name
+    for name in ("hybrid_stack_spec", "falconh1_stack_spec"):
+        if spec := args.pop(name, None):
+            args["spec"] = spec
+    if args.get("position_embedding_type") == "mrope":  # on text, it is the usual RoPE
+        args["position_embedding_type"] = "rope"
     _respell_families(args)
     return args
 
@@ -58,9 +63,14 @@ def _respell_families(args: dict[str, Any]) -> None:
     match args.get("rotary_base"):
         case [local, base]:
             args.update(rope_local_base_freq=local, rotary_base=base)
+            if not args.get("rotary_seq_len_interpolation_factor"):  # Gemma 3's scales linearly by this one
+                args["rotary_seq_len_interpolation_factor"] = args.pop("rope_scaling_factor", None)
     if size := count(args, "window_size"):
         args["window_size"] = (size - 1, 0)
     match args.get("interleaved_attn_pattern"):
         case [int(sliding), 1]:
             del args["interleaved_attn_pattern"]
             args["window_attn_skip_freq"] = sliding + 1
+        case [str(), *_] as kinds:
+            del args["interleaved_attn_pattern"]
+            args["window_attn_skip_freq"] = [int(kind == "sliding_attention") for kind in kinds]

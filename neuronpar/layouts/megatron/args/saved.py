@@ -89,6 +89,8 @@ def _attention(args: Args, values: dict[str, Any]) -> list[str]:
     if isinstance(values.get("window_size"), list):
         values["window_size"] = tuple(values["window_size"])
     _spell_out(args, values, "window_attn_skip_freq", lambda layer, step: (layer + 1) % step)
+    if isinstance(slides := values.get("window_attn_skip_freq"), list) and all(slides):
+        values["window_attn_skip_freq"] = None
     ignored = [] if values.get("window_size") else ["window_attn_skip_freq"]
     if not args.get("multi_latent_attention"):
         return [*ignored, *_LATENT]
