@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
 from neuronpar.models.companions import STATES, SplitBlock
 from neuronpar.models.config import DTYPE_KEYS, amended
-from neuronpar.plan import Entry, Frame, Limits, Source, uncovered, whole
+from neuronpar.plan import Entry, Frame, Limits, Piece, Source, uncovered, whole
+from neuronpar.storage.side_files import is_tokenizer
 
 _DEQUANTIZE = "dequantize with --dtype bf16"
 
@@ -53,9 +54,14 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
         ) from None
     extras: list[Entry] = []
     if model.has_table and not layout.by_name:
-        extras = [entry for extra in model.extras.items() for entry in contents.entries(whole(*extra))]
+        aside = dict(model.extras)
+        for piece in _pieces(output) if aside else ():
+            aside.pop(piece.name, None)
+        extras = [entry for extra in aside.items() for entry in contents.entries(whole(*extra))]
         manifest.add(output, model, extras)
     side_files = dict(contents.side_files)
+    if output.tokenizer_folder:
+        side_files |= {output.tokenizer_folder + n: one for n, one in side_files.items() if is_tokenizer(n)}
     if run := contents.training:
         states = [
             contents.state(kind, one) for one in extras for kind in STATES if contents.has_state(kind, one)
@@ -124,8 +130,11 @@ def _require_whole(contents: Contents, layout: OnDisk, output: Output) -> None:
         _require_equal(contents, names)
         for name in names[1:]:
             del shapes[name]
-    slots = (slot for frame in output.files.values() for slot in frame.slots)
-    layout.require_all(uncovered(shapes, (piece for slot in slots for piece in slot.entry.pieces)))
+    layout.require_all(uncovered(shapes, _pieces(output)))
+
+
+def _pieces(output: Output) -> Iterator[Piece]:
+    return (piece for frame in output.files.values() for slot in frame.slots for piece in slot.entry.pieces)
 
 
 def _require_equal(contents: Contents, names: Sequence[str]) -> None:

@@ -13,10 +13,9 @@ from neuronpar.layouts import diagnosis
 from neuronpar.layouts.binder import layer_count, layer_of
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import Model, quantization
-from neuronpar.models.config import amended
+from neuronpar.models.config import PREDICTION_LAYERS, amended
 from neuronpar.plan import Held, Shape
 
-PREDICTION_LAYERS = "num_nextn_predict_layers"
 _TASK_HEADS = (
     "score.",
     "classifier.",
@@ -53,9 +52,10 @@ def taken_from(contents: Contents, original: Contents) -> Contents:
     if count := theirs.settings[PREDICTION_LAYERS]:
         model = model.rebuilt(amended(model.config, **{PREDICTION_LAYERS: count}))
     held = [one for one in original.held if one.pieces[0].name in theirs.extras]
+    count = len(theirs.extras.keys() - model.extras.keys())
     contents = added(replace(contents, model=model), theirs.extras, held)
     return contents.said(
-        notes=[f"{len(theirs.extras)} tensors outside the language model are taken from {original.root}"]
+        notes=[f"{count} tensors outside the language model are taken from {original.root}"]
     )
 
 
@@ -148,7 +148,7 @@ def _known(contents: Contents, carried: Collection[str]) -> Contents:
     """Refuses the extras that lie within the language model, and speaks of those beside it that are not known."""
     model = contents.model
     for one in contents.held:
-        if model.extras.get(one.name, one.view.shape) != one.view.shape:
+        if one.pieces[0].name == one.name and model.extras.get(one.name, one.view.shape) != one.view.shape:
             raise CheckpointError(
                 f"the ranks' copies of {plain(one.name)} differ in shape; leave it out with --drop"
             )

@@ -6,12 +6,12 @@ import re
 from dataclasses import replace
 
 from neuronpar.checkpoint import special_tokens
-from neuronpar.checkpoint.extras import PREDICTION_LAYERS, is_head, is_prediction_layer
+from neuronpar.checkpoint.extras import is_head, is_prediction_layer
 from neuronpar.checkpoint.unread import adapter_passed_over
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Spelling, quantization
-from neuronpar.models.config import WEIGHTS_KEY, amended, text_part
+from neuronpar.models.config import PREDICTION_LAYERS, WEIGHTS_KEY, amended, text_part
 
 _TASK = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
 _SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "quantization_config")

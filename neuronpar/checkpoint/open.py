@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.checkpoint import extras, manifest, run_record, runs, steady
+from neuronpar.checkpoint import extras, less_one, manifest, run_record, runs, steady
 from neuronpar.checkpoint.find import PathLike, find, find_trained
 from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
@@ -20,19 +20,20 @@ from neuronpar.formats import jsonfile
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts import LAYOUTS
 from neuronpar.layouts.contents import Contents, Policy
-from neuronpar.layouts.disk import Hints, Place
+from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.layouts.huggingface.files import is_stray
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import (
     ADAPTER_CONFIG,
     CONFIG,
     ConfigLike,
+    ConfigSource,
     load_config,
     settings_of,
     text_part,
 )
 from neuronpar.plan import held_whole, require_readable
-from neuronpar.storage import side_files
+from neuronpar.storage import hub, side_files
 
 _HEADS = (
     "num_attention_heads",
@@ -77,16 +78,23 @@ def open_contents(
     before = steady.configs(place.root)
     place = place._replace(beside=(*place.beside, *runs.beside(place.root)))
     warnings: list[str]
+    origins: list[str | None] = []
     if place.adapter:
         values, folders, warnings = _adapter_config(place.root, fallback_config), [place.root], []
     else:
         values, folders, warnings = _config(place, config, fallback_config, notes)
+        if not values and (origin := _origin(layout, place)):
+            notes.append(f"the {CONFIG} is taken from {origin.folder}, which the run names as its origin")
+            values, origins = origin.values, [origin.folder]
     recorded, kept_aside = ({}, {}) if layout.by_name else manifest.read(place.root)
     vocab_size = _vocab_size(None if config is None else values, fallback_config)
     own = layout.own_names(place)
     beside = {
         name: path for name, path in _side_files(folders, place.root, warnings).items() if name not in own
     }
+    for folder in filter(None, origins):  # a name in a checkpoint leads to no other files than these
+        loaded = {name: path for name, path in side_files.in_folder(folder).items() if side_files.is_loaded(name)}
+        beside = side_files.combined([beside, loaded])
     folding = Folding(place.root)
     contents = layout.read(
         place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize)
@@ -122,6 +130,7 @@ def open_contents(
         notes=[*notes, *contents.notes],
         warnings=[*warnings, *contents.warnings, *_retyped(values, model)],
     )
+    contents = less_one.plain(contents)
     if folding.files:
         contents = contents.said(
             notes=["LoRA factors among the weights are folded in"], warnings=folding.warnings
@@ -188,6 +197,17 @@ def _config(
         notes.append(f"the {CONFIG} is taken from {storage.parent(outer)}")
         return jsonfile.read(outer), [*place.beside, place.root], []
     return {}, folders, []
+
+
+def _origin(layout: type[OnDisk], place: Place) -> ConfigSource | None:
+    """A relative path is looked for beside the run first, since it was relative to where the run was started."""
+    if not (named := layout.origin(place)):
+        return None
+    nearby = storage.join(storage.parent(place.root), named)
+    with if_usable():
+        path = hub.resolve(nearby if storage.is_dir(nearby) else named, weights=False)
+        return load_config(storage.join(path, CONFIG))
+    return None
 
 
 def _contradicted(own: str, given: Mapping[str, Any]) -> list[str]:

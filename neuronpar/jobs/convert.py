@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from neuronpar import storage
+from neuronpar.checkpoint import less_one
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.optimizer import for_target, prove
@@ -96,12 +97,11 @@ def convert(
             from neuronpar.checkpoint.lora.merge import merged  # only this needs NumPy
 
             source = settled(source, quiet)
-            return source, merged(
-                source, settled(open_contents(merge_adapter, replicas=replicas), quiet), dtype
-            )
+            adapter = settled(open_contents(merge_adapter, replicas=replicas), quiet)
+            return source, less_one.for_layout(merged(source, adapter, dtype), layout)
         if not dry_run:
             prove(source := settled(source, quiet), quiet)
-        return source, for_target(source, layout, dtype)
+        return source, less_one.for_layout(for_target(source, layout, dtype), layout)
 
     target = Target(
         path=os.fspath(dst),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 from neuronpar import dtypes
-from neuronpar.checkpoint import crc
+from neuronpar.checkpoint import crc, less_one
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.extras import is_prediction_layer
 from neuronpar.checkpoint.find import PathLike
@@ -14,7 +14,7 @@ from neuronpar.checkpoint.open import open_model
 from neuronpar.checkpoint.optimizer import promoted, prove
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.errors import LayoutError, listing, plain, warn
-from neuronpar.layouts import Layout, Rank
+from neuronpar.layouts import Layout, Rank, as_layout
 from neuronpar.layouts.contents import Contents, Policy, renamed
 from neuronpar.live.bind import Binding
 from neuronpar.live.fill import convertible, fill_from
@@ -80,6 +80,7 @@ def load_into(
         return None
 
     layout, rank = own_position(module_or_dict, layout, rank)
+    contents = less_one.for_layout(contents, as_layout(layout or "hf"))
     binding = Binding(contents.weights.model, layout, rank, written=True, ignore=ignore, stored=True)
     binding.bind(module_or_dict, objection)
     _require_tied(contents, binding.twins, limits)

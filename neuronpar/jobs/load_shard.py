@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from neuronpar.checkpoint import crc
+from neuronpar.checkpoint import crc, less_one
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_model
@@ -50,7 +50,8 @@ def load_shard(
         dequantize=dtype is not None,
     )
     layout, rank = position(layout, rank, contents.model)
-    contents = cast(settled(contents, limits), dtype)
+    contents = less_one.for_layout(cast(settled(contents, limits), dtype), layout)
+    layout.placed(contents.model, stored=True)  # which refuses what was asked for and is not there
     tensors = layout.tensors(contents.model, rank)
     parts: dict[object, Part] = {}
     shard = {}

@@ -9,6 +9,7 @@ from math import prod
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.checkpoint import less_one
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_model
@@ -66,6 +67,7 @@ def verify_shards(
         model = contents.model if contents else model_of(config, module_or_dict)
         position = own_position(module_or_dict, layout, rank)
         binding = Binding(model, *position, written=False, ignore=ignore, stored=contents is not None)
+        contents = contents and less_one.for_layout(contents, binding.layout)
         return limits, contents, binding.bind(module_or_dict)
 
     with join(group, timeout) as team:

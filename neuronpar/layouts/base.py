@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
 from neuronpar.errors import LayoutError, listing, require_choice, require_count
 from neuronpar.models import Model
-from neuronpar.plan import Piece, Tensor, uncovered
+from neuronpar.plan import Piece, Shape, Tensor, uncovered
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Layout(ABC):
     name: ClassVar[str]
     # Whether it takes any tensor under its own name, and so needs no table. Otherwise it has no place for extras.
     by_name: ClassVar[bool] = False
+    less_one: ClassVar[bool] = False  # whether it holds a delta net's norm as its difference from one
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -93,6 +94,10 @@ class Layout(ABC):
     def spelled(self, model: Model, names: Collection[str]) -> Model:
         """The model, in the spelling that a rank with tensors of these names uses."""
         return model
+
+    def placed(self, model: Model, stored: bool) -> Mapping[str, Shape]:
+        """The extras that `tensors` has a place for: of a checkpoint's model, or else those of the config."""
+        return {}
 
     def check_rank(self, rank: Rank) -> None:
         if not isinstance(rank, Rank):

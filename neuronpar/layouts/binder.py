@@ -96,7 +96,7 @@ class Binder:
         extras = [held for name, views in unclaimed.items() for view in views for held in holding(name, view)]
         widened = {name: views[0].dtype for name, views in unclaimed.items() if is_widened(views[0])}
         return Contents(
-            model=model.having(extras={name: views[0].shape for name, views in unclaimed.items()}),
+            model=model.having(extras={**model.extras, **{name: views[0].shape for name, views in unclaimed.items()}}),
             layout=self._layout,
             held=[*self._held, *extras],
             head_copies=self._head_copies,
@@ -116,7 +116,8 @@ class Binder:
         if len(view.shape) == 1 < len(tensor.shape):
             advice = "It is flat, as when one rank of FSDP saves its own parameters without gathering them"
         elif (
-            self.model.params[name].role in BY_TOKENS
+            name in self.model.params
+            and self.model.params[name].role in BY_TOKENS
             and view.shape[1:] == tensor.shape[1:]
             and self._layout.by_name
         ):

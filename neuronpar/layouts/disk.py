@@ -59,6 +59,7 @@ class Output:
     warnings: Sequence[str] = ()
     config: Mapping[str, Any] = field(default_factory=dict)  # keys to add to the config
     config_folder: str = ""  # where the config goes, with a final slash
+    tokenizer_folder: str = ""  # where the trainer wants a second copy of the tokenizer, likewise
     recorded: Mapping[str, Any] = field(default_factory=dict)  # facts that the files cannot hold
     # Logical tensors of which the files hold only the first, so that they must be equal.
     as_one: Sequence[Sequence[str]] = ()
@@ -107,6 +108,11 @@ class OnDisk(Layout):
     @abstractmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
         """Reads the headers, or raises CheckpointError."""
+
+    @classmethod
+    def origin(cls, place: Place) -> str | None:
+        """The path or Hub id of the model that a run began with, if its files name one."""
+        return None
 
     @classmethod
     def own_names(cls, place: Place) -> list[str]:

@@ -16,6 +16,7 @@ from neuronpar.storage import hub
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+PREDICTION_LAYERS = "num_nextn_predict_layers"
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
 DTYPE_KEYS = ("dtype", "torch_dtype")  # the second is the older name
 _ALIASES = {"kimi_k2": "deepseek_v3"}  # one architecture under two types

@@ -186,13 +186,23 @@ class Model:
     def row(self, role: AnyRole) -> Row:
         return next(row for row in self.family.rows if role in row.roles)
 
+    def rows(self, fused: bool) -> Sequence[Row]:
+        instead = self.family.fused_experts if fused else ()
+        replaced = {role for row in instead for role in row.roles}
+        return [*(row for row in self.family.rows if replaced.isdisjoint(row.roles)), *instead]
+
+    def of_layers(self, kinds: Sequence[LayerKind], experts: int, groups: Sequence[Group]) -> Model:
+        """One that has nothing but these tensors, of layers that are built like its own."""
+        other = self.having(kinds=kinds, layers=len(kinds), experts=experts, extras={}, _groups=groups)
+        other._index(param for group in groups for param in group.params)
+        other.roles |= self.roles
+        return other
+
     def groups(self) -> Sequence[Group]:
         """The Hugging Face tensors, with the experts as the spelling has them."""
         if not self.spelling.fused_experts:
             return self._groups
-        fused = self.family.fused_experts
-        replaced = {role for row in fused for role in row.roles}
-        found = self._expand([*(row for row in self.family.rows if replaced.isdisjoint(row.roles)), *fused])
+        found = self._expand(self.rows(fused=True))
         return [
             group._replace(params=[self._found[p.role, p.layer, p.expert, p.bias] for p in group.params])
             for group in found
@@ -200,7 +210,7 @@ class Model:
 
     def explain(self, name: str) -> str:
         """The settings that give a logical tensor its shape, for a message."""
-        return self.settings.explain(*self.params[name].form.sizes)
+        return self.settings.explain(*self.params[name].form.sizes) if name in self.params else "as a whole"
 
     def _kind(self, layer: int) -> LayerKind:
         name = self.family.kind and self.family.kind(self.settings, layer)

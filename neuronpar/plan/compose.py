@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from operator import mul
 
-from neuronpar.plan.boxes import crop
+from neuronpar.plan.boxes import crop, narrow, split
 from neuronpar.plan.piece import Piece, Shape, Tensor, whole
 from neuronpar.plan.stores import row_major
 
@@ -69,6 +69,21 @@ def in_turns(name: str, tensors: Sequence[Tensor], turns: int) -> Tensor:
 
 def rows(tensor: Tensor, start: int, count: int) -> Tensor:
     return part(tensor, put((0,) * len(tensor.shape), 0, start), put(tensor.shape, 0, count))
+
+
+def rebased(piece: Piece, name: str, homes: Iterable[Piece]) -> Iterator[Piece]:
+    """The same elements as a box of the tensor `name`, in which theirs lies at `homes`, with steps of one."""
+    for home in homes:
+        inside, _ = split(piece, home.offset, home.extent)
+        if inside:
+            offset = narrow(home, inside.offset, inside.extent).at
+            own = {axis: i for i, axis in enumerate(home.axes)}
+            spans = [
+                (inside.extent[own[a]], inside.axes[own[a]], inside.steps[own[a]]) if a in own else (1, 0, 1)
+                for a in range(len(offset))
+            ]
+            extent, axes, steps = zip(*spans, strict=True)
+            yield Piece(name, offset, extent, inside.at, axes, steps)
 
 
 def permute(tensor: Tensor, order: Sequence[int]) -> Tensor:

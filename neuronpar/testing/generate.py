@@ -9,6 +9,7 @@ from math import prod
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.checkpoint import less_one
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.write import Target, write
@@ -103,9 +104,10 @@ def generate(
         for name, param in built.params.items()
     ]
     contents = cast(Contents(model=built, layout=HuggingFace(), held=held), dtype)
+    target = on_disk(layout or "hf")
     write(
-        contents,
-        Target(path=os.fspath(folder), layout=on_disk(layout or "hf"), config_as_given=True, fsync=False),
+        less_one.for_layout(contents, target),
+        Target(path=os.fspath(folder), layout=target, config_as_given=True, fsync=False),
         Team(),
     )
     return os.fspath(folder)

@@ -17,7 +17,7 @@ from neuronpar.formats import distcp, torchzip
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
-from neuronpar.layouts.megatron import folder, keys, names, reading, vocabulary
+from neuronpar.layouts.megatron import folder, keys, names, reading, towers, vocabulary
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Expected, Key
@@ -50,8 +50,12 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     rows, tp = (*shape, 0)[0], count(args, "tensor_model_parallel_size") or len(boxes) or 1
     model, resized = vocabulary.fitted(model, rows, tp, args, place, hints)
     layout = _layout(megatron, args, model, max(rows, model.vocab), present)
-    binder = Binder(model, layout)
-    expected = list(_expected(MegatronCutter(layout, model), prefix, present))
+    layout = replace(layout, split_layers=reading.is_split(model, present) or None)
+    shapes = {name: index.tensors[name].shape for name in present}
+    tower = towers.stored(model, shapes, hints.recorded.get(reading.TOWER))
+    model, steps = reading.with_annexes(model, present, hints, tower)
+    binder, cutter = Binder(model, layout), MegatronCutter(layout, model, steps)
+    expected = list(_expected(cutter, tower, prefix, present))
     found = [stored for stored in expected if stored.name in present]
     for stored in found:
         _require_whole(index, stored, model)
@@ -71,7 +75,8 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     if any("._extra_state" in name for name in (*index.objects, *index.tensors)):
         binder.left_out["*._extra_state"] = reading.EXTRA_STATE
     read_training = partial(optimizer.read, optimizer.Opened(index, common, args, found))
-    return replace(reading.finish(binder, warnings + resized), read_training=read_training)
+    contents = reading.finish(binder, warnings + resized, steps, place, hints)
+    return replace(contents if args_of(common) else reading.narrowed(contents), read_training=read_training)
 
 
 def _common(index: distcp.Index) -> dict[str, Any]:
@@ -106,21 +111,23 @@ def _layout(
     )
 
 
-def _expected(cutter: MegatronCutter, prefix: str, present: dict[str, None]) -> Iterator[Expected]:
+def _expected(
+    cutter: MegatronCutter, tower: towers.Tower | None, wrapper: str, present: dict[str, None]
+) -> Iterator[Expected]:
     """Every tensor that the model needs, in the form and under all the spellings that the checkpoint uses."""
-    numbered = re.compile(re.escape(prefix + names.LAYERS) + r"\d")
-    stacked = keys.can_stack(cutter.model) and not any(map(numbered.match, present))
+    numbered = re.compile(re.escape(wrapper + names.LAYERS) + r"\d")
+    stacked = keys.can_stack(cutter) and not any(map(numbered.match, present))
     singletons = not stacked and any(".experts.experts.0." in name for name in present)
-    head = [Key("", cutter.tied_head)] if cutter.tied_head else []
-    for key in (*keys.every(cutter, stacked, singletons), *head):
-        start, (rows, *rest) = prefix + key.prefix, key.weight.shape
-        if key.weight.gated and prefix + key.name + _HALVES[0] in present:
-            for i, ending in enumerate(_HALVES):
-                yield Expected(prefix + key.name + ending, key, i * rows // 2, (*key.lead, rows // 2, *rest))
+    head = [Key(wrapper, cutter.tied_head)] if cutter.tied_head else []
+    for key in (*keys.every(cutter, stacked, singletons, wrapper, present), *head, *keys.of_tower(tower)):
+        weight = key.weight
+        if len(weight.sections) == 2 and key.name + _HALVES[0] in present:
+            yield from key.stored(key.name, _HALVES)
             continue
-        spellings = [name for name in key.weight.spellings if start + name in present]
-        for name in spellings or [key.weight.key]:
-            yield Expected(start + name, key, 0, (*key.lead, rows, *rest))
+        ending = weight.endings[0] if weight.endings else ""
+        spellings = [name for name in weight.spellings if key.prefix + name + ending in present]
+        for name in spellings or [weight.key]:
+            yield from key.stored(key.prefix + name, weight.endings)
 
 
 def _require_whole(index: distcp.Index, stored: Expected, model: Model) -> None:
@@ -134,7 +141,7 @@ def _require_whole(index: distcp.Index, stored: Expected, model: Model) -> None:
             *counts, *(size for p in key.weight.params for size in p.form.sizes)
         )
         raise CheckpointError(
-            f"{where} has the shape {list(shape)}, but the config ({settings}) "
+            f"{where} has the shape {list(shape)}, but the config ({settings if key.weight.params else 'as a whole'}) "
             f"gives {list(stored.shape)}. Check that the config belongs to these weights"
         )
     if not _tile(shape, boxes):

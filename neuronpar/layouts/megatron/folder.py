@@ -13,6 +13,8 @@ from neuronpar.models.config import CONFIG
 
 TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"  # Megatron-Bridge's, and Megatron-LM's from 0.21 on
+STATE = "train_state.pt"
+TOKENIZER = "tokenizer"
 RELEASE = "release"
 RUN_CONFIG = "run_config.yaml"
 NEMO_WEIGHTS, NEMO_CONFIG = "model_weights", "model_config.yaml"  # side by side in a .nemo archive
@@ -26,12 +28,11 @@ RANK_FOLDER = re.compile(r"mp_rank_\d{1,5}(_\d{1,5}){0,2}", re.ASCII)
 
 _ITERATION = re.compile(r"release|iter_\d+")
 _INDEX = ".metadata"
-_TOKENIZER = "tokenizer"
 _FILES = (TRACKER, STATE_TRACKER, RUN_CONFIG, COMMON, RANK_FILE, _INDEX)
 _READABLE = "only torch_dist and torch can be read. Have Megatron save it again with --ckpt-format torch_dist"
 
 # What a save puts into an iteration's folder.
-SAVED = (BACKENDS, COMMON, RUN_CONFIG, "train_state.pt", "*.distcp", "mp_rank_*")
+SAVED = (BACKENDS, COMMON, RUN_CONFIG, STATE, "*.distcp", "mp_rank_*")
 
 
 def rank_folder(rank: Rank, pp: int, ep: int) -> str:
@@ -71,7 +72,7 @@ def _is_run(names: list[str]) -> bool:
 
 def _tokenizer(path: str) -> tuple[str, ...]:
     with if_usable():  # reading reports it, if this checkpoint is the one that gets read
-        found = storage.join(iteration(path)[0], _TOKENIZER)
+        found = storage.join(iteration(path)[0], TOKENIZER)
         if storage.is_dir(found):
             return (found,)
     return ()

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from neuronpar import storage
+from neuronpar.errors import LayoutError, if_usable
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
-from neuronpar.layouts.megatron import fit, folder
+from neuronpar.layouts.megatron import fit, folder, prediction
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
-from neuronpar.plan import Tensor
+from neuronpar.plan import Shape, Tensor
 from neuronpar.storage.side_files import matches
 
 
 @dataclass(frozen=True)
 class Megatron(MegatronOptions, OnDisk):
-    """A checkpoint of Megatron-Core's `GPTModel`.
+    """A checkpoint of Megatron-Core's `GPTModel` or hybrid model. The format "bridge" is Megatron-Bridge's.
 
     `etp` cuts the routed experts, and is `tp` unless given. `first_stage_layers` and `last_stage_layers`
     fix the end stages, and the others share the rest. The vocabulary is padded with zeros to
     `padded_vocab_size`, by default to a multiple of 128 * `tp`. `spec` is the layer spec whose names are
     used: Transformer Engine's or the local one. Experts are grouped with the first unless `grouped_gemm`
     is false, and sequential with the second. `global_batch_size` places the schedule of an optimizer whose
-    source does not count its samples.
+    source does not count its samples. `split_layers` gives a hybrid model a layer for each mixer and one for its MLP.
+    `prediction_layers` says whether multi-token prediction is Megatron's own: by default it is in the files of
+    every format but "torch", and not in a rank's memory.
     """
 
     owned: ClassVar[tuple[str, ...]] = (f"{folder.RELEASE}/", folder.TRACKER, folder.STATE_TRACKER)
@@ -42,12 +46,22 @@ class Megatron(MegatronOptions, OnDisk):
     def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
         """With `vpp`, names start with their chunk's: `model0.`, `model1.` and so on."""
         self.check_rank(rank)
-        cutter = MegatronCutter(self, model)
+        cutter = MegatronCutter(self, model, prediction.among_extras(model) if self.prediction_layers else None)
         return [
             tensor._replace(name=f"model{chunk}.{tensor.name}") if self.vpp > 1 else tensor
             for chunk, layers in enumerate(self.stages(model)[rank.pp])
             for tensor in cutter.chunk(rank, chunk, layers)
         ]
+
+    def placed(self, model: Model, stored: bool) -> Mapping[str, Shape]:
+        if not self.prediction_layers:
+            return {}
+        steps = prediction.among_extras(model) if stored else prediction.configured(model)
+        if steps is None:
+            raise LayoutError(
+                f"prediction_layers is set, but this {model.model_type} model has none that Megatron can hold"
+            )
+        return steps.shapes
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         from neuronpar.layouts.megatron import write
@@ -64,6 +78,21 @@ class Megatron(MegatronOptions, OnDisk):
 
         self.check(contents.model)
         return write.output(self, contents.model, contents.entries, contents)
+
+    @classmethod
+    def parts(cls, root: str, adapter: bool) -> list[str]:
+        """Megatron-Bridge's iteration 0 is the checkpoint only while no run has saved a later one."""
+        first, found = folder.of_iteration(0), super().parts(root, adapter)
+        with if_usable():
+            if found and storage.basename(folder.iteration(root)[0]) == first:
+                return [*found, *files_matching(root, [first + "/"], cls.owned_within)]
+        return found
+
+    @classmethod
+    def origin(cls, place: Place) -> str | None:
+        from neuronpar.layouts.megatron import reading
+
+        return reading.origin(folder.iteration(place.weights)[0])
 
     @classmethod
     def training_parts(cls, root: str, iteration: int | None) -> list[str]:

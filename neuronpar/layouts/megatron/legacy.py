@@ -52,23 +52,21 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     shapes = (view.shape for file in files for views in file.chunks for view in views.values())
     reading.require_room(hints, files[0].args, shapes, place.root)
     model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
-    layout = _infer(megatron, path, files, model)
+    stored = {name for file in files for chunk in file.chunks for name in chunk}
+    layout = replace(_infer(megatron, path, files, model), split_layers=reading.is_split(model, stored) or None)
     rows = _shape(files, names.EMBEDDING)[0] * layout.tp
     model, resized = vocabulary.fitted(model, rows, layout.tp, args, place, hints)
     if rows >= model.vocab:
         layout = replace(layout, padded_vocab_size=rows)
     by_rank = _ranks(path, files, layout, model)
-    stages = _stages(path, [by_rank[Rank(pp=pp)] for pp in range(layout.pp)], model)
+    stages = _stages(path, [by_rank[Rank(pp=pp)] for pp in range(layout.pp)], layout, model)
     layout = _with_end_stages(layout, model, stages)
-    binder, cutter = Binder(model, layout), MegatronCutter(layout, model)
+    model, steps = reading.with_annexes(model, stored, hints, None)
+    binder, cutter = Binder(model, layout), MegatronCutter(layout, model, steps)
     _follow_down_projections(cutter, files)
     for rank, file in sorted(by_rank.items(), key=lambda item: item[0].pp):
         for chunk, (layers, views) in enumerate(zip(stages[rank.pp], file.chunks, strict=True)):
-            tensors = list(cutter.chunk(rank, chunk, layers, views))
-            if (rank.pp or chunk) and names.EMBEDDING in views:  # a stage with MTP layers has a copy
-                embedding = cutter.first[0]
-                cut = embedding.share(layout.tp, rank.tp)
-                tensors.append(Tensor(names.EMBEDDING, cut.shape, embedding.place(cut, None, None)))
+            tensors = cutter.chunk(rank, chunk, layers, views)
             binder.bind(tensors, views, f"{file.folder} (model{chunk})" if layout.vpp > 1 else file.folder)
         binder.left_out.update(file.left_out)
 
@@ -77,7 +75,7 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
 
     paths = {rank: storage.join(path, file.folder) for rank, file in by_rank.items()}
     read_training = partial(optimizer.read, paths, chunks_of, args)
-    return replace(reading.finish(binder, warnings + resized), read_training=read_training)
+    return replace(reading.finish(binder, warnings + resized, steps, place, hints), read_training=read_training)
 
 
 def _read_file(root: str, name: str) -> RankState:
@@ -184,7 +182,7 @@ def _second_number_is_ep(files: Sequence[RankState]) -> bool:
     if stated := count(files[0].args, "pipeline_model_parallel_size"):
         return stated == 1
     return all(
-        names.EMBEDDING in file.chunks[0] and "decoder.final_layernorm.weight" in file.chunks[-1]
+        names.EMBEDDING in file.chunks[0] and any(name.startswith("decoder.final_") for name in file.chunks[-1])
         for file in files
     )
 
@@ -236,13 +234,13 @@ def _ranks(
     return by_rank
 
 
-def _stages(path: str, files: Sequence[RankState], model: Model) -> list[list[range]]:
+def _stages(path: str, files: Sequence[RankState], layout: MegatronOptions, model: Model) -> list[list[range]]:
     """The global numbers of each chunk's layers, however the pipeline was cut."""
     counts = [
         [len({match[1] for match in map(_LAYER.match, chunk) if match}) for chunk in file.chunks]
         for file in files
     ]
-    if (total := sum(map(sum, counts))) != model.layers:
+    if (total := sum(map(sum, counts))) != layout.layer_count(model):
         raise CheckpointError(
             f"the config has {model.settings.explain('num_hidden_layers')}, but "
             f"{listing(file.folder for file in files)} in {path} hold {total} layers. Is a pipeline stage "
@@ -266,7 +264,7 @@ def _with_end_stages(layout: MegatronOptions, model: Model, stages: list[list[ra
 
 def _follow_down_projections(cutter: MegatronCutter, files: Sequence[RankState]) -> None:
     """Megatron 0.12 and 0.13, and the local spec, cut latent attention's down projections by rows."""
-    for weight in {weight for layer in range(cutter.model.layers) for weight in cutter.of_layer(layer)}:
-        latent = weight.params[0].role in (Role.Q_DOWN, Role.KV_DOWN)
+    for weight in {weight for block in (*cutter.blocks, *dict(cutter.predicting).values()) for weight in block.weights}:
+        latent = any(param.role in (Role.Q_DOWN, Role.KV_DOWN) for param in weight.params)
         if latent and _shape(files, weight.name)[0] * cutter.layout.tp == weight.shape[0]:
             weight.axis = 0

@@ -8,7 +8,11 @@ EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts."
-QKV = (Role.Q, Role.K, Role.V)
+PREDICTION = "mtp.layers."
+HYBRID_FINAL_NORM = "decoder.final_norm.{}"
+OF_THE_MLP = ("mlp.", "pre_mlp_layernorm.")  # the second half of a layer that is split
+QKV = (Role.Q, Role.Q_GATE, Role.K, Role.V)
+_DELTA_IN = (Role.DELTA_Q, Role.DELTA_K, Role.DELTA_V, Role.DELTA_Z, Role.DELTA_BETA, Role.DELTA_ALPHA)
 
 # Those of a layer follow its prefix, and those of an expert follow the expert's.
 PARAMETERS: dict[tuple[Role, ...], str] = {
@@ -27,6 +31,23 @@ PARAMETERS: dict[tuple[Role, ...], str] = {
     (Role.KV_DOWN_NORM,): "self_attention.kv_layernorm.{}",
     (Role.KV_UP,): "self_attention.linear_kv_up_proj.{}",
     (Role.OUT,): "self_attention.linear_proj.{}",
+    (Role.INDEX_Q,): "self_attention.core_attention.indexer.linear_wq_b.{}",
+    (Role.INDEX_K,): "self_attention.core_attention.indexer.linear_wk.{}",
+    (Role.INDEX_K_NORM,): "self_attention.core_attention.indexer.k_norm.{}",
+    (Role.INDEX_WEIGHTS,): "self_attention.core_attention.indexer.linear_weights_proj.{}",
+    (Role.DELTA_DT,): "self_attention.dt_bias",
+    (Role.DELTA_A,): "self_attention.A_log",
+    _DELTA_IN: "self_attention.in_proj.{}",
+    (Role.DELTA_CONV,): "self_attention.conv1d.{}",
+    (Role.DELTA_NORM,): "self_attention.out_norm.{}",
+    (Role.DELTA_OUT,): "self_attention.out_proj.{}",
+    (Role.MAMBA_CONV,): "mixer.conv1d.{}",
+    (Role.MAMBA_DT,): "mixer.dt_bias",
+    (Role.MAMBA_A,): "mixer.A_log",
+    (Role.MAMBA_D,): "mixer.D",
+    (Role.MAMBA_IN,): "mixer.in_proj.{}",
+    (Role.MAMBA_NORM,): "mixer.norm.{}",
+    (Role.MAMBA_OUT,): "mixer.out_proj.{}",
     (Role.POST_ATTENTION_NORM,): "self_attention.linear_proj.post_layernorm.{}",  # Megatron-Bridge's
     (Role.MLP_NORM,): "pre_mlp_layernorm.{}",
     (Role.GATE, Role.UP): "mlp.linear_fc1.{}",
@@ -43,12 +64,24 @@ PARAMETERS: dict[tuple[Role, ...], str] = {
     (Role.HEAD,): "output_layer.{}",
 }
 
-# Transformer Engine keeps a norm inside the linear module that follows it, if just one does.
-FUSED_NORMS: dict[AnyRole, str] = {
-    Role.ATTENTION_NORM: "self_attention.linear_qkv.layer_norm_{}",
-    Role.Q_DOWN_NORM: "self_attention.linear_q_up_proj.layer_norm_{}",
-    Role.KV_DOWN_NORM: "self_attention.linear_kv_up_proj.layer_norm_{}",
-    Role.MLP_NORM: "mlp.linear_fc1.layer_norm_{}",
+# By a parameter's first role, the endings of the keys that torch_dist has for its sections.
+SECTIONS: dict[AnyRole, tuple[str, ...]] = {
+    Role.DELTA_Q: (".query", ".key", ".value", ".z", ".beta", ".alpha"),
+    Role.DELTA_CONV: (".query", ".key", ".value"),
+    Role.MAMBA_IN: (".z", ".x", ".B", ".C", ".dt"),
+    Role.MAMBA_CONV: (".x", ".B", ".C"),
+}
+
+# Transformer Engine keeps a norm inside the linear module that follows it, if that is one of these.
+FUSED_NORMS: dict[AnyRole, dict[AnyRole, str]] = {
+    Role.ATTENTION_NORM: {
+        Role.Q: "self_attention.linear_qkv",
+        Role.DELTA_Q: "self_attention.in_proj",
+        Role.MAMBA_IN: "mixer.in_proj",
+    },
+    Role.Q_DOWN_NORM: {Role.Q_UP: "self_attention.linear_q_up_proj"},
+    Role.KV_DOWN_NORM: {Role.KV_UP: "self_attention.linear_kv_up_proj"},
+    Role.MLP_NORM: {Role.UP: "mlp.linear_fc1"},
 }
 
 
@@ -56,7 +89,7 @@ def extra_states(name: str, te: bool) -> list[str]:
     """The `_extra_state` entries that go with a parameter, under Transformer Engine's spec or the local one."""
     module = name.rpartition(".")[0]
     parent, _, last = module.rpartition(".")
-    modules = [module] if last.startswith("linear_") or (te and last.endswith("layernorm")) else []
+    modules = [module] if last.startswith("linear_") or (te and last.endswith(("norm", "proj"))) else []
     if te and last == "linear_proj":
         modules.append(f"{parent}.core_attention")
     return [f"{module}._extra_state" for module in modules]

@@ -8,7 +8,9 @@ from typing import ClassVar, Literal
 
 from neuronpar import arithmetic
 from neuronpar.layouts.base import Layout, Rank, option
-from neuronpar.models import Model
+from neuronpar.models import Model, Role
+
+_SPLIT_BY_BRIDGE = ("qwen3_5_text", "qwen3_5_moe_text", "glm_moe_dsa")
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class MegatronOptions(Layout):
     vpp: int = option(1, "virtual pipeline chunks in each stage", least=1)
     ep: int = option(1, "expert-parallel size", least=1)
     etp: int | None = option(None, "tensor-parallel size of the experts (default: --tp)", least=1)
-    format: Literal["torch_dist", "torch"] = option(
-        "torch_dist", "the files", choices=("torch_dist", "torch")
+    format: Literal["torch_dist", "torch", "bridge"] = option(
+        "torch_dist", "the files", choices=("torch_dist", "torch", "bridge")
     )
     first_stage_layers: int | None = option(None, "layers in the first pipeline stage", least=0)
     last_stage_layers: int | None = option(None, "layers in the last pipeline stage", least=0)
@@ -32,7 +34,15 @@ class MegatronOptions(Layout):
         None, "with --optimizer, the samples in a step (default: the source's, if it says)", least=1
     )
 
+    split_layers: bool | None = option(
+        None, "a hybrid model's two layers for each mixer and its MLP (default: where --format bridge has them)"
+    )
+    prediction_layers: bool | None = option(
+        None, "multi-token prediction layers as Megatron's own, and not kept beside (default: but for --format torch)"
+    )
+
     name: ClassVar[str] = "megatron"
+    less_one: ClassVar[bool] = True
 
     @property
     def expert_tp(self) -> int:
@@ -43,12 +53,26 @@ class MegatronOptions(Layout):
         return self.spec == "te" if self.grouped_gemm is None else self.grouped_gemm
 
     def vocab_rows(self, model: Model) -> int:
-        return self.padded_vocab_size or arithmetic.padded_vocab(model.vocab, self.tp)
+        usual = model.vocab if self.format == "bridge" else arithmetic.padded_vocab(model.vocab, self.tp)
+        return self.padded_vocab_size or usual
+
+    def splits(self, model: Model) -> bool:
+        if self.split_layers is None:
+            return self.format == "bridge" and model.model_type in _SPLIT_BY_BRIDGE
+        return self.split_layers
+
+    def is_hybrid(self, model: Model) -> bool:
+        """Whether Megatron builds it from a pattern of layers, and not as a GPTModel."""
+        return self.splits(model) or Role.MAMBA_IN in model.roles
+
+    def layer_count(self, model: Model) -> int:
+        """As Megatron counts them."""
+        return model.layers * (2 if self.splits(model) else 1)
 
     def stages(self, model: Model) -> list[list[range]]:
-        """The layers of each stage's virtual chunks."""
+        """Megatron's layers in each stage's virtual chunks."""
         return arithmetic.megatron_stages(
-            model.layers, self.pp, self.vpp, self.first_stage_layers, self.last_stage_layers
+            self.layer_count(model), self.pp, self.vpp, self.first_stage_layers, self.last_stage_layers
         )
 
     def ranks(self, model: Model) -> list[Rank]:

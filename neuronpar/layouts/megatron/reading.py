@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, NoConfig, listing, plain
 from neuronpar.formats import yamlfile
 from neuronpar.layouts import room
 from neuronpar.layouts.binder import Binder
-from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.contents import Contents, renamed, without
 from neuronpar.layouts.disk import Hints, Place
-from neuronpar.layouts.megatron import folder, names
-from neuronpar.layouts.megatron.args import compare, nemo_config, run_config, to_config
+from neuronpar.layouts.megatron import folder, names, prediction, towers
+from neuronpar.layouts.megatron.prediction import Steps
+from neuronpar.layouts.megatron.towers import Tower
+from neuronpar.layouts.megatron.args import compare, mixers, nemo_config, run_config, to_config
 from neuronpar.layouts.megatron.args.saved import Args, count
-from neuronpar.models import Model
-from neuronpar.plan import Shape
+from neuronpar.models import Model, Role
+from neuronpar.models.config import PREDICTION_LAYERS, amended
+from neuronpar.plan import Shape, small
 
 RANDOM_STATE = "random-number state is not converted"
 EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if anything"
+# Keys of what is recorded beside our own output.
+PREDICTION, TOWER = "prediction", "tower"
 
 
 class Run(NamedTuple):
@@ -48,17 +54,19 @@ def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
     path, described, warnings = _described(place.weights)
     sources = {f"the checkpoint in {place.root}": args, path: described}
     saved = {where: settings for where, settings in sources.items() if settings}
+    model = Model(hints.config) if hints.config else None
+    if model:
+        saved = {where: mixers.as_whole_layers(settings, model) for where, settings in saved.items()}
     for where, settings in saved.items():
         compare.require_usual_weights(where, settings)
-    if hints.config:
-        model = Model(hints.config)
+    if model:
         model.require_table("megatron")
         if has_head and not model.causal:
             model = Model(hints.config, with_head=True)
     elif not args and isinstance(origin := described.get("hf_model_id"), str):
         raise NoConfig(
             f"{place.root} has no config.json. Its {folder.RUN_CONFIG} names the model that the run began with, as "
-            f"hf_model_id, so give --config {plain(shlex.quote(origin[:200]))} (config= in Python), or a folder "
+            f"hf_model_id, but that cannot be found from here. Give --config {plain(shlex.quote(origin[:200]))} (config= in Python), or a folder "
             "that has that model's config"
         )
     else:
@@ -91,6 +99,58 @@ def _described(iteration: str) -> tuple[str, Args, list[str]]:
         return path, {}, [warning]
 
 
+def origin(iteration: str) -> str | None:
+    """The Hugging Face model that Megatron-Bridge says the run began with."""
+    named = _described(iteration)[1].get("hf_model_id")
+    return named if isinstance(named, str) else None
+
+
+def is_split(model: Model, stored: Iterable[str]) -> bool:
+    """Whether a hybrid model of Megatron's has two layers for each of this model's."""
+    final_norm = names.HYBRID_FINAL_NORM.format("weight")
+    return Role.MAMBA_IN not in model.roles and any(name.endswith(final_norm) for name in stored)
+
+
+def with_annexes(
+    model: Model, stored: Collection[str], hints: Hints, tower: Tower | None
+) -> tuple[Model, Steps | None]:
+    """With the extras that its tower and its prediction layers make, and those layers."""
+    model = model.having(spelling=towers.spelling(model))
+    if isinstance(body := hints.recorded.get("body"), str):  # which some of their names start with
+        model = model.having(spelling=model.spelling._replace(body=body))
+    steps = prediction.stored(model, stored, bool(_recorded(hints).get("fused")))
+    # Layers after the last are known for what they are only by this count.
+    if steps and steps.follow and model.settings[PREDICTION_LAYERS] != steps.count:
+        model = model.rebuilt(amended(model.config, **{PREDICTION_LAYERS: steps.count}))
+    return model.having(extras={**(tower.shapes if tower else {}), **(steps.shapes if steps else {})}), steps
+
+
+def _recorded(hints: Hints) -> Mapping[str, Any]:
+    recorded = hints.recorded.get(PREDICTION)
+    return recorded if isinstance(recorded, Mapping) else {}
+
+
+def in_float32(model: Model) -> set[str]:
+    """What Megatron's own Mamba layer has in float32 whatever the model's type. Falcon-H1 has another layer."""
+    if Role.MAMBA_IN not in model.roles or not model.family.kind:
+        return set()
+    return {name for name, param in model.params.items() if param.role in (Role.MAMBA_A, Role.MAMBA_D)}
+
+
+def narrowed(contents: Contents) -> Contents:
+    """With those in the model's type again, if that loses nothing."""
+    wide = in_float32(contents.model)
+    if not wide or (dtype := contents.dtypes[contents.model.embedding.name]).size >= 4:
+        return contents
+    held = [one for one in contents.held if one.pieces[0].name in wide]
+    values = small.read([one.view for one in held])
+    views = [small.made(one.view, dtype, own) for one, own in zip(held, values, strict=True)]
+    if small.read(views) != values:
+        return contents
+    narrow = [one._replace(view=view) for one, view in zip(held, views, strict=True)]
+    return replace(contents, held=[*without(contents.held, wide), *narrow])
+
+
 def refuse_adapter(where: str, stored: Iterable[str]) -> None:
     """Also beside a whole model, where leaving the adapter out would lose all that the run trained."""
     if found := [name for name in stored if ".adapter." in name]:
@@ -108,21 +168,35 @@ def no_embedding(where: str, stored: Collection[str]) -> CheckpointError:
     )
 
 
-def finish(binder: Binder, warnings: list[str]) -> Contents:
+def finish(binder: Binder, warnings: list[str], steps: Steps | None, place: Place, hints: Hints) -> Contents:
     """Sorts out the unclaimed tensors that would otherwise be carried along, still cut and named for Megatron."""
-    prediction = [name for name in binder.unclaimed if re.match(r"(\w+\.)?mtp\.", name)]
-    for name in prediction:
+    unplaced = [] if steps else [name for name in binder.unclaimed if re.match(r"(\w+\.)?mtp\.", name)]
+    for name in unplaced:
         del binder.unclaimed[name]
-    if prediction:
-        binder.left_out["mtp.*"] = "Megatron's multi-token prediction layers are not converted"
+    if unplaced:
+        binder.left_out["mtp.*"] = f"{binder.model.model_type} has no names for these multi-token prediction layers"
         warnings.append(
-            f"{len(prediction)} tensors of multi-token prediction, such as {plain(prediction[0])}, are left "
+            f"{len(unplaced)} tensors of multi-token prediction, such as {plain(unplaced[0])}, are left "
             "out. The main model is complete without them"
         )
     contents = binder.finish()
     if binder.unclaimed and binder.model.multimodal:
         raise CheckpointError(
-            f"only the language model of a Megatron checkpoint can be converted, but this one also has "
+            f"only the language model of this Megatron checkpoint can be converted, but it also has "
             f"{listing(binder.unclaimed)}. Give the text_config alone with --config, and --drop the rest"
         )
+    # Our own output has the source's copies beside it, if there were any. After training they are out of date.
+    if steps and _recorded(hints).get("in") != storage.basename(place.weights):
+        contents = _with_copies(contents, steps.copies)
     return contents.said(warnings=warnings)
+
+
+def _with_copies(contents: Contents, copies: Mapping[str, str]) -> Contents:
+    model = contents.model
+    held = [
+        copy
+        for name, original in copies.items()
+        for copy in renamed((one for one in contents.held if one.pieces[0].name == original), name)
+    ]
+    extras = {**model.extras, **{name: model.shapes[original] for name, original in copies.items()}}
+    return replace(contents, model=model.having(extras=extras), held=[*contents.held, *held])

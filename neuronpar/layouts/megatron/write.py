@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, product
+from itertools import chain, cycle, product
 from typing import Any
 
+from neuronpar.dtypes import FLOAT32, DType
 from neuronpar.formats import distcp, jsonfile, torchzip
 from neuronpar.formats.pickles import Global, Record
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Output
-from neuronpar.layouts.megatron import folder, keys, names
-from neuronpar.layouts.megatron.args import flags
+from neuronpar.layouts.megatron import bridge, folder, keys, names, prediction, reading, towers
+from neuronpar.layouts.megatron.args import flags, mixers
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Key
@@ -21,10 +22,15 @@ from neuronpar.layouts.megatron.optimizer import write as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, Slot, Tensor, whole
+from neuronpar.plan.compose import put
 
 _BACKENDS = {
     "sharded_backend": "torch_dist", "sharded_backend_version": 1,
     "common_backend": "torch", "common_backend_version": 1,
+}  # fmt: skip
+_BRIDGE_COMMON = {
+    "checkpoint_version": 3.0, "iteration": 0,
+    "content_metadata": {"singleton_local_shards": False, "chained_optim_avoid_prefix": True},
 }  # fmt: skip
 # Threads write different files, so each rank's layers are dealt over this many.
 _FILES_PER_RANK = 2
@@ -34,10 +40,43 @@ def output(
     layout: MegatronOptions, model: Model, entries_of: EntriesOf, trained: Contents | None = None
 ) -> Output:
     """With the optimizer of `trained`, it is an iteration that a run goes on from."""
-    cutter, architecture = MegatronCutter(layout, model), Architecture(model)
+    wanted = layout.format != "torch" if layout.prediction_layers is None else layout.prediction_layers
+    steps = prediction.among_extras(model) if wanted else None
+    cutter = MegatronCutter(layout, model, steps)
     dtype = entries_of(whole(model.embedding.name, model.embedding.shape))[0].dtype
-    args = flags.saved_args(layout, model, architecture, dtype)
     run = trained and optimizer.resumed(layout, trained)
+    top = folder.of_iteration(run.common["iteration"]) if run else folder.RELEASE
+    if layout.format == "bridge":
+        top = folder.of_iteration(0)
+        result = _for_bridge(cutter, entries_of, dtype, steps.count if steps else 0)
+    else:
+        result = _for_megatron_lm(cutter, entries_of, dtype, steps.count if steps else 0, trained, run)
+    result.files = {f"{top}/{name}": frame for name, frame in result.files.items()}
+    result.markers = [f"{top}/{name}" for name in result.markers]
+    trackers = {folder.TRACKER: Frame(top.encode() if top == folder.RELEASE else b"%d" % int(top[5:]))}
+    if layout.format == "bridge":
+        trackers[folder.STATE_TRACKER] = result.files[f"{top}/{folder.STATE}"]
+        result.tokenizer_folder = f"{top}/{folder.TOKENIZER}/"
+    result.files |= trackers
+    result.markers = [*result.markers, *trackers]
+    if steps:
+        result.recorded = {**result.recorded, reading.PREDICTION: {"in": top, "fused": steps.fused}}
+    return result
+
+
+def _for_megatron_lm(
+    cutter: MegatronCutter,
+    entries_of: EntriesOf,
+    dtype: DType,
+    predicting: int,
+    trained: Contents | None,
+    run: optimizer.Resumed | None,
+) -> Output:
+    """The files of an iteration's folder."""
+    layout, model = cutter.layout, cutter.model
+    architecture = Architecture(model)
+    architecture.values |= mixers.of_layout(layout, model, predicting)
+    args = flags.saved_args(layout, model, architecture, dtype)
     common: dict[str, Any] = {
         "args": Record(Global("argparse", "Namespace"), (), args | run.args if run else args),
         "checkpoint_version": 3.0,
@@ -49,31 +88,59 @@ def output(
         files = _rank_files(cutter, entries_of, common)
         marker = next(iter(files))  # Megatron looks for the first rank's
     else:
-        objects: dict[str, list[object]] = {key: [None] for key in _object_keys(cutter)}
-        # Megatron reads only common.pt up to 0.18, and has deprecated it since. With a file of its own for the
-        # newer form, the files of tensors do not depend on the args, and a resume can keep them.
-        apart = {f"__0_{2 * _FILES_PER_RANK + 1}.distcp": (folder.COMMON_STATE, [common])}
-        chunks, aliases = _chunks(cutter, entries_of), {}
-        if trained:
-            chunks, aliases = chunks | optimizer.chunks(trained, chunks), optimizer.aliases(chunks)
-        files = distcp.frames(chunks, objects, apart, aliases=aliases)
+        # Megatron reads only common.pt up to 0.18, and has deprecated it since.
+        files = _distributed(cutter, entries_of, common, None, trained)
         files[folder.COMMON] = torchzip.frame(common, "common")
-        files[folder.BACKENDS] = Frame(jsonfile.dumps(_BACKENDS))
         marker = folder.BACKENDS
-    tracked = str(common["iteration"]) if run else folder.RELEASE
-    top = folder.of_iteration(common["iteration"]) if run else folder.RELEASE
-    files = {f"{top}/{name}": frame for name, frame in files.items()}
-    files[folder.TRACKER] = Frame(tracked.encode())
     warning = (
         "the weights are exact, but Megatron's flags alone compute a different model than this "
         f"{model.model_type}. Your model provider must supply: {'; '.join(architecture.needs)}"
     )
     return Output(
         files,
-        [f"{top}/{marker}", folder.TRACKER],
+        [marker],
         notes=[flags.resuming(args, run.flags), *run.notes] if run else flags.notes(args),
         warnings=[*([warning] if architecture.needs else []), *(run.warnings if run else [])],
     )
+
+
+def _for_bridge(cutter: MegatronCutter, entries_of: EntriesOf, dtype: DType, predicting: int) -> Output:
+    model, tower = cutter.model, towers.among_extras(cutter.model)
+    wide = reading.in_float32(model)
+
+    def widened(tensor: Tensor) -> Sequence[Entry]:
+        entries = entries_of(tensor)
+        return [entries[0]._replace(dtype=FLOAT32)] if tensor.pieces[0].name in wide else entries
+
+    files = _distributed(cutter, widened if wide else entries_of, _BRIDGE_COMMON, tower, None)
+    files |= bridge.frames(cutter.layout, model, dtype, predicting)
+    recorded: dict[str, Any] = {reading.TOWER: tower.prefixes} if tower else {}
+    return Output(files, [folder.BACKENDS], recorded=recorded)
+
+
+def _distributed(
+    cutter: MegatronCutter,
+    entries_of: EntriesOf,
+    common: Mapping[str, Any],
+    tower: towers.Tower | None,
+    trained: Contents | None,
+) -> dict[str, Frame]:
+    wrapper = towers.LANGUAGE if tower else ""
+    every = [*keys.every(cutter, _is_stacked(cutter), wrapper=wrapper), *keys.of_tower(tower)]
+    objects: dict[str, list[object]] = {key: [None] for key in _object_keys(every)}
+    # With a file of its own for the common state, those of tensors do not depend on it, and a resume can keep them.
+    apart = {f"__0_{2 * _FILES_PER_RANK + 1}.distcp": (folder.COMMON_STATE, [common])}
+    chunks, aliases = _chunks(cutter, entries_of, tower), {}
+    if trained:
+        chunks, aliases = chunks | optimizer.chunks(trained, chunks), optimizer.aliases(chunks)
+    files = distcp.frames(chunks, objects, apart, aliases=aliases)
+    return files | {folder.BACKENDS: Frame(jsonfile.dumps(_BACKENDS))}
+
+
+def _is_stacked(cutter: MegatronCutter) -> bool:
+    """Megatron-Bridge lists each layer's kind where the family can have dense ones first, and so numbers them."""
+    listed = cutter.layout.format == "bridge" and "first_k_dense_replace" in cutter.model.family.defaults
+    return keys.can_stack(cutter) and not listed
 
 
 def _rank_files(cutter: MegatronCutter, entries_of: EntriesOf, common: Mapping[str, Any]) -> dict[str, Frame]:
@@ -111,58 +178,61 @@ def _state_dicts(cutter: MegatronCutter, stage: int, chunks: Sequence[Sequence[E
     return {f"model{chunk}" if layout.vpp > 1 else "model": state for chunk, state in enumerate(states)}
 
 
-def _chunks(cutter: MegatronCutter, entries_of: EntriesOf) -> dict[str, list[distcp.Chunk]]:
+def _chunks(cutter: MegatronCutter, entries_of: EntriesOf, tower: towers.Tower | None) -> dict[str, list[distcp.Chunk]]:
     """Each element once, cut as the ranks hold it and in a file of the first rank that does.
 
     Files that take parts of the same rows list the same names in the same order, which lets the engine read
     those rows once. So what TP cuts, what ETP cuts and what nothing cuts go to different files.
     """
     layout, model = cutter.layout, cutter.model
-    tp, etp, stacked = layout.tp, layout.expert_tp, keys.can_stack(model)
+    tp, etp, stacked = layout.tp, layout.expert_tp, _is_stacked(cutter)
+    wrapper = towers.LANGUAGE if tower else ""
     per_stage = len(layout.ranks(model)) // layout.pp
     files: dict[tuple[int, int], list[distcp.Chunk]] = {}
 
     def add(key: Key, file: tuple[int, int], parts: int, places: Iterable[tuple[int, ...]]) -> None:
         """Appends the matrices at `places` to the files of `parts` consecutive ranks."""
-        weight, name, shape, lead = key.weight, key.name, key.lead + key.weight.shape, (0,) * len(key.lead)
+        weight, lead = key.weight, (0,) * len(key.lead)
+        stored = key.stored(key.name, weight.endings)
         cuts = [
-            (files.setdefault((file[0] + part, file[1]), []), box[0], weight.cut(box, lead))
+            (files.setdefault((file[0] + part, file[1]), []), name, shape, put(at, 0, at[0] - start), cut)
             for part in range(parts)
-            for box in weight.boxes(parts, part)
+            for (name, _, start, shape), (at, extent) in zip(cycle(stored), weight.boxes(parts, part))
+            for cut in [weight.cut((at, extent), lead)]
         ]
         for index in places:
             layer, expert = key.at(index)
-            for chunks, offsets, cut in cuts:
+            for chunks, name, shape, offsets, cut in cuts:
                 (entry,) = entries_of(Tensor(name, cut.shape, weight.place(cut, layer, expert)))
                 chunks.append(distcp.Chunk(name, shape, index + offsets, entry))
 
-    def add_shared(key: Key, stage: int, turn: int, index: tuple[int, ...] = ()) -> None:
-        if key.weight.axis is None:
-            add(key, (stage * per_stage, 2 * _FILES_PER_RANK), 1, [index])
+    def add_key(key: Key, stage: int, turn: int, layer: int | None = None) -> None:
+        if key.weight.routed:
+            for ep in range(layout.ep):
+                places = [key.index_of(layer, expert) for expert in cutter.experts(Rank(ep=ep))]
+                add(key, (stage * per_stage + ep * etp, _FILES_PER_RANK + turn), etp, places)
+        elif key.weight.axis is None:
+            add(key, (stage * per_stage, 2 * _FILES_PER_RANK), 1, [key.index_of(layer, None)])
         else:
-            add(key, (stage * per_stage, turn), tp, [index])
+            add(key, (stage * per_stage, turn), tp, [key.index_of(layer, None)])
 
+    for key in keys.of_tower(tower):
+        for number in range(key.lead[0]) if key.lead else [None]:
+            add_key(key, 0, 0, number)
     for weight in cutter.first:
-        add_shared(Key("", weight), 0, 0)
+        add_key(Key(wrapper, weight), 0, 0)
     for stage, chunks in enumerate(layout.stages(model)):
         layers = list(chain(*chunks))
         for position, layer in enumerate(layers):
-            turn = position * _FILES_PER_RANK // len(layers)
-            for key in keys.of_layer(cutter, layer, stacked):
-                if not key.weight.routed:
-                    add_shared(key, stage, turn, key.index_of(layer, None))
-                    continue
-                for ep in range(layout.ep):
-                    places = [key.index_of(layer, expert) for expert in cutter.experts(layer, Rank(ep=ep))]
-                    add(key, (stage * per_stage + ep * etp, _FILES_PER_RANK + turn), etp, places)
-    for weight in cutter.last:
-        add_shared(Key("", weight), layout.pp - 1, _FILES_PER_RANK - 1)
+            for key in keys.of_layer(cutter, layer, stacked, wrapper=wrapper):
+                add_key(key, stage, position * _FILES_PER_RANK // len(layers), layer)
+    for key in (*(Key(wrapper, weight) for weight in cutter.last), *keys.of_prediction(cutter, wrapper=wrapper)):
+        add_key(key, layout.pp - 1, _FILES_PER_RANK - 1)
     return {f"__{rank}_{number}.distcp": files[rank, number] for rank, number in sorted(files)}
 
 
-def _object_keys(cutter: MegatronCutter) -> Iterator[str]:
+def _object_keys(every: Iterable[Key]) -> Iterator[str]:
     """Every `_extra_state` that any spec or version asks for. Megatron ignores those that it does not."""
-    every = keys.every(cutter, keys.can_stack(cutter.model))
     states = {name: key.lead for key in every for name in names.extra_states(key.name, te=True)}
     for name, lead in states.items():
         shape = ".".join(map(str, lead or (1,)))

@@ -21,6 +21,7 @@ from neuronpar.layouts.megatron.optimizer import buckets, flat, order, run
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.optimizer import adam, masters
 from neuronpar.models.companions import MASTER, STATES
+from neuronpar.models.roles import BY_TOKENS
 from neuronpar.plan import Held, Limits, Shape, Source, Tensor
 from neuronpar.plan.chunked import Chunk, unflattened
 
@@ -111,9 +112,7 @@ def _by_name(opened: Opened, matches: Sequence[re.Match[str]]) -> Iterator[Held]
         shape = index.tensors[key].shape
         if len(shape) == len(weight.shape) + 1:
             chunks = list(_from_grid(weight.shape, shape, chunks, key))
-        elif shape[1:] != weight.shape[1:] or (
-            shape != weight.shape and weight.key.prefix
-        ):  # but for padding
+        elif shape[1:] != weight.shape[1:] or (shape != weight.shape and not _is_padded(weight)):
             raise NoState(
                 f"{plain(key)} in {index.folder} has the shape {list(shape)}, not {list(weight.shape)}"
             )
@@ -121,6 +120,10 @@ def _by_name(opened: Opened, matches: Sequence[re.Match[str]]) -> Iterator[Held]
             if (box := (weight.name, offsets, view.shape)) not in tensors:
                 tensors[box] = weight.chunk(offsets, view.shape)
             yield Held(key, view, STATES[kind].follow(tensors[box], {}).pieces)
+
+
+def _is_padded(weight: keys.Expected) -> bool:
+    return any(param.role in BY_TOKENS for param in weight.key.weight.params)
 
 
 def _from_grid(shape: Shape, stored: Shape, chunks: Sequence[Chunk], key: str) -> Iterator[Chunk]:
