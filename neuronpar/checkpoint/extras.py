@@ -54,9 +54,7 @@ def taken_from(contents: Contents, original: Contents) -> Contents:
     held = [one for one in original.held if one.pieces[0].name in theirs.extras]
     count = len(theirs.extras.keys() - model.extras.keys())
     contents = added(replace(contents, model=model), theirs.extras, held)
-    return contents.said(
-        notes=[f"{count} tensors outside the language model are taken from {original.root}"]
-    )
+    return contents.said(notes=[f"{count} tensors outside the language model are taken from {original.root}"])
 
 
 def dropped(contents: Contents, names: Collection[str], reason: str) -> Contents:

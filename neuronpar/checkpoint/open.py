@@ -93,7 +93,9 @@ def open_contents(
         name: path for name, path in _side_files(folders, place.root, warnings).items() if name not in own
     }
     for folder in filter(None, origins):  # a name in a checkpoint leads to no other files than these
-        loaded = {name: path for name, path in side_files.in_folder(folder).items() if side_files.is_loaded(name)}
+        loaded = {
+            name: path for name, path in side_files.in_folder(folder).items() if side_files.is_loaded(name)
+        }
         beside = side_files.combined([beside, loaded])
     folding = Folding(place.root)
     contents = layout.read(

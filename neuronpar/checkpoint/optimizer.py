@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from neuronpar import dtypes
-from neuronpar.checkpoint import run_record
-from neuronpar.checkpoint import less_one
+from neuronpar.checkpoint import less_one, run_record
 from neuronpar.checkpoint.cast import cast
 from neuronpar.errors import NoState, listing
 from neuronpar.layouts import OnDisk
@@ -66,7 +65,9 @@ def prove(contents: Contents, limits: Limits, names: Collection[str] | None = No
     """Raises unless the masters, or those of some weights, round to their weights."""
     shapes = contents.model.shapes
     own = [n for n in contents.model.states.get(MASTER, ()) if n in shapes and (names is None or n in names)]
-    own = [name for name in own if not less_one.is_changed(contents.model, name)]  # each was rounded by itself
+    own = [
+        name for name in own if not less_one.is_changed(contents.model, name)
+    ]  # each was rounded by itself
     if not own or not contents.training:
         return
     source = contents.source.select([*own, *(name + STATES[MASTER].suffix for name in own)])

@@ -15,8 +15,8 @@ from neuronpar.checkpoint.write import Target
 from neuronpar.errors import LayoutError, listing, require_choice, warn
 from neuronpar.layouts import Layout, Rank, as_layout, on_disk
 from neuronpar.layouts.contents import NO_DRIFT, Drift, Policy
+from neuronpar.live import less_one, own_model, small_state
 from neuronpar.live import optimizer as live
-from neuronpar.live import own_model, small_state
 from neuronpar.live.bind import Binding
 from neuronpar.live.save_alone import save_alone
 from neuronpar.live.save_together import save_together
@@ -108,7 +108,7 @@ def save_shard(
             tolerated = Drift(set(model.params or model.extras), "replicas='first' asks for that")
         elif replicas is None and check_replicas:
             tolerated = known_drift(trn_config(module_or_dict), model, binding.layout)
-        parts, run = binding.parts, None
+        parts, run = less_one.for_target(binding.parts, model, binding.layout, target), None
         if optimizer is not None:
             run = live.take(live.bound(optimizer, binding, bool(ignore)), binding)
             model = model.having(states=dict.fromkeys(MOMENTS, model.shapes))

@@ -14,6 +14,7 @@ from neuronpar.layouts import Layout
 from neuronpar.live import aliasing, own_model, routes, survey
 from neuronpar.live.bind import Binding
 from neuronpar.live.fill import Filling, HostBuffer
+from neuronpar.live.less_one import StandIns
 from neuronpar.live.meta_device import materialize
 from neuronpar.live.pull import Offer
 from neuronpar.live.push import Courier, Leg, Traffic
@@ -47,6 +48,7 @@ class _End:
         self.state, *place = _unpacked(side)
         self.binding = None if self.state is None else Binding(model, *place, written=written, ignore=ignore)
         self.parts: list[Part] = []
+        self.stand_ins: StandIns | None = None
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -56,7 +58,9 @@ class _End:
         """Looks the tensors up again. Returns whether they need a new plan."""
         if self.binding is None:
             return False
-        found, self.binding.parts = self.binding.bind(self.state).parts, []
+        binding = self.binding.bind(self.state)
+        self.stand_ins = StandIns(binding.parts, binding.model, binding.layout)
+        found, binding.parts = self.stand_ins.parts, []
         if [part.geometry for part in found] != [part.geometry for part in self.parts]:
             self.parts = found
             return True
@@ -65,6 +69,7 @@ class _End:
         return False
 
     def release(self) -> None:
+        self.stand_ins = None
         for part in self.parts:
             part.attach(None)
 
@@ -235,7 +240,7 @@ class Sync:
         team, sources, targets = self._team, self._source.parts, self._target.parts
         offers = list(map(Offer.of, sources))
         bindings = [end.binding for end in (self._source, self._target) if end.binding]
-        spare = {name for binding in bindings for name in (*binding.twins, *binding.skipped)}
+        spare = {name for binding in bindings for name in (*binding.twins, *binding.skipped, *binding.placed)}
         everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, spare, self._delta))
         self._spare = {name for other in everyone for name in other.spare}.difference(
             *(one.wanted for one in everyone)
@@ -293,6 +298,8 @@ class Sync:
             traffic = Traffic(overflowed=self._local.run().overflowed)
             if self._courier:
                 self._courier.run(traffic)
+            if self._target.stand_ins:
+                self._target.stand_ins.write_back(self._limits)
             self._team.gather(None)
         except BaseException as error:
             self._team.abort()

@@ -96,7 +96,9 @@ class Binder:
         extras = [held for name, views in unclaimed.items() for view in views for held in holding(name, view)]
         widened = {name: views[0].dtype for name, views in unclaimed.items() if is_widened(views[0])}
         return Contents(
-            model=model.having(extras={**model.extras, **{name: views[0].shape for name, views in unclaimed.items()}}),
+            model=model.having(
+                extras={**model.extras, **{name: views[0].shape for name, views in unclaimed.items()}}
+            ),
             layout=self._layout,
             held=[*self._held, *extras],
             head_copies=self._head_copies,

@@ -14,8 +14,9 @@ from neuronpar.layouts.training import Training
 from neuronpar.models import Model
 from neuronpar.models.companions import MASTER, STATES
 from neuronpar.models.config import amended
-from neuronpar.plan import Entry, Held, Piece, Source, Tensor
+from neuronpar.plan import Entry, Held, Piece, Source, Tensor, View
 from neuronpar.plan.boxes import Box
+from neuronpar.plan.stores import Store
 
 # Which copies of a tensor may differ: any with "first", none with "strict", and with None those of the `Drift`.
 Policy = Literal["first", "strict"] | None
@@ -50,6 +51,8 @@ class Contents:
     head_copies: Sequence[Held] = ()
     cast_to: DType | None = None
     types: Mapping[str, DType] = field(default_factory=dict)  # of the tensors that `held` does not give one
+    # For the norms that the source holds less one: by the store that has their plain values, the stored bytes.
+    less_one: Mapping[Store, View] = field(default_factory=dict)
     training: Training | None = None  # if the optimizer was asked for; its tensors are the model's `states`
     read_training: ReadTraining | None = None  # from a layout's reader
 

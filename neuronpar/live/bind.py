@@ -73,7 +73,8 @@ class Binding:
         self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
         self.twins: dict[str, str] = {}  # extras that are the same memory as another, with that one
         self._offered = model.extras if stored else None
-        self._given = model.having(extras=self.layout.placed(model, stored), companions={})
+        self.placed = self.layout.placed(model, stored)  # extras that the layout cuts
+        self._given = model.having(extras=self.placed, companions={})
         self._written, self._ignored, self._saving = written, matcher(ignore), saving
         self._scales = quantization.block_scales(model.config) if model.has_table else None
         self._checked_config: Any = None
@@ -197,7 +198,7 @@ class Binding:
         unsaved = getattr(transformers_model(state), "_keys_to_ignore_on_save", None) or ()
         self.derived.update((name, rest[name]) for name in left if name in unsaved)
         problems["unexpected"] += [name for name in left if name not in unsaved]
-        self.model = model.having(extras={**self._given.extras, **shapes}, spelling=on_disk.spelling)
+        self.model = model.having(extras={**self.placed, **shapes}, spelling=on_disk.spelling)
         return [*pairs, *((tensor, rest[name]) for name, tensor in extras.items())]
 
     def _on_disk(self, state: State, model: Model, found: Mapping[str, Home]) -> Model:

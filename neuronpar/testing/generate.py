@@ -43,7 +43,7 @@ def tiny_config(model_type: str, **overrides: Any) -> dict[str, Any]:
     needed = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"}
     if Role.POSITIONS not in roles and Role.K in roles:
         needed.add("num_key_value_heads")
-    config = {"model_type": model_type, "architectures": [family.architecture]}
+    config: dict[str, Any] = {"model_type": model_type, "architectures": [family.architecture]}
     for key, value in _TINY.items():
         if key in needed or family.keys.get(key, key) in family.defaults:
             config[family.keys.get(key, key)] = value

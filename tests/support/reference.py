@@ -10,5 +10,5 @@ ROOT = Path(os.environ.get("NEURONPAR_REFERENCE") or Path(__file__).parents[1] /
 
 
 def cases(group):
-    """The case folders of "neuron", "trained", "megatron", "fsdp-zero" or "optimizer"."""
+    """The case folders of "neuron", "trained", "megatron", "bridge", "fsdp-zero" or "optimizer"."""
     return sorted(path.parent for path in (ROOT / group).glob("*/case.json"))

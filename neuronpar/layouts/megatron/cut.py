@@ -10,7 +10,7 @@ from neuronpar.layouts.megatron import names
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.prediction import Steps
 from neuronpar.layouts.megatron.table import Weights
-from neuronpar.layouts.megatron.weight import Block, Weight
+from neuronpar.layouts.megatron.weight import Block
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
 

@@ -27,7 +27,8 @@ _TOGETHER = (_QKV, {Role.Q_NORM, Role.K_NORM}, {Role.KV_DOWN, Role.KV_DOWN_NORM,
 def biased(model: Model) -> set[AnyRole]:
     """The usual roles that have a bias."""
     every = (param for sample in model.samples.values() for param in sample)
-    return {param.role for param in every if param.bias and isinstance(param.role, Role)}
+    found = {param.role for param in every if param.bias and isinstance(param.role, Role)}
+    return {*found - {Role.MAMBA_CONV, Role.INDEX_K_NORM}}  # these have switches of their own
 
 
 def _words(roles: Iterable[AnyRole]) -> str:
@@ -37,16 +38,17 @@ def _words(roles: Iterable[AnyRole]) -> str:
 def inexpressible(model: Model) -> str | None:
     """What the model has that no known Megatron model does, in words."""
     roles, settings = model.roles, model.settings
-    required = _ALWAYS.union(*(group for group in _TOGETHER if group & roles))
+    always = {Role.FINAL_NORM} if roles & {Role.DELTA_Q, Role.MAMBA_IN} else _ALWAYS
+    required = always.union(*(group for group in _TOGETHER if group & roles))
     if absent := required - roles:
         return f"its layers always have {_words(absent)} tensors"
     if Role.POST_MLP_NORM in roles and model.experts:
         return "it has no norm after the experts"
     has, wanted = biased(model), set[AnyRole]()
     if has & _LINEAR:
-        wanted |= _LINEAR | _QKV
+        wanted |= _LINEAR | _QKV | {Role.Q_GATE}
     if has & _QKV:
-        wanted |= _QKV
+        wanted |= _QKV | {Role.Q_GATE}
     if "layer_norm" in model.family.traits:
         wanted |= {role for role in roles if isinstance(role, Role) and role.name.endswith("NORM")}
     if odd := (has ^ (wanted & roles)) or (has & _LINEAR and roles & _SHARED):
@@ -63,6 +65,7 @@ def inexpressible(model: Model) -> str | None:
     changed = {
         key: value
         for key, value in neutral.items()
+        if Role.MAMBA_IN not in roles  # Falcon-H1's multipliers are left to its provider
         if isinstance(settings[key], (int, float)) and not isclose(settings[key], value, rel_tol=1e-6)
     }
     if changed:
@@ -76,7 +79,7 @@ def sizes(layout: MegatronOptions, model: Model) -> dict[str, list[int]]:
         _check_roles(layout, model)
     except LayoutError:
         return {}
-    found = {"tp": _working_tp(model), "pp": divisors(model.layers)}
+    found = {"tp": _working_tp(model), "pp": divisors(layout.layer_count(model))}
     return {**found, "ep": divisors(model.experts), "etp": _working_etp(model)} if model.experts else found
 
 
@@ -92,6 +95,10 @@ def check(layout: MegatronOptions, model: Model) -> None:
     if layout.spec == "local":
         _check_local_spec(layout, model)
     check_cuts(layout, model)
+    if layout.split_layers and not _can_split(model):
+        raise LayoutError(
+            f"Megatron's hybrid model cannot split the layers of {model.model_type}; leave split_layers out"
+        )
     if layout.vpp > 1 and layout.pp == 1:
         raise LayoutError(
             f"Megatron's virtual pipeline, vpp={layout.vpp}, needs pp of 2 or more; vpp can be 1"
@@ -99,6 +106,12 @@ def check(layout: MegatronOptions, model: Model) -> None:
     layout.stages(model)
     if layout.format == "torch" and model.experts:
         _check_rank_folders(layout, model)
+
+
+def _can_split(model: Model) -> bool:
+    """It has no layer for latent attention without an indexer, and no norms after its layers."""
+    unindexed = Role.KV_UP in model.roles and Role.INDEX_Q not in model.roles
+    return not (unindexed or model.roles & {Role.MAMBA_IN, *_POST_NORMS})
 
 
 def check_cuts(layout: MegatronOptions, model: Model) -> None:
@@ -128,6 +141,8 @@ def _check_local_spec(layout: MegatronOptions, model: Model) -> None:
     lacks = {
         "latent attention": Role.KV_UP in model.roles,
         "norms after attention or the MLP": bool(_POST_NORMS & model.roles),
+        "delta nets": Role.DELTA_Q in model.roles,
+        "Mamba layers": Role.MAMBA_IN in model.roles,
         "zero-centered norms": "unit_offset_norm" in model.family.traits,
     }
     if missing := [what for what, needed in lacks.items() if needed]:
@@ -167,11 +182,15 @@ def _working_etp(model: Model) -> list[int]:
 def _tp_problem(model: Model, tp: int) -> str | None:
     if problem := undivided(model, tp, routed=False):
         return problem
+    if Role.MAMBA_IN in model.roles and model.settings.size("mamba_n_groups") % tp:
+        return f"{model.settings.explain('mamba_n_groups')} does not divide over tp={tp}"
     if Role.K in model.roles:
         if model.kv_heads % tp and tp % model.kv_heads:
             return (
                 f"{model.kv_heads} KV heads (num_key_value_heads) neither divide over tp={tp} nor divide it"
             )
-        if (rows := (model.heads + 2 * model.kv_heads) * model.head_dim) % tp:
+        if (
+            rows := ((1 + (Role.Q_GATE in model.roles)) * model.heads + 2 * model.kv_heads) * model.head_dim
+        ) % tp:
             return f"the {rows} rows of the fused Q, K and V do not divide over tp={tp}"
     return None

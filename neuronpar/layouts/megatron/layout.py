@@ -46,7 +46,9 @@ class Megatron(MegatronOptions, OnDisk):
     def tensors(self, model: Model, rank: Rank) -> list[Tensor]:
         """With `vpp`, names start with their chunk's: `model0.`, `model1.` and so on."""
         self.check_rank(rank)
-        cutter = MegatronCutter(self, model, prediction.among_extras(model) if self.prediction_layers else None)
+        cutter = MegatronCutter(
+            self, model, prediction.among_extras(model) if self.prediction_layers else None
+        )
         return [
             tensor._replace(name=f"model{chunk}.{tensor.name}") if self.vpp > 1 else tensor
             for chunk, layers in enumerate(self.stages(model)[rank.pp])

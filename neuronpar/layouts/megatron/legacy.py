@@ -53,7 +53,9 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     reading.require_room(hints, files[0].args, shapes, place.root)
     model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
     stored = {name for file in files for chunk in file.chunks for name in chunk}
-    layout = replace(_infer(megatron, path, files, model), split_layers=reading.is_split(model, stored) or None)
+    layout = replace(
+        _infer(megatron, path, files, model), split_layers=reading.is_split(model, stored) or None
+    )
     rows = _shape(files, names.EMBEDDING)[0] * layout.tp
     model, resized = vocabulary.fitted(model, rows, layout.tp, args, place, hints)
     if rows >= model.vocab:
@@ -75,7 +77,9 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
 
     paths = {rank: storage.join(path, file.folder) for rank, file in by_rank.items()}
     read_training = partial(optimizer.read, paths, chunks_of, args)
-    return replace(reading.finish(binder, warnings + resized, steps, place, hints), read_training=read_training)
+    return replace(
+        reading.finish(binder, warnings + resized, steps, place, hints), read_training=read_training
+    )
 
 
 def _read_file(root: str, name: str) -> RankState:
@@ -182,7 +186,8 @@ def _second_number_is_ep(files: Sequence[RankState]) -> bool:
     if stated := count(files[0].args, "pipeline_model_parallel_size"):
         return stated == 1
     return all(
-        names.EMBEDDING in file.chunks[0] and any(name.startswith("decoder.final_") for name in file.chunks[-1])
+        names.EMBEDDING in file.chunks[0]
+        and any(name.startswith("decoder.final_") for name in file.chunks[-1])
         for file in files
     )
 
@@ -234,7 +239,9 @@ def _ranks(
     return by_rank
 
 
-def _stages(path: str, files: Sequence[RankState], layout: MegatronOptions, model: Model) -> list[list[range]]:
+def _stages(
+    path: str, files: Sequence[RankState], layout: MegatronOptions, model: Model
+) -> list[list[range]]:
     """The global numbers of each chunk's layers, however the pipeline was cut."""
     counts = [
         [len({match[1] for match in map(_LAYER.match, chunk) if match}) for chunk in file.chunks]
@@ -264,7 +271,9 @@ def _with_end_stages(layout: MegatronOptions, model: Model, stages: list[list[ra
 
 def _follow_down_projections(cutter: MegatronCutter, files: Sequence[RankState]) -> None:
     """Megatron 0.12 and 0.13, and the local spec, cut latent attention's down projections by rows."""
-    for weight in {weight for block in (*cutter.blocks, *dict(cutter.predicting).values()) for weight in block.weights}:
+    for weight in {
+        weight for block in (*cutter.blocks, *dict(cutter.predicting).values()) for weight in block.weights
+    }:
         latent = any(param.role in (Role.Q_DOWN, Role.KV_DOWN) for param in weight.params)
         if latent and _shape(files, weight.name)[0] * cutter.layout.tp == weight.shape[0]:
             weight.axis = 0

@@ -35,10 +35,12 @@ class MegatronOptions(Layout):
     )
 
     split_layers: bool | None = option(
-        None, "a hybrid model's two layers for each mixer and its MLP (default: where --format bridge has them)"
+        None,
+        "a hybrid model's two layers for each mixer and its MLP (default: where --format bridge has them)",
     )
     prediction_layers: bool | None = option(
-        None, "multi-token prediction layers as Megatron's own, and not kept beside (default: but for --format torch)"
+        None,
+        "multi-token prediction layers as Megatron's own, and not kept beside (default: but for --format torch)",
     )
 
     name: ClassVar[str] = "megatron"

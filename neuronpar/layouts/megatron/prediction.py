@@ -11,7 +11,7 @@ from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.table import Weights
 from neuronpar.layouts.megatron.weight import Block, Weight, in_place
 from neuronpar.layouts.names import tensor_of
-from neuronpar.models import Model, params
+from neuronpar.models import Group, Model, params
 from neuronpar.models.config import PREDICTION_LAYERS
 from neuronpar.plan import Piece, Shape, whole
 
@@ -30,8 +30,10 @@ class Steps:
         self.kinds = list(self._form.kinds(model.settings))  # of one step's layers
         rows = model.rows(fused)
         start = next(row.name for row in rows if "{layer}" in row.name).partition("{layer}.")[0] + "{layer}."
-        self.experts = experts = model.settings.size("num_experts") if any(kind.sparse for kind in self.kinds) else 0
-        groups = []
+        self.experts = experts = (
+            model.settings.size("num_experts") if any(kind.sparse for kind in self.kinds) else 0
+        )
+        groups: list[Group] = []
         for layer, kind in enumerate(self.kinds * count):
             own = self._name(self._form.layer.replace("{layer}", "{first}"), layer)
             renamed = [row._replace(name=row.name.replace(start, own)) for row in rows]

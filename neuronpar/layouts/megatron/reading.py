@@ -16,10 +16,10 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents, renamed, without
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.megatron import folder, names, prediction, towers
-from neuronpar.layouts.megatron.prediction import Steps
-from neuronpar.layouts.megatron.towers import Tower
 from neuronpar.layouts.megatron.args import compare, mixers, nemo_config, run_config, to_config
 from neuronpar.layouts.megatron.args.saved import Args, count
+from neuronpar.layouts.megatron.prediction import Steps
+from neuronpar.layouts.megatron.towers import Tower
 from neuronpar.models import Model, Role
 from neuronpar.models.config import PREDICTION_LAYERS, amended
 from neuronpar.plan import Shape, small
@@ -66,8 +66,8 @@ def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
     elif not args and isinstance(origin := described.get("hf_model_id"), str):
         raise NoConfig(
             f"{place.root} has no config.json. Its {folder.RUN_CONFIG} names the model that the run began with, as "
-            f"hf_model_id, but that cannot be found from here. Give --config {plain(shlex.quote(origin[:200]))} (config= in Python), or a folder "
-            "that has that model's config"
+            f"hf_model_id, but that cannot be found from here: {plain(shlex.quote(origin[:200]))}. Give "
+            "--config (config= in Python) with that model's Hub id, or a folder that has its config"
         )
     else:
         model = to_config.model_of(args, place.root)
@@ -174,7 +174,9 @@ def finish(binder: Binder, warnings: list[str], steps: Steps | None, place: Plac
     for name in unplaced:
         del binder.unclaimed[name]
     if unplaced:
-        binder.left_out["mtp.*"] = f"{binder.model.model_type} has no names for these multi-token prediction layers"
+        binder.left_out["mtp.*"] = (
+            f"{binder.model.model_type} has no names for these multi-token prediction layers"
+        )
         warnings.append(
             f"{len(unplaced)} tensors of multi-token prediction, such as {plain(unplaced[0])}, are left "
             "out. The main model is complete without them"

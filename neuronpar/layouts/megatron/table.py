@@ -27,7 +27,9 @@ class Weights:
         self._layout, self._model, self._homes = layout, model, homes
         self._split = layout.splits(model)
         self._hybrid = layout.is_hybrid(model)
-        rules = [rule for roles, name in names.PARAMETERS.items() for rule in module(name, roles, self._entire)]
+        rules = [
+            rule for roles, name in names.PARAMETERS.items() for rule in module(name, roles, self._entire)
+        ]
         sites = {}
         for site, placed in place(layout, model, rules, self._entire).items():
             roles = {param.role for one in placed for param in one.params}
@@ -94,7 +96,9 @@ class Weights:
             fused = f"{modules[fed or next(iter(modules))]}.layer_norm_{ending}"
             weight.spellings = (weight.name, fused)
             # The indexer takes the latent norms' output too.
-            alone = fed and not (role in (Role.Q_DOWN_NORM, Role.KV_DOWN_NORM) and Role.INDEX_Q in self._model.roles)
+            alone = fed and not (
+                role in (Role.Q_DOWN_NORM, Role.KV_DOWN_NORM) and Role.INDEX_Q in self._model.roles
+            )
             if self._layout.spec == "local":
                 weight.key = fused  # it saves under Transformer Engine's dense names, even in sparse layers
             elif alone:

@@ -43,16 +43,19 @@ _FORMS = {
     ),
 }  # fmt: skip
 # In a tower that keeps transformers' modules, the names that differ. The second is transposed too.
-_RENAMED = {"mm_soft_emb_norm.weight": "mm_soft_embed_norm.weight", "mm_input_projection_weight": "proj.weight"}
+_RENAMED = {
+    "mm_soft_emb_norm.weight": "mm_soft_embed_norm.weight",
+    "mm_input_projection_weight": "proj.weight",
+}
 _TRANSPOSED = "mm_input_projection_weight"
 
 
 class Part(NamedTuple):
-    """A weight under a prefix. With a `count`, that many are stacked."""
+    """A weight under a prefix. With a `depth`, that many are stacked."""
 
     prefix: str
     weight: Weight
-    count: int = 0
+    depth: int = 0
 
 
 class Tower(NamedTuple):
@@ -74,7 +77,9 @@ def among_extras(model: Model) -> Tower | None:
     for theirs, known in form.prefixes.items():
         used = [prefix for prefix in known if any(name.startswith(prefix) for name in model.extras)]
         if not used:
-            raise LayoutError(f"Megatron-Bridge's model needs the tensors under {known[0]}, which are missing")
+            raise LayoutError(
+                f"Megatron-Bridge's model needs the tensors under {known[0]}, which are missing"
+            )
         prefixes[theirs] = max(used, key=len)
     own = {n: shape for n, shape in model.extras.items() if n.startswith(tuple(prefixes.values()))}
     tower = _tower(model, prefixes, own)
@@ -92,7 +97,8 @@ def stored(model: Model, found: Mapping[str, Shape], recorded: object) -> Tower 
         return None
     told = recorded if isinstance(recorded, Mapping) else {}
     prefixes = {
-        theirs: told[theirs] if told.get(theirs) in known else known[0] for theirs, known in form.prefixes.items()
+        theirs: told[theirs] if told.get(theirs) in known else known[0]
+        for theirs, known in form.prefixes.items()
     }
     original, shapes = {new: old for old, new in _RENAMED.items()}, {}
     for theirs, ours in prefixes.items():
@@ -140,7 +146,9 @@ class _Rebuilt:
         hidden, inner, patch = size("hidden_size"), size("intermediate_size"), size("patch_size")
         kernel = (hidden, size("in_channels"), size("temporal_patch_size"), patch, patch)
         yield from self._module("", "", 0, "patch_embed.proj.", "patch_embed.proj.", kernel)
-        yield self._part("", "", 0, "pos_embed.weight", "pos_embed.weight", (size("num_position_embeddings"), hidden))
+        yield self._part(
+            "", "", 0, "pos_embed.weight", "pos_embed.weight", (size("num_position_embeddings"), hidden)
+        )
         block = "decoder.layers.", "blocks.{}.", size("depth")
         yield from self._module(*block, "self_attention.linear_qkv.layer_norm_", "norm1.", (hidden,))
         yield from self._module(*block, "self_attention.linear_qkv.", "attn.qkv.", (3 * hidden, hidden), 0)
@@ -151,17 +159,23 @@ class _Rebuilt:
         merged = hidden * size("spatial_merge_size") ** 2
         mergers = [(("merger.", "merger.", 0), hidden)]
         if self._deep:
-            mergers.append((("decoder.deepstack_merger_list.", "deepstack_merger_list.{}.", len(self._deep)), merged))
+            mergers.append(
+                (("decoder.deepstack_merger_list.", "deepstack_merger_list.{}.", len(self._deep)), merged)
+            )
         for merger, normed in mergers:
             yield from self._module(*merger, "patch_norm.", "norm.", (normed,))
             yield from self._module(*merger, "linear_fc1.", "linear_fc1.", (merged, merged), 0)
-            yield from self._module(*merger, "linear_fc2.", "linear_fc2.", (size("out_hidden_size"), merged), 1)
+            yield from self._module(
+                *merger, "linear_fc2.", "linear_fc2.", (size("out_hidden_size"), merged), 1
+            )
 
     def _module(
         self, theirs: str, ours: str, count: int, key: str, name: str, shape: Shape, axis: int | None = None
     ) -> Iterator[Part]:
         yield self._part(theirs, ours, count, key + "weight", name + "weight", shape, axis)
-        yield self._part(theirs, ours, count, key + "bias", name + "bias", shape[:1], 0 if axis == 0 else None)
+        yield self._part(
+            theirs, ours, count, key + "bias", name + "bias", shape[:1], 0 if axis == 0 else None
+        )
 
     def _part(
         self, theirs: str, ours: str, count: int, key: str, name: str, shape: Shape, axis: int | None = None

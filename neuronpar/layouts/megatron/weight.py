@@ -23,7 +23,12 @@ class Weight:
     """
 
     def __init__(
-        self, whole: Tensor, axis: int | None, locate: Locate, sections: Shape = (), params: Sequence[Param] = ()
+        self,
+        whole: Tensor,
+        axis: int | None,
+        locate: Locate,
+        sections: Shape = (),
+        params: Sequence[Param] = (),
     ) -> None:
         self.name = self.key = whole.name
         self.spellings: Sequence[str] = (self.name,)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, cycle, product
 from typing import Any
 
@@ -44,16 +45,16 @@ def output(
     steps = prediction.among_extras(model) if wanted else None
     cutter = MegatronCutter(layout, model, steps)
     dtype = entries_of(whole(model.embedding.name, model.embedding.shape))[0].dtype
-    run = trained and optimizer.resumed(layout, trained)
-    top = folder.of_iteration(run.common["iteration"]) if run else folder.RELEASE
+    run = optimizer.resumed(layout, trained) if trained else None
+    iteration = run.common["iteration"] if run else 0 if layout.format == "bridge" else None
+    top = folder.RELEASE if iteration is None else folder.of_iteration(iteration)
     if layout.format == "bridge":
-        top = folder.of_iteration(0)
         result = _for_bridge(cutter, entries_of, dtype, steps.count if steps else 0)
     else:
         result = _for_megatron_lm(cutter, entries_of, dtype, steps.count if steps else 0, trained, run)
     result.files = {f"{top}/{name}": frame for name, frame in result.files.items()}
     result.markers = [f"{top}/{name}" for name in result.markers]
-    trackers = {folder.TRACKER: Frame(top.encode() if top == folder.RELEASE else b"%d" % int(top[5:]))}
+    trackers = {folder.TRACKER: Frame(str(top if iteration is None else iteration).encode())}
     if layout.format == "bridge":
         trackers[folder.STATE_TRACKER] = result.files[f"{top}/{folder.STATE}"]
         result.tokenizer_folder = f"{top}/{folder.TOKENIZER}/"
@@ -113,9 +114,9 @@ def _for_bridge(cutter: MegatronCutter, entries_of: EntriesOf, dtype: DType, pre
         return [entries[0]._replace(dtype=FLOAT32)] if tensor.pieces[0].name in wide else entries
 
     files = _distributed(cutter, widened if wide else entries_of, _BRIDGE_COMMON, tower, None)
-    files |= bridge.frames(cutter.layout, model, dtype, predicting)
+    own = bridge.frames(replace(cutter.layout, prediction_layers=bool(predicting)), model, dtype, 0)
     recorded: dict[str, Any] = {reading.TOWER: tower.prefixes} if tower else {}
-    return Output(files, [folder.BACKENDS], recorded=recorded)
+    return replace(own, files=files | own.files, markers=[folder.BACKENDS], recorded=recorded)
 
 
 def _distributed(
@@ -178,7 +179,9 @@ def _state_dicts(cutter: MegatronCutter, stage: int, chunks: Sequence[Sequence[E
     return {f"model{chunk}" if layout.vpp > 1 else "model": state for chunk, state in enumerate(states)}
 
 
-def _chunks(cutter: MegatronCutter, entries_of: EntriesOf, tower: towers.Tower | None) -> dict[str, list[distcp.Chunk]]:
+def _chunks(
+    cutter: MegatronCutter, entries_of: EntriesOf, tower: towers.Tower | None
+) -> dict[str, list[distcp.Chunk]]:
     """Each element once, cut as the ranks hold it and in a file of the first rank that does.
 
     Files that take parts of the same rows list the same names in the same order, which lets the engine read
@@ -226,7 +229,10 @@ def _chunks(cutter: MegatronCutter, entries_of: EntriesOf, tower: towers.Tower |
         for position, layer in enumerate(layers):
             for key in keys.of_layer(cutter, layer, stacked, wrapper=wrapper):
                 add_key(key, stage, position * _FILES_PER_RANK // len(layers), layer)
-    for key in (*(Key(wrapper, weight) for weight in cutter.last), *keys.of_prediction(cutter, wrapper=wrapper)):
+    for key in (
+        *(Key(wrapper, weight) for weight in cutter.last),
+        *keys.of_prediction(cutter, wrapper=wrapper),
+    ):
         add_key(key, layout.pp - 1, _FILES_PER_RANK - 1)
     return {f"__{rank}_{number}.distcp": files[rank, number] for rank, number in sorted(files)}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts.megatron.args import known
+from neuronpar.layouts.megatron.args import known, mixers
 from neuronpar.layouts.megatron.args.config_keys import is_on, shown
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.args.saved import Args, count, effective, same
@@ -59,7 +59,8 @@ def against(model: Model, saved: Mapping[str, Args]) -> list[str]:
     architecture, others = Architecture(model), {}
     for where, args in saved.items():
         found = _differences(architecture, args)
-        if conflicts := [text for name, text in found.items() if name in known.MEANING]:
+        conflicts = [text for name, text in found.items() if name in known.MEANING]
+        if conflicts := conflicts + mixers.conflicts(model, args):
             raise CheckpointError(
                 f"{where} has {listing(conflicts)}. A {model.model_type} model with this config would compute "
                 "something else from these weights; give the config that belongs to them with --config"

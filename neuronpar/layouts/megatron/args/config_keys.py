@@ -23,6 +23,9 @@ _EXPRESSED = """
 _EXPRESSED_IF_OWN = """
     attention_chunk_size attn_temperature_tuning decoder_sparse_step first_k_dense_replace
     interleave_moe_layer_step kv_lora_rank mlp_only_layers no_rope_layer_interval q_lora_rank qk_nope_head_dim
+    full_attention_interval index_head_dim index_n_heads index_topk linear_conv_kernel_dim linear_key_head_dim
+    linear_num_key_heads linear_num_value_heads linear_value_head_dim mamba_d_conv mamba_d_state mamba_head_dim
+    mamba_n_groups mamba_n_heads mamba_num_heads moe_latent_size ssm_state_size
     qk_rope_head_dim rope_interleave swiglu_limit use_qk_norm
 """
 # In any family: bookkeeping, training, what a call returns, and the generation settings of transformers 4.

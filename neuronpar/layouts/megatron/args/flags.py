@@ -9,6 +9,7 @@ from typing import Any
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
+from neuronpar.layouts.megatron.args import mixers
 from neuronpar.layouts.megatron.args.config_keys import shown
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS, NEEDS, Architecture
 from neuronpar.layouts.megatron.options import MegatronOptions
@@ -104,6 +105,7 @@ def _dropout(model: Model, key: str) -> float:
 
 def _changed(args: Mapping[str, Any]) -> list[str]:
     changed = [name for name, default in {**DEFAULTS, **_RUN}.items() if args[name] != default]
+    changed += [name for name in mixers.ARGUMENTS if name not in DEFAULTS and args.get(name)]
     if not args["num_experts"]:
         changed.remove("expert_tensor_parallel_size")
     return changed
@@ -143,7 +145,9 @@ def _words(args: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
     for name in names:
         value = args[name]
         yield _SPELLED.get(name, "--" + name.replace("_", "-"))
-        if isinstance(value, list):
+        if name == "spec":
+            yield from value
+        elif isinstance(value, list):
             yield f"[{','.join(map(str, value))}]"
         elif isinstance(value, tuple):
             yield ",".join(map(str, value))

@@ -8,8 +8,8 @@ from typing import Any
 
 from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts.megatron import fit
-from neuronpar.layouts.megatron.args import config_keys
-from neuronpar.models import Model, Role
+from neuronpar.layouts.megatron.args import config_keys, mixers
+from neuronpar.models import Model, Role, Row
 from neuronpar.models.config import family_of
 
 # The arguments that are saved to describe the model, each with the default of Megatron's parser.
@@ -71,6 +71,7 @@ class Architecture:
             self._positions()
             if model.experts:
                 self._experts()
+            self._set(mixers.values(model))
         except (TypeError, ValueError, AttributeError, KeyError, ArithmeticError) as error:
             raise CheckpointError(
                 f"a setting in the config is missing or has the wrong type: {error}"
@@ -126,15 +127,21 @@ class Architecture:
         for key in ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"):
             self.provided[key] = settings[key]
         for row in model.family.rows:
-            if row.shape and row.role in self._roles:
+            if row.shape and row.role in self._roles and not self._has_latent_experts(row):
                 sizes = settings.explain(*row.shape)
                 self.needs.append(f"a module for {row.name} of its own shape{f' ({sizes})' if sizes else ''}")
-        if len({kind.name for kind in model.kinds}) > 1:
+        if len({kind.name for kind in model.kinds}) > 1 and not self._roles & {Role.DELTA_Q, Role.MAMBA_IN}:
             self.needs.append(
                 f"layers of the kinds {listing((kind.name for kind in model.kinds), model.layers)}"
             )
+        if Role.MAMBA_IN in self._roles and not model.family.kind:
+            self.needs.append("layers with Mamba-2 beside attention, as mamba_mixer")
         if model.head is None:
             self.needs.append("a model without output_layer, since this one is not a causal language model")
+
+    def _has_latent_experts(self, row: Row) -> bool:
+        """Whether the row's shape is only for `moe_latent_size`, which Megatron has too."""
+        return "moe_latent_size" in self._model.family.defaults and row.roles[0].scope in ("sparse", "expert")
 
     def _activation(self) -> None:
         name = self._settings["hidden_act"]
@@ -209,6 +216,9 @@ class Architecture:
 
     def _positions(self) -> None:
         if Role.POSITIONS in self._roles:
+            return
+        if "no_positions" in self._traits:
+            self._set(position_embedding_type="none")
             return
         settings, rope = self._settings, self._settings.rope()
         local = settings["rope_local_base_freq"]

@@ -27,6 +27,10 @@ SIZES: dict[Role, dict[str, str]] = {
         "dsa_indexer_topk": "index_topk",
     },
 }  # fmt: skip
+ARGUMENTS = (
+    *(name for sizes in SIZES.values() for name in sizes), "linear_attention_freq", "hybrid_layer_pattern",
+    "mtp_num_layers",
+)  # fmt: skip
 _VARIANT = "experimental_attention_variant"
 _VARIANTS = {Role.DELTA_Q: ("gated_delta_net", "gdn"), Role.INDEX_Q: ("dsa",)}
 _PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
@@ -36,9 +40,10 @@ _HYBRID_SPEC = ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_
 def values(model: Model) -> dict[str, Any]:
     """For whole layers."""
     found: dict[str, Any] = {"attention_output_gate": Role.Q_GATE in model.roles}
-    for role in SIZES.keys() & model.roles:
+    for role in filter(model.roles.__contains__, SIZES):
         found |= {name: model.settings.size(key) for name, key in SIZES[role].items()}
-    found |= {_VARIANT: names[0] for role, names in _VARIANTS.items() if role in model.roles}
+    for role in filter(model.roles.__contains__, _VARIANTS):
+        found[_VARIANT] = _VARIANTS[role][0]
     if Role.DELTA_Q in model.roles:
         kinds = (model.find(Role.DELTA_Q, layer) for layer in range(model.layers))
         found["linear_attention_freq"] = [int(bool(one)) for one in kinds]
@@ -50,7 +55,9 @@ def values(model: Model) -> dict[str, Any]:
 def of_layout(layout: MegatronOptions, model: Model, predicting: int) -> dict[str, Any]:
     """What changes or is added for a layout that has this many steps of prediction."""
     found: dict[str, Any] = {"mtp_num_layers": predicting} if predicting else {}
-    if not layout.is_hybrid(model) or len(pattern := hybrid.letters(model, model.kinds)) != layout.layer_count(model):
+    if not layout.is_hybrid(model) or len(
+        pattern := hybrid.letters(model, model.kinds)
+    ) != layout.layer_count(model):
         return found
     if predicting and (form := model.family.prediction):
         pattern += f"/{hybrid.letters(model, form.kinds(model.settings))}" * predicting
@@ -63,6 +70,16 @@ def of_layout(layout: MegatronOptions, model: Model, predicting: int) -> dict[st
     }
 
 
+def conflicts(model: Model, args: Mapping[str, Any]) -> list[str]:
+    """Other heads may give a mixer's tensors the same shapes."""
+    return [
+        f"{name}={args[name]} where the config gives {model.settings.size(key)}"
+        for role in (Role.DELTA_Q, Role.MAMBA_IN)
+        for name, key in (SIZES[role].items() if role in model.roles else ())
+        if type(args.get(name)) is int and args[name] != model.settings.size(key)
+    ]
+
+
 def as_whole_layers(args: Mapping[str, Any], model: Model) -> Mapping[str, Any]:
     """A run's settings, without those that only say what the model's own tensors show."""
     said = dict(args)
@@ -70,7 +87,9 @@ def as_whole_layers(args: Mapping[str, Any], model: Model) -> Mapping[str, Any]:
         del said[_VARIANT]
     if args.get("moe_latent_size") == model.settings["moe_latent_size"]:
         said.pop("moe_latent_size", None)
-    patterns = {args[name].partition("/")[0].replace("|", "") for name in _PATTERNS if isinstance(args.get(name), str)}
+    patterns = {
+        args[name].partition("/")[0].replace("|", "") for name in _PATTERNS if isinstance(args.get(name), str)
+    }
     if model.has_table and patterns == {pattern := hybrid.letters(model, model.kinds)}:
         said = {name: value for name, value in said.items() if name not in (*_PATTERNS, "is_hybrid_model")}
         if said.get("num_layers") in (len(pattern), None):

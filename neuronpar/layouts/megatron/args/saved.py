@@ -101,6 +101,8 @@ def _attention(args: Args, values: dict[str, Any]) -> list[str]:
 
 def _rope(args: Args, values: dict[str, Any]) -> list[str]:
     ignored = [] if args.get("use_rope_scaling") else ["rope_scaling_factor"]
+    if args.get("position_embedding_type") == "none" and not args.get("multi_latent_attention"):
+        ignored += ["rotary_base", "rotary_percent"]
     _spell_out(args, values, "no_rope_freq", lambda layer, step: (layer + 1) % step == 0)
     if values.get("rotary_seq_len_interpolation_factor") == 1:
         values["rotary_seq_len_interpolation_factor"] = None

@@ -9,7 +9,6 @@ from typing import Any
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
-from neuronpar.layouts.megatron import keys
 from neuronpar.layouts.megatron.args.config_keys import shown
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS, Architecture, effect_of
 from neuronpar.layouts.megatron.args.known import RENAMED
@@ -138,7 +137,7 @@ class Draft:
             self.copy(**_REPEATED_WITH_EXPERTS)
             if values["moe_router_score_function"] == "sigmoid":
                 self.set(moe_router_dtype="fp32")
-        if not keys.can_stack(model):
+        if len(set(model.kinds)) > 1:
             self.set(hetereogenous_dist_checkpoint=True)
         if Role.Q_GATE in model.roles:
             self.set(attention_output_gate=True)
