@@ -155,7 +155,7 @@ def test_values_that_aliases_blow_up_are_never_walked(job):
 
 def test_with_no_config_the_error_names_the_model_that_bridge_imported(job):
     as_bridge_saves(job)
-    job.refused("hf_model_id, so give --config 'some org/llama'")
+    job.refused("not found. Once it can be, give --config 'some org/llama'")
 
 
 @pytest.mark.parametrize("given", [".", "release"])

@@ -66,8 +66,8 @@ def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
     elif not args and isinstance(origin := described.get("hf_model_id"), str):
         raise NoConfig(
             f"{place.root} has no config.json. Its {folder.RUN_CONFIG} names the model that the run began with, as "
-            f"hf_model_id, but that cannot be found from here: {plain(shlex.quote(origin[:200]))}. Give "
-            "--config (config= in Python) with that model's Hub id, or a folder that has its config"
+            f"hf_model_id, but that was not found. Once it can be, give --config {plain(shlex.quote(origin[:200]))} "
+            "(config= in Python), or a folder that has that model's config"
         )
     else:
         model = to_config.model_of(args, place.root)

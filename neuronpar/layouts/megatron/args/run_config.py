@@ -20,6 +20,15 @@ def args_of(document: dict[Any, Any]) -> Args:
         **_section(model, "extra_checkpoint_metadata", "hf_model_id"),
     }
     args.pop("transformer", None)
+    tokenizer = _section(document, "tokenizer")
+    # Bridge's older kind of provider does not name its model, but an import takes the tokenizer from there.
+    by_bridge = str(document.get("_target_")).startswith("megatron.bridge.")
+    if (
+        by_bridge
+        and not args.get("hf_model_id")
+        and tokenizer.get("tokenizer_type") == "HuggingFaceTokenizer"
+    ):
+        args["hf_model_id"] = tokenizer.get("tokenizer_model")
     args = renamed({name: _plain(value) for name, value in args.items()})
     if "num_query_groups" in args:
         args["group_query_attention"] = args["num_query_groups"] is not None
