@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from neuronpar import dtypes
 from neuronpar.checkpoint.reports import Report, Verification
-from neuronpar.errors import SyncError, listing, overflow_warning, warn
+from neuronpar.errors import SyncError, overflow_warning, warn
+from neuronpar.formats import jsonfile
 from neuronpar.layouts import Layout
-from neuronpar.live import aliasing, own_model, routes, survey
+from neuronpar.live import aliasing, own_model, survey
 from neuronpar.live.bind import Binding
-from neuronpar.live.fill import Filling, HostBuffer
+from neuronpar.live.catalog import Catalog, Holding
+from neuronpar.live.delivery import Delivery
 from neuronpar.live.less_one import StandIns
 from neuronpar.live.meta_device import materialize
 from neuronpar.live.pull import Offer
-from neuronpar.live.push import Courier, Leg, Traffic
-from neuronpar.live.state_dict import State, meaning, model_of, own_position, require_same_meaning
-from neuronpar.live.tensor import Part, source_of
-from neuronpar.models import Model
+from neuronpar.live.push import Traffic
+from neuronpar.live.state_dict import State, is_module, meaning, model_of, own_position, require_same_meaning
+from neuronpar.live.stream import Stream
+from neuronpar.live.tensor import Part
+from neuronpar.models import Model, Spelling
 from neuronpar.models.config import ConfigLike
-from neuronpar.plan import Move, Piece, Shape
-from neuronpar.plan.boxes import split
+from neuronpar.plan import Shape
 from neuronpar.plan.budget import make_limits
 from neuronpar.ranks import gloo
+from neuronpar.ranks.address import Rendezvous
 from neuronpar.ranks.joining import join
+from neuronpar.ranks.team import Team
 from neuronpar.units import parse_size
 
+T = TypeVar("T")
+_Side = tuple[State, Any, Any]  # with its layout and rank
 _SMALLEST_BUCKET = 16  # bytes: the widest element
 
 
@@ -44,11 +50,17 @@ class Synced(Report):
 class _End:
     """This rank's source or target. Plans refer to `parts`, which are pointed at the tensors for each call."""
 
-    def __init__(self, side: Any, model: Model, ignore: Collection[str], *, written: bool) -> None:
-        self.state, *place = _unpacked(side)
-        self.binding = None if self.state is None else Binding(model, *place, written=written, ignore=ignore)
+    def __init__(self, side: _Side, model: Model, ignore: Collection[str], *, written: bool) -> None:
+        self.state, self._place = side[0], side[1:]
+        self.binding = (
+            None if self.state is None else Binding(model, *self._place, written=written, ignore=ignore)
+        )
         self.parts: list[Part] = []
         self.stand_ins: StandIns | None = None
+
+    @property
+    def side(self) -> _Side:
+        return self.state, *self._place
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -74,12 +86,11 @@ class _End:
             part.attach(None)
 
 
-class _Ends(NamedTuple):
-    offers: Sequence[Offer]
-    sent: dict[str, Shape]
-    wanted: dict[str, Shape]
-    spare: set[str]  # second names of tensors, and ignored ones, which need not be on both sides
-    delta: bool
+class _Greeting(NamedTuple):
+    meaning: dict[str, object] | None
+    head_is_apart: bool
+    sends: bool
+    streams: bool
 
 
 class Sync:
@@ -87,6 +98,11 @@ class Sync:
 
     Each of the two is `(module_or_dict, layout, rank)`, or just the first for a whole Hugging Face model or
     DTensors. A rank may have both, or neither. Every rank of `group` builds the Sync and makes every call.
+    A target may also be a function, such as an inference engine's `load_weights`. It is given an iterator of
+    Hugging Face names with whole tensors, which arrive as it advances.
+
+    With `address`, as "host:port", the sources are one job's and the targets another's. Rank 0 of the first
+    listens there, and admits a job that has the same `secret`, by default that in NEURONPAR_SYNC_SECRET.
 
     With `delta`, senders keep a copy of what they sent, and send only the elements that have changed since.
     """
@@ -104,40 +120,38 @@ class Sync:
         device: Any = None,
         ignore: Collection[str] = (),
         threads: int | None = None,
+        address: str | None = None,
+        secret: str | None = None,
     ) -> None:
         self._complete = False
-        self._delta, self._device = delta, device
-        self._buffer = HostBuffer()
-        self._planned = False
+        self._delta, self._device, self._ignore = delta, device, ignore
+        self._consumer = (
+            target if callable(target) and not (is_module(target) or isinstance(target, Mapping)) else None
+        )
+        self._stream: Stream | None = None
+        self._delivery: Delivery | None = None
         self._in_place: set[Part] = set()
-        self._spare: set[str] = set()  # a source's second names and ignored tensors that no target wants
-        self._sent: set[str] = set()  # the logical tensors of all the sources
-        self._courier: Courier | None = None
 
-        def prepare(untie: bool = False) -> tuple[dict[str, object] | None, bool]:
+        def prepare() -> None:
+            if self._consumer and delta:
+                raise ValueError("a function keeps no weights for a delta to change; leave delta out")
             self._limits = make_limits(threads)
             self._bucket = max(parse_size(bucket_size), _SMALLEST_BUCKET)
-            model = model_of(config, _unpacked(source)[0], _unpacked(target)[0])
-            model = own_model.untied(model) if untie else model
-            self._source = _End(source, model, ignore, written=False)
-            self._target = _End(target, model, ignore, written=True)
-            whole = self._source.binding is not None and self._source.binding.layout.by_name
-            apart = whole and own_model.head_is_apart(model, self._source.state)
-            return meaning(model) if model.has_table else None, apart
+            sides = _unpacked(source), _unpacked(None if self._consumer else target)
+            self._model = model_of(config, sides[0][0], sides[1][0])
+            self._source = _End(sides[0], self._model, ignore, written=False)
+            self._target = _End(sides[1], self._model, ignore, written=True)
 
-        self._team = join(group, timeout)
+        self._other_job = (
+            None if address is None else Rendezvous(address, secret, source is not None, group, timeout)
+        )
+        self._team = self._other_job.job if self._other_job else join(group, timeout)
         try:
-            prepared = self._team.collect(prepare)
-            meanings = [one for one, _ in prepared if one]
-            for other in meanings[1:]:
-                require_same_meaning(meanings[0], other)
-            if any(apart for _, apart in prepared):  # then the embedding cannot serve any target as its head
-                self._team.run(lambda: prepare(untie=True))
-            self._get_ready()
+            self._team.run(prepare)
+            self._begin(self._other_job.meet() if self._other_job else self._team)
         except BaseException:
             self.close()
             raise
-        self._release()
 
     @property
     def complete(self) -> bool:
@@ -148,14 +162,16 @@ class Sync:
         """Takes the tensors afresh from the modules or dicts, which those given here replace.
 
         Whatever does not fit raises on all ranks before any write. If a transfer fails, every rank raises,
-        `complete` is false, and the Sync is closed.
+        `complete` is false, and the Sync is closed. With an address it stays open, and the next call waits
+        for the other job to come again.
         """
         started = time.perf_counter()
-        try:
+
+        def call() -> Traffic:
             self._get_ready(source, target)
-            traffic = self._transfer()
-        finally:
-            self._release()
+            return self._transfer()
+
+        traffic = self._in_touch(call)
         warnings = overflow_warning(traffic.overflowed)
         warn(warnings)
         return Synced(
@@ -172,24 +188,29 @@ class Sync:
         def side(label: str, end: _End, cast: dict[str, str]) -> survey.Side:
             twins = end.binding.twins if end.binding else {}
             shapes, held = survey.with_twins(
-                end.shapes, [part.held() for part in end.parts], twins, self._sent
+                end.shapes, [part.held() for part in end.parts], twins, self._catalog.sent
             )
             skipped = end.binding.skipped if end.binding else ()
             return survey.survey(self._team, label, shapes, held, self._limits, cast, skipped)
 
-        try:
+        def compare() -> Verification:
             self._get_ready()
             target = side("the target", self._target, {})
+            if not target.shapes:
+                raise SyncError("the only targets are functions, which keep nothing to compare")
             source = side("the source", self._source, target.dtypes)
-            skipped = target.skipped | (self._spare - target.shapes.keys())
+            skipped = target.skipped | (self._catalog.spare - target.shapes.keys())
             return survey.compare(target._replace(skipped=skipped), source, started)
-        finally:
-            self._release()
+
+        return self._in_touch(compare)
 
     def close(self) -> None:
         """Frees the connections, the buckets and the copy that `delta` keeps."""
         self._team.close()
-        self._courier, self._planned = None, False
+        self._delivery = None
+        if self._other_job:
+            self._other_job.close()
+            self._other_job = None
 
     def __enter__(self) -> Sync:
         return self
@@ -197,30 +218,111 @@ class Sync:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _begin(self, team: Team) -> None:
+        """What ranks do when they have met."""
+        self._team, self._delivery = team, None
+        try:
+            everyone = team.collect(self._greeting)
+            meanings = [one.meaning for one in everyone if one.meaning]
+            for other in meanings[1:]:
+                require_same_meaning(meanings[0], other)
+            if any(
+                one.head_is_apart for one in everyone
+            ):  # then the embedding cannot serve any target as its head
+                team.run(self._untie)
+            if any(one.streams for one in everyone) and any(one.sends for one in everyone):
+                self._open_stream([one.sends for one in everyone].index(True))
+            self._get_ready()
+        finally:
+            self._release()
+
+    def _greeting(self) -> _Greeting:
+        model, binding = self._model, self._source.binding
+        apart = bool(
+            binding and binding.layout.by_name and own_model.head_is_apart(model, self._source.state)
+        )
+        return _Greeting(
+            meaning(model) if model.has_table else None, apart, bool(binding), bool(self._consumer)
+        )
+
+    def _untie(self) -> None:
+        self._model = model = own_model.untied(self._model)
+        self._source = _End(self._source.side, model, self._ignore, written=False)
+        self._target = _End(self._target.side, model, self._ignore, written=True)
+
+    def _open_stream(self, sender: int) -> None:
+        """A function gets the tensors of the model as the first sender knows it."""
+
+        def describe() -> tuple[bytes, bool, Spelling] | None:
+            if self._team.rank != sender or not self._source.binding:
+                return None
+            model = self._source.binding.bind(self._source.state).model
+            return jsonfile.dumps(model.config), model.has_table, model.spelling._replace(fused_experts=False)
+
+        described = self._team.collect(describe)[sender]
+        if self._consumer and described:
+            model = Model(json.loads(described[0]), table=described[1]).having(spelling=described[2])
+            self._stream = Stream(self._consumer, model)
+
+    def _in_touch(self, step: Callable[[], T]) -> T:
+        """Runs a step. If the other job was lost, before or during it, one that has taken its place will do."""
+        other_job = self._other_job
+        if other_job is None:
+            return self._releasing(step)
+        team = other_job.meet() if self._team.lost else None
+        while True:
+            outcome: T | Exception
+            try:
+                if team:
+                    self._begin(team)
+                outcome = self._releasing(step)
+            except Exception as error:
+                outcome = error
+            # This job's ranks may have noticed the loss at different steps, or not at all.
+            if not any(other_job.job.gather(self._team.lost)):
+                break
+            self._give_up()
+            if not (team := other_job.meet_if_waiting()):
+                break
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _releasing(self, step: Callable[[], T]) -> T:
+        try:
+            return step()
+        finally:
+            self._release()
+
     def _release(self) -> None:
         self._source.release()
         self._target.release()
 
+    def _give_up(self) -> None:
+        self._team.abort()
+        self._team.lost, self._delivery = True, None
+
     def _get_ready(self, source: State = None, target: State = None) -> None:
         def find() -> bool:
+            planned, self._delivery = self._delivery, None
+            changed = False
             for end, state, name in ((self._source, source, "source"), (self._target, target, "target")):
                 if state is not None:
                     if end.binding is None:
                         raise ValueError(f"this rank had no {name} when the Sync was built")
                     end.state = state
-                self._planned &= not end.find()
+                changed |= end.find()
             if (binding := self._target.binding) and binding.has_meta:
                 warn(materialize(self._target.state, binding, self._device))
-                self._planned &= not self._target.find()
+                changed |= self._target.find()
             before, self._in_place = self._in_place, self._on_both_sides()
-            self._planned &= before == self._in_place
-            return self._planned
+            self._delivery = None if changed or before != self._in_place else planned
+            return self._delivery is not None
 
         try:
             if not all(self._team.collect(find)):
-                self._planned = False
-                self._plan()
-                self._planned = True
+                self._delivery = None
+                self._delivery = self._plan()
         except SyncError as error:
             raise SyncError(f"{error}. No weight was written") from error.__cause__
 
@@ -236,109 +338,49 @@ class Sync:
             found.add(target)
         return found
 
-    def _plan(self) -> None:
-        team, sources, targets = self._team, self._source.parts, self._target.parts
-        offers = list(map(Offer.of, sources))
-        bindings = [end.binding for end in (self._source, self._target) if end.binding]
+    def _plan(self) -> Delivery:
+        team, source, target = self._team, self._source.binding, self._target.binding
+        bindings = [binding for binding in (source, target) if binding]
         spare = {name for binding in bindings for name in (*binding.twins, *binding.skipped, *binding.placed)}
-        everyone = team.gather(_Ends(offers, self._source.shapes, self._target.shapes, spare, self._delta))
-        self._spare = {name for other in everyone for name in other.spare}.difference(
-            *(one.wanted for one in everyone)
+        offers = list(map(Offer.of, self._source.parts))
+        holding = Holding(offers, source.model if source else None, target.model.shapes if target else None)
+        cards = team.gather(holding.card(bool(self._consumer), spare, self._delta))
+        self._catalog = Catalog(holding, cards, team.gather(holding.texts(cards, team.rank)))
+        return Delivery(
+            team,
+            self._catalog,
+            holding,
+            self._source.parts,
+            self._stream or self._target.parts,
+            in_place=self._in_place,
+            bucket=self._bucket,
+            delta=self._delta,
+            limits=self._limits,
         )
-        self._sent = {name for other in everyone for name in other.sent}
-        shapes = _agreed_shapes(everyone, self._spare)
-        senders = [rank for rank, other in enumerate(everyone) if other.offers]
-        receivers = [rank for rank, other in enumerate(everyone) if other.wanted]
-        # A rank's own copy comes first. Past that, receivers start at different replicas.
-        turn = receivers.index(team.rank) % len(senders) if targets else 0
-        order = sorted(senders[turn:] + senders[:turn], key=lambda rank: rank != team.rank)
-
-        def choose() -> dict[int, list[routes.Message]]:
-            chosen = routes.choose_sources(shapes, {rank: everyone[rank].offers for rank in order}, targets)
-            self._local = self._plan_locally(shapes, chosen.pop(team.rank, []))
-            return {
-                rank: routes.into_messages(wanted, everyone[rank].offers, targets, self._bucket)
-                for rank, wanted in chosen.items()
-            }
-
-        incoming = team.run(choose)
-        outgoing = team.exchange(incoming)
-        legs = []
-        for sending, by_peer in ((True, outgoing), (False, incoming)):
-            for peer, messages in by_peer.items():
-                ends = (team.rank, peer) if sending else (peer, team.rank)
-                for number, (dtype, wanted) in enumerate(messages):
-                    pieces = [
-                        (sources[m.source], m.source_piece)
-                        if sending
-                        else (targets[m.target], m.target_piece)
-                        for m in wanted
-                    ]
-                    packer = routes.Packer(dtypes.parse(dtype), pieces, self._buffer, self._limits)
-                    legs.append(Leg(*ends, number, len(messages), packer))
-        used = {move.source for messages in outgoing.values() for one in messages for move in one.moves}
-        if isinstance(team, gloo.Connected):
-            self._courier = Courier(team, legs, [sources[index] for index in sorted(used)], self._delta)
-
-    def _plan_locally(self, shapes: dict[str, Shape], own: Sequence[Move]) -> Filling:
-        """What this rank gives itself, and the zeros of its padding."""
-        sources, targets = self._source.parts, self._target.parts
-        pieces: dict[Part, list[Piece]] = {part: [] for part in targets}
-        for move in own:
-            pieces[targets[move.target]].append(move.target_piece)
-        for part in targets:
-            for piece in part.pieces:
-                pieces[part] += split(piece, (0,) * len(piece.offset), shapes[piece.name])[1]
-        wanted = [(part, own) for part, own in pieces.items() if own and part not in self._in_place]
-        return Filling(source_of(shapes, sources), wanted, self._buffer, self._limits)
 
     def _transfer(self) -> Traffic:
+        assert self._delivery
         self._complete = False
         try:
-            traffic = Traffic(overflowed=self._local.run().overflowed)
-            if self._courier:
-                self._courier.run(traffic)
+            traffic = self._delivery.run()
             if self._target.stand_ins:
                 self._target.stand_ins.write_back(self._limits)
             self._team.gather(None)
         except BaseException as error:
-            self._team.abort()
-            self.close()
+            self._give_up()
             if not isinstance(error, Exception):
                 raise
-            state = "This rank's" if self._target.parts else "The receivers'"
+            state = "This rank's" if self._target.parts or self._consumer else "The receivers'"
+            again = "call the Sync again" if self._other_job else "build a new Sync and call it"
             raise SyncError(
                 f"the sync broke off: {error}. {state} weights are incomplete, and may be a mixture of two "
-                "steps; build a new Sync and call it before using them"
+                f"steps; {again} before using them"
             ) from error
         self._complete = True
         return traffic
 
 
-def _unpacked(side: Any) -> tuple[State, Any, Any]:
+def _unpacked(side: Any) -> _Side:
     if isinstance(side, tuple) and len(side) in (2, 3) and isinstance(side[1], (Layout, str)):
         return side[0], side[1], side[2] if side[2:] else None
     return side, *own_position(side, None, None)
-
-
-def _agreed_shapes(everyone: Sequence[_Ends], spare: Collection[str]) -> dict[str, Shape]:
-    """Raises, alike on all ranks, unless the senders and the receivers have the same logical tensors."""
-    if len({other.delta for other in everyone}) > 1:
-        raise SyncError("delta is set on some ranks and not on others")
-    known: dict[str, tuple[Shape, int]] = {}
-    problems = {}
-    for rank, other in enumerate(everyone):
-        for name, shape in (*other.sent.items(), *other.wanted.items()):
-            first, holder = known.setdefault(name, (shape, rank))
-            if first != shape:
-                problems[name] = f"{name} is {list(first)} on rank {holder} and {list(shape)} on rank {rank}"
-    sent = {name for other in everyone for name in other.sent}
-    wanted = {name for other in everyone for name in other.wanted}
-    if not wanted or not any(other.offers for other in everyone):
-        raise SyncError(f"no rank has a {'source' if wanted else 'target'}")
-    for name in known:
-        if name not in spare and (name not in sent or name not in wanted):
-            problems[name] = f"{name} is only in the {'source' if name in sent else 'target'}"
-    if problems:
-        raise SyncError(f"the source and the target are not the same model: {listing(problems.values(), 50)}")
-    return {name: shape for name, (shape, _) in known.items()}

@@ -37,11 +37,11 @@ class Peer:
     """Another rank, which is `serving`."""
 
     def __init__(self, team: Team, rank: int) -> None:
-        self._team, self._rank = team, rank
+        self._team, self.rank = team, rank
         self._turn = threading.Lock()
 
     def held(self, index: int, offer: Offer) -> Held:
-        dtype, name = dtypes.parse(offer.dtype), f"{offer.name} of rank {self._rank}"
+        dtype, name = dtypes.parse(offer.dtype), f"{offer.name} of rank {self.rank}"
         store = _PeerTensor(self, index, name, prod(offer.shape) * dtype.size)
         return Held(
             name, View(store, 0, dtype, offer.shape, row_major(offer.shape, dtype.size)), offer.pieces
@@ -49,7 +49,7 @@ class Peer:
 
     def read(self, index: int, offset: int, buffer: memoryview) -> None:
         with self._turn:
-            arrived = self._team.receive(numpy.frombuffer(buffer, numpy.uint8), self._rank, _REPLY)
+            arrived = self._team.receive(numpy.frombuffer(buffer, numpy.uint8), self.rank, _REPLY)
             self._ask(index, offset, len(buffer))
             arrived()
 
@@ -57,7 +57,7 @@ class Peer:
         self._ask(_NO_MORE, 0, 0)
 
     def _ask(self, *request: int) -> None:
-        self._team.send(numpy.array(request, numpy.int64), self._rank, _REQUEST)()
+        self._team.send(numpy.array(request, numpy.int64), self.rank, _REQUEST)()
 
 
 class _PeerTensor:
@@ -65,11 +65,16 @@ class _PeerTensor:
 
     def __init__(self, peer: Peer, index: int, name: str, size: int) -> None:
         self.name, self.size = name, size
-        self._peer, self._index = peer, index
+        self.peer, self._index = peer, index
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         for start in range(0, len(buffer), self.request_size):
-            self._peer.read(self._index, offset + start, buffer[start : start + self.request_size])
+            self.peer.read(self._index, offset + start, buffer[start : start + self.request_size])
+
+
+def rank_of(held: Held) -> int | None:
+    """The other rank that has its bytes, if any."""
+    return store.peer.rank if isinstance(store := held.view.store, _PeerTensor) else None
 
 
 @contextmanager

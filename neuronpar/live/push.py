@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,19 +13,19 @@ from neuronpar.live import delta
 from neuronpar.live.routes import Packer
 from neuronpar.live.tensor import Part, overwrite, snapshot
 from neuronpar.ops.tensors import empty
-from neuronpar.ranks.gloo import Connected
+from neuronpar.ranks.team import Team
 
 BUCKETS = 4
 IN_FLIGHT = 16  # messages. With few, a run of short ones leaves the connection idle between handshakes
 
 
 class Leg(NamedTuple):
-    """One end of message `number` of the `total` between two ranks."""
+    """One end of message `number` between two ranks."""
 
     sender: int
     receiver: int
     number: int
-    total: int
+    place: float
     packer: Packer
 
 
@@ -42,13 +43,13 @@ class Courier:
     So the first unfinished message has always been started at both ends, and there is no deadlock.
     """
 
-    def __init__(self, team: Connected, legs: Iterable[Leg], sources: Sequence[Part], deltas: bool) -> None:
+    def __init__(self, team: Team, legs: Iterable[Leg], sources: Sequence[Part], deltas: bool) -> None:
         self._team = team
-        # Pairs advance evenly, and at each turn every rank has a different partner.
+        # At each turn every rank has a different partner.
         self._legs = sorted(
-            legs,
-            key=lambda leg: (leg.number / leg.total, (leg.receiver - leg.sender) % team.size, leg.sender),
+            legs, key=lambda leg: (leg.place, (leg.receiver - leg.sender) % team.size, leg.sender, leg.number)
         )
+        self._places = [leg.place for leg in self._legs]
         self._sources, self._deltas = sources, deltas
         self._copies: dict[Part, Part] = {}  # of the sources, as last sent
         self._previous: dict[Packer, Packer] | None = None
@@ -64,6 +65,11 @@ class Courier:
             self._pump(self._agree_on(traffic.stale), traffic, as_deltas=False)
         if self._deltas:
             self._remember()
+
+    def run_between(self, start: float, stop: float, traffic: Traffic) -> None:
+        """Part of a run, with no deltas."""
+        first, last = (bisect_left(self._places, place) for place in (start, stop))
+        self._pump(self._legs[first:last], traffic, as_deltas=False)
 
     def _pump(self, legs: Sequence[Leg], traffic: Traffic, as_deltas: bool) -> None:
         send, receive = (self._send_delta, self._receive_delta) if as_deltas else (self._send, self._receive)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
@@ -28,47 +27,65 @@ class Message(NamedTuple):
 
     dtype: str
     moves: Sequence[Move]
+    place: float = 0.0  # from 0 to 1, in the order in which all ranks take their messages
 
 
-def choose_sources(
-    shapes: Mapping[str, Shape], offers: Mapping[int, Sequence[Offer]], parts: Sequence[Part]
-) -> dict[int, list[Move]]:
-    """For each sender, what it supplies of `parts`. Of replicas, the earliest in `offers` is taken."""
-    distinct: dict[object, tuple[int, int]] = {}
-    for rank, own in offers.items():
-        for index, offer in enumerate(own):
-            distinct.setdefault(tuple(offer.pieces), (rank, index))
-    places = list(distinct.values())
-    chosen: dict[int, list[Move]] = {}
-    lacking: Counter[int] = Counter()
-    for index, part in enumerate(parts):
-        lacking[index] = sum(prod(piece.extent) for piece in real_pieces(part.pieces, shapes))
-    for move in moves(shapes, [offers[rank][index] for rank, index in places], parts):
+def route(
+    shapes: Mapping[str, Shape],
+    rank: int,
+    offers: Mapping[int, Mapping[int, Offer]],
+    targets: Sequence[Offer],
+    bucket: int,
+    batches: Sequence[range],
+) -> tuple[list[list[Move]], dict[int, list[Message]]]:
+    """What a rank gives itself for each batch of its targets, and the messages that it wants of each other sender."""
+    batch_of = [number for number, batch in enumerate(batches) for _ in batch]
+    own: list[list[Move]] = [[] for _ in batches]
+    wanted: dict[tuple[int, int], list[Move]] = {}
+    for sender, move in _choose_sources(shapes, offers, targets):
+        batch = batch_of[move.target]
+        (own[batch] if sender == rank else wanted.setdefault((sender, batch), [])).append(move)
+    messages: dict[int, list[Message]] = {}
+    for (sender, batch), some in wanted.items():
+        made = _into_messages(some, offers[sender], targets, bucket)
+        # Pairs of ranks advance evenly through a batch.
+        placed = (one._replace(place=(batch + i / len(made)) / len(batches)) for i, one in enumerate(made))
+        messages.setdefault(sender, []).extend(placed)
+    return own, messages
+
+
+def _choose_sources(
+    shapes: Mapping[str, Shape], offers: Mapping[int, Mapping[int, Offer]], targets: Sequence[Offer]
+) -> Iterator[tuple[int, Move]]:
+    """What each sender supplies. Of replicas, the earliest in `offers` is taken."""
+    places = [(rank, index) for rank, own in offers.items() for index in own]
+    lacking = [sum(prod(piece.extent) for piece in real_pieces(one.pieces, shapes)) for one in targets]
+    for move in moves(shapes, [offers[rank][index] for rank, index in places], targets):
         rank, index = places[move.source]
-        given, part = dtypes.parse(offers[rank][index].dtype), parts[move.target]
-        if not convertible(given, part.dtype):
+        given, target = offers[rank][index].dtype, targets[move.target]
+        if given != target.dtype and not convertible(dtypes.parse(given), dtypes.parse(target.dtype)):
             raise SyncError(
-                f"{plain(part.name)} is {part.dtype}, and rank {rank}'s {given} cannot be cast to that"
+                f"{plain(target.name)} is {target.dtype}, and rank {rank}'s {given} cannot be cast to that"
             )
-        chosen.setdefault(rank, []).append(move._replace(source=index))
         lacking[move.target] -= prod(move.target_piece.extent)
-    if names := [parts[index].name for index, count in lacking.items() if count]:
+        yield rank, move._replace(source=index)
+    if names := [target.name for target, count in zip(targets, lacking, strict=True) if count]:
         raise SyncError(
             f"the senders do not hold all of {listing(names)}; does every rank of their layout take part, "
             "each with its own Rank?"
         )
-    return chosen
 
 
-def into_messages(
-    wanted: Iterable[Move], offers: Sequence[Offer], parts: Sequence[Part], bucket: int
+def _into_messages(
+    wanted: Iterable[Move], offers: Mapping[int, Offer], targets: Sequence[Offer], bucket: int
 ) -> list[Message]:
     """One sender's moves, in messages of at most `bucket` bytes."""
     messages = []
     filling: dict[DType, tuple[list[Move], int]] = {}
     for move in wanted:
         # Casting at the wider end gives the same result in fewer bytes.
-        dtype = min(parts[move.target].dtype, dtypes.parse(offers[move.source].dtype), key=lambda d: d.size)
+        ends = (targets[move.target].dtype, offers[move.source].dtype)
+        dtype = min(map(dtypes.parse, ends), key=lambda one: one.size)
         for cut in _cut(move, bucket // dtype.size):
             size = prod(cut.target_piece.extent) * dtype.size
             if size >= _ALONE_FROM:

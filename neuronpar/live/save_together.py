@@ -20,7 +20,7 @@ from neuronpar.layouts import Rank
 from neuronpar.layouts.contents import NO_DRIFT, Contents
 from neuronpar.live import fingerprints, saving
 from neuronpar.live.fingerprints import Cell
-from neuronpar.live.pull import Offer, Peer, serving
+from neuronpar.live.pull import Offer, Peer, rank_of, serving
 from neuronpar.live.saving import Inventory, Save, Saved
 from neuronpar.plan import Held, Shape, Source
 from neuronpar.ranks.team import Team
@@ -57,13 +57,17 @@ def save_together(save: Save, team: Team) -> Saved:
     @contextmanager
     def deal(blueprint: Blueprint) -> Iterator[list[str]]:
         writers, shared = saving.divide(blueprint, holdings, shapes, save.writers)
-        clients = {writers[name] for name in shared}
-        with serving(team, save.parts, clients - {team.rank}):
+        own = [name for name, writer in writers.items() if writer == team.rank]
+        slots = (slot for name in shared.intersection(own) for slot in blueprint.files[name].slots)
+        names = {piece.name for slot in slots for piece in slot.entry.pieces}
+        needed = {rank_of(one) for one in held if any(piece.name in names for piece in one.pieces)} - {None}
+        clients = team.exchange(dict.fromkeys(peers.keys() & needed))
+        with serving(team, save.parts, clients):
             try:
-                yield [name for name, writer in writers.items() if writer == team.rank]
+                yield own
             finally:
-                for peer in peers.values() if team.rank in clients else ():
-                    peer.dismiss()
+                for rank in peers.keys() & needed:
+                    peers[rank].dismiss()
 
     holders = saving.holders(holdings) if announced.training else {}
     written = write(replace(announced, held=held, holders=holders), save.target, team, deal)

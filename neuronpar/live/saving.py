@@ -27,6 +27,8 @@ from neuronpar.models.config import DTYPE_KEYS, amended
 from neuronpar.plan import Shape
 from neuronpar.plan.boxes import Box
 
+_MOST_GATHERING = 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class Saved(Report):
@@ -214,7 +216,12 @@ def divide(
     shapes: Mapping[str, Shape],
     writers: int | None = None,
 ) -> Division:
-    """Gives each file to the least busy of the ranks that hold all of it, or if none does of the first `writers`."""
+    """Gives each file to the least busy of the ranks that hold all of it, or if none does of the first `writers`.
+
+    By default those are spread over the ranks, and few, since each takes a thread on every rank that it reads from.
+    """
+    ranks = range(len(holdings))
+    gathering = ranks[:writers] if writers else ranks[:: -(-len(ranks) // _MOST_GATHERING)]
     holders: dict[str, dict[Cell, set[int]]] = {}
     for rank, boxes in enumerate(holdings):
         for box in boxes:
@@ -232,9 +239,7 @@ def divide(
             if not able:
                 division.shared.add(name)
                 break
-        writer = division.writers[name] = min(
-            able or range(len(holdings))[:writers], key=lambda rank: (load[rank], rank)
-        )
+        writer = division.writers[name] = min(able or gathering, key=lambda rank: (load[rank], rank))
         load[writer] += sum(prod(slot.entry.shape) for slot in frame.slots)
     return division
 
