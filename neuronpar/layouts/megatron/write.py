@@ -114,7 +114,7 @@ def _for_bridge(cutter: MegatronCutter, entries_of: EntriesOf, dtype: DType, pre
         return [entries[0]._replace(dtype=FLOAT32)] if tensor.pieces[0].name in wide else entries
 
     files = _distributed(cutter, widened if wide else entries_of, _BRIDGE_COMMON, tower, None)
-    own = bridge.frames(replace(cutter.layout, prediction_layers=bool(predicting)), model, dtype, 0)
+    own = bridge.frames(cutter.layout, model, dtype, predicting, _is_stacked(cutter))
     recorded: dict[str, Any] = {reading.TOWER: tower.prefixes} if tower else {}
     return replace(own, files=files | own.files, markers=[folder.BACKENDS], recorded=recorded)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from neuronpar.layouts.megatron.bridge import families, hybrids, towers
 from neuronpar.layouts.megatron.bridge.draft import MODELS, Draft, named
-from neuronpar.models import Model
+from neuronpar.models import Role
 
 # A model config has these fields itself, and the rest in its `transformer`.
 _OUTER = (
@@ -42,41 +43,36 @@ def _float32_router(draft: Draft) -> None:
 
 
 _GPT = Class("gpt.model_config.BridgeGPTModelConfig", "gpt.gpt_builder.GPTModelBuilder")
+_HYBRID = Class("hybrid.model_config.BridgeHybridModelConfig", "hybrid.BridgeHybridModelBuilder")
+_MLA = "transformer_config.MLATransformerConfig"
+_INDEXED = Class("gpt.model_config.BridgeGPTMLAModelConfig", _GPT.builder, _MLA).having(hybrids.indexer)
 _LATENT = Class("mla_provider.MLAModelProvider").having(families.latent)
 _GEMMA3 = Class("gemma.gemma3_provider.Gemma3ModelProvider").having(families.gemma3)
 _QWEN3_5 = Class(
     "qwen.modeling_qwen35.model_config.Qwen35HybridModelConfig",
     "qwen.modeling_qwen35.model_config.Qwen35HybridModelBuilder",
-).having(
-    hybrids.pattern, _spec("qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec", field="hybrid_stack_spec")
-)
+).having(_spec("qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec", field="hybrid_stack_spec"))
 _QWEN3_5_VL = Class(
     "qwen_vl.qwen35_vl_config.Qwen35VLModelConfig",
     "qwen_vl.qwen35_vl_builder.Qwen35VLModelBuilder",
     "qwen_vl.qwen35_vl_config.Qwen35VLTransformerConfig",
 ).having(
-    hybrids.pattern,
     _spec("qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec", field="hybrid_stack_spec"),
     towers.qwen,
 )
-_INDEXED = Class(
-    "glm_moe_dsa.glm5_config.GLM5ModelConfig",
-    "glm_moe_dsa.glm5_config.GLM5ModelBuilder",
-    "transformer_config.MLATransformerConfig",
-).having(hybrids.pattern, hybrids.indexer)
+_GLM5 = Class(
+    "glm_moe_dsa.glm5_config.GLM5ModelConfig", "glm_moe_dsa.glm5_config.GLM5ModelBuilder", _MLA
+).having(hybrids.indexer)
 
-# By the type of the language model. Any other is a plain GPT model, with latent attention or without.
+# By the type of the language model. Any other gets the plainest class that has its layers.
 _TEXT = {
-    "deepseek_v32": _INDEXED,
     "ernie4_5_moe": _GPT.having(_spec("ernie.ernie_router.ernie45_decoder_block_spec"), families.ernie),
     "exaone4": _GPT.having(_spec("exaone.exaone4.exaone4_provider.exaone4_layer_spec")),
     "falcon_h1": Class("falcon_h1.falconh1_provider.FalconH1ModelProvider").having(hybrids.falcon),
     "gemma3_text": _GEMMA3,
-    "glm_moe_dsa": _INDEXED,
+    "glm_moe_dsa": _GLM5,
     "minimax_m2": _GPT.having(_spec("minimax_m2.minimax_m2_provider.minimax_m2_layer_spec")),
-    "nemotron_h": Class(
-        "hybrid.model_config.BridgeHybridModelConfig", "hybrid.BridgeHybridModelBuilder"
-    ).having(hybrids.pattern, hybrids.nemotron),
+    "nemotron_h": _HYBRID.having(hybrids.nemotron),
     "olmoe": _GPT.having(_spec("olmoe.olmoe_provider.olmoe_layer_spec"), _float32_router),
     "qwen3_next": _GPT.having(_float32_router),
     "qwen3_5_moe_text": _QWEN3_5.having(_float32_router),
@@ -96,11 +92,7 @@ _MULTIMODAL = {
 
 def section(draft: Draft) -> dict[str, Any]:
     """The `model` of a run's config."""
-    chosen = _class_of(draft.model)
-    if chosen:
-        draft.meets(*_MODULES)
-    else:
-        chosen = _LATENT if draft.fields.get("multi_latent_attention") else _GPT
+    chosen = _class_of(draft)
     for amend in chosen.amendments:
         amend(draft)
     if not chosen.builder:
@@ -115,6 +107,14 @@ def section(draft: Draft) -> dict[str, Any]:
     }
 
 
-def _class_of(model: Model) -> Class | None:
+def _class_of(draft: Draft) -> Class:
+    layout, model = draft.layout, draft.model
     whole = model.multimodal and _MULTIMODAL.get(str(model.config.get("model_type")))
-    return whole or _TEXT.get(model.family.model_type)
+    if own := whole or _TEXT.get(model.family.model_type):
+        if layout.splits(model) == replace(layout, split_layers=None).splits(model):
+            draft.meets(*_MODULES)
+            return own
+        draft.needs.append("a class for these layers, which Bridge's own for the type splits otherwise")
+    if layout.is_hybrid(model):
+        return _GLM5 if Role.INDEX_Q in model.roles else _HYBRID
+    return _INDEXED if Role.INDEX_Q in model.roles else _LATENT if Role.KV_UP in model.roles else _GPT

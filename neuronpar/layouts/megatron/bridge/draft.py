@@ -9,6 +9,7 @@ from typing import Any
 from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
+from neuronpar.layouts.megatron.args import mixers
 from neuronpar.layouts.megatron.args.config_keys import shown
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS, Architecture, effect_of
 from neuronpar.layouts.megatron.args.known import RENAMED
@@ -42,10 +43,6 @@ _REPEATED_WITH_EXPERTS = {
     "moe_router_num_groups": "n_group", "moe_router_group_topk": "topk_group",
     "moe_router_topk_scaling_factor": "routed_scaling_factor", "moe_aux_loss_coeff": "router_aux_loss_coef",
 }  # fmt: skip
-_DELTA_NET = (
-    "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
-    "linear_num_value_heads",
-)  # fmt: skip
 _ACTIVATIONS = {
     "silu": "torch.nn.functional.silu", "swish": "torch.nn.functional.silu", "relu": "torch.nn.functional.relu",
     "gelu": "torch.nn.functional.gelu", "relu2": "megatron.core.activations.squared_relu",
@@ -74,17 +71,20 @@ def numeric(key: str, value: Any) -> Any:
 class Draft:
     """The `fields` that any class would be given, and the `needs` that they do not meet. A class amends both."""
 
-    def __init__(self, layout: MegatronOptions, model: Model, dtype: DType) -> None:
-        self.model, self.architecture = model, Architecture(model)
+    def __init__(
+        self, layout: MegatronOptions, model: Model, dtype: DType, predicting: int, stacked: bool
+    ) -> None:
+        self.layout, self.model, self.architecture = layout, model, Architecture(model)
         self.fields: dict[str, Any] = {}
         self.needs = list(self.architecture.needs)
         self._unaccounted = dict(self.architecture.unaccounted)
         self.meets("the effect, if any,")
         self._arguments()
         self._body()
+        self._layers(predicting, stacked)
         self._activation()
         self._rope()
-        self._run(layout, dtype)
+        self._run(dtype)
 
     def set(self, **fields: Any) -> None:
         self.fields.update(fields)
@@ -137,14 +137,22 @@ class Draft:
             self.copy(**_REPEATED_WITH_EXPERTS)
             if values["moe_router_score_function"] == "sigmoid":
                 self.set(moe_router_dtype="fp32")
-        if len(set(model.kinds)) > 1:
+
+    def _layers(self, predicting: int, stacked: bool) -> None:
+        model = self.model
+        self.fields |= mixers.values(model) | mixers.of_layout(self.layout, model, predicting)
+        self.drop("spec")
+        for role in mixers.SIZES.keys() & model.roles:
+            self.accounts_for(*mixers.SIZES[role].values())
+        if not stacked:
             self.set(hetereogenous_dist_checkpoint=True)
-        if Role.Q_GATE in model.roles:
-            self.set(attention_output_gate=True)
-        if Role.DELTA_Q in model.roles:
-            self.copy(*_DELTA_NET)
-            nets = [int(bool(model.find(Role.DELTA_Q, layer))) for layer in range(model.layers)]
-            self.set(experimental_attention_variant="gdn", linear_attention_freq=nets)
+        if pattern := self.fields.get("hybrid_layer_pattern"):
+            main, *steps = pattern.split("/")
+            self.set(is_hybrid_model=True, moe_layer_freq=[int(letter == "E") for letter in main])
+            if "G" in main:
+                self.set(linear_attention_freq=[int(letter == "G") for letter in main])
+            if steps:
+                self.set(mtp_hybrid_override_pattern=steps[0])
 
     def _activation(self) -> None:
         model = self.model
@@ -170,8 +178,8 @@ class Draft:
         ):
             self.meets("RoPE scaled")
 
-    def _run(self, layout: MegatronOptions, dtype: DType) -> None:
-        model = self.model
+    def _run(self, dtype: DType) -> None:
+        layout, model = self.layout, self.model
         rows = layout.vocab_rows(model)
         self.set(
             vocab_size=rows,

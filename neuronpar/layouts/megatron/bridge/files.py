@@ -15,13 +15,15 @@ from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Frame
 
-TRAIN_STATE = "train_state.pt"
 _TRAINING = "megatron.bridge.training."
 
 
-def frames(layout: MegatronOptions, model: Model, dtype: DType, step: int) -> Output:
-    """The files by their names in the iteration's folder, and a warning if Bridge would compute another model."""
-    draft = Draft(layout, model, dtype)
+def frames(layout: MegatronOptions, model: Model, dtype: DType, predicting: int, stacked: bool) -> Output:
+    """The files by their names in the iteration's folder, and a warning if Bridge would compute another model.
+
+    The checkpoint has `predicting` steps of multi-token prediction, and its layers are `stacked` or numbered.
+    """
+    draft = Draft(layout, model, dtype, predicting, stacked)
     document = {
         "_target_": _TRAINING + "config.ConfigContainer",
         "checkpoint": {
@@ -41,7 +43,7 @@ def frames(layout: MegatronOptions, model: Model, dtype: DType, step: int) -> Ou
     needs = draft.unmet()
     files = {
         folder.RUN_CONFIG: Frame(yamlfile.dumps(document)),
-        TRAIN_STATE: torchzip.frame(_train_state(step), "train_state"),
+        folder.STATE: torchzip.frame(_train_state(), "train_state"),
     }
     warning = (
         f"the weights are exact, but from its {folder.RUN_CONFIG} Megatron-Bridge builds a different model than "
@@ -50,11 +52,10 @@ def frames(layout: MegatronOptions, model: Model, dtype: DType, step: int) -> Ou
     return Output(files, markers=[], warnings=[warning] if needs else [])
 
 
-def _train_state(step: int) -> dict[str, Any]:
-    whole = dtypes.BY_NAME["int64"]
-    counts = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+def _train_state() -> dict[str, Any]:
+    """Of a run that has not begun."""
+    counts = ("step", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
     return {
-        "step": torchzip.Scalar(step, whole),
-        **dict.fromkeys(counts, torchzip.Scalar(0, whole)),
+        **dict.fromkeys(counts, torchzip.Scalar(0, dtypes.BY_NAME["int64"])),
         "floating_point_operations_so_far": torchzip.Scalar(0, dtypes.FLOAT64),
     }

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from neuronpar.layouts.megatron.bridge.draft import Draft
-from neuronpar.models import Model, Role
+from neuronpar.models import Role
 
-# Megatron's letters for a layer's two halves, each by a role that only such a half has. The first that fits counts.
-_MIXERS = {Role.MAMBA_IN: "M", Role.DELTA_Q: "G", Role.KV_UP: "D", Role.Q: "*"}
-_MLPS = {Role.ROUTER: "E", Role.UP: "-"}
 _INDEXER_KEYS = (
     "indexer_rope_interleave", "indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset",
 )  # fmt: skip
@@ -19,39 +16,16 @@ _MULTIPLIERS = (
 )  # fmt: skip
 
 
-def _letters(model: Model, layer: int) -> str:
-    return "".join(
-        next((letter for role, letter in half.items() if model.find(role, layer)), "")
-        for half in (_MIXERS, _MLPS)
-    )
-
-
-def pattern(draft: Draft) -> None:
-    """In a hybrid model, a mixer and an MLP are each a layer."""
-    model = draft.model
-    letters = "".join(_letters(model, layer) for layer in range(model.layers))
-    draft.set(hybrid_layer_pattern=letters, num_layers=len(letters), is_hybrid_model=True)
-    for name, letter in (("moe_layer_freq", "E"), ("linear_attention_freq", "G")):
-        if letter in letters:
-            draft.fields[name] = [int(one == letter) for one in letters]
-
-
 def indexer(draft: Draft) -> None:
     model = draft.model
     stated = model.settings["indexer_rope_interleave"]
     draft.accounts_for(*_INDEXER_KEYS)
     draft.set(
-        experimental_attention_variant="dsa",
         dsa_indexer_rope_interleaved=model.family.model_type == "glm_moe_dsa"
         if stated is None
         else bool(stated),
         dsa_indexer_rotate_activation=False,
         dsa_indexer_k_norm_epsilon=1e-6,
-    )
-    draft.copy(
-        dsa_indexer_n_heads="index_n_heads",
-        dsa_indexer_head_dim="index_head_dim",
-        dsa_indexer_topk="index_topk",
     )
     indexed = [layer for layer in range(model.layers) if model.find(Role.INDEX_Q, layer)]
     if len(indexed) == model.layers:
@@ -66,12 +40,6 @@ def indexer(draft: Draft) -> None:
 
 def _mamba(draft: Draft) -> None:
     settings = draft.model.settings
-    draft.copy(
-        "mamba_num_heads",
-        "mamba_head_dim",
-        mamba_state_dim="mamba_d_state",
-        mamba_num_groups="mamba_n_groups",
-    )
     if settings["time_step_limit"] in _NO_LIMIT:
         draft.accounts_for("time_step_limit")
     if settings["mamba_hidden_act"] in ("silu", "swish"):
@@ -83,7 +51,13 @@ def nemotron(draft: Draft) -> None:
     draft.drop("rotary_base", "rotary_percent")
     draft.meets("the RoPE base")
     _mamba(draft)
-    draft.copy("moe_latent_size", mamba_chunk_size="chunk_size", fp32_residual_connection="residual_in_fp32")
+    if (
+        draft.fields.get("mtp_num_layers") == 1
+        and draft.model.settings["mtp_use_repeated_layer"] is not False
+    ):
+        draft.set(mtp_use_repeated_layer=True)
+    draft.accounts_for("mtp_use_repeated_layer")
+    draft.copy(mamba_chunk_size="chunk_size", fp32_residual_connection="residual_in_fp32")
 
 
 def falcon(draft: Draft) -> None:
