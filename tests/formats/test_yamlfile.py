@@ -43,6 +43,15 @@ def test_whatever_pyyaml_dumps_reads_back(value, unicode, flow):
     assert repr(loads(text)) == repr(document), text
 
 
+@settings(max_examples=100, deadline=None)
+@given(TEXT | st.text(max_size=8), SCALARS | st.text(max_size=8) | st.lists(SCALARS, max_size=3))
+def test_what_we_dump_reads_back_in_pyyaml(key, value):
+    yaml = pytest.importorskip("yaml")
+    document = {"outer": {key[:20]: value}}
+    text = yamlfile.dumps(document).decode()
+    assert repr(yaml.safe_load(text)) == repr(loads(text)) == repr(document), text
+
+
 def test_a_file_edited_by_hand_reads():
     text = (
         "---\n# a remark\nmodel: !!python/object:os.system\n  base: 1.0e+6  # raised\n  layers: [0, 1]\n"

@@ -140,10 +140,8 @@ class Draft:
 
     def _layers(self, predicting: int, stacked: bool) -> None:
         model = self.model
-        self.fields |= mixers.values(model) | mixers.of_layout(self.layout, model, predicting)
+        self.fields |= mixers.of_layout(self.layout, model, predicting)
         self.drop("spec")
-        for role in mixers.SIZES.keys() & model.roles:
-            self.accounts_for(*mixers.SIZES[role].values())
         if not stacked:
             self.set(hetereogenous_dist_checkpoint=True)
         if pattern := self.fields.get("hybrid_layer_pattern"):

@@ -47,9 +47,6 @@ def _mamba(draft: Draft) -> None:
 
 
 def nemotron(draft: Draft) -> None:
-    draft.set(position_embedding_type="none")
-    draft.drop("rotary_base", "rotary_percent")
-    draft.meets("the RoPE base")
     _mamba(draft)
     if (
         draft.fields.get("mtp_num_layers") == 1
@@ -61,6 +58,7 @@ def nemotron(draft: Draft) -> None:
 
 
 def falcon(draft: Draft) -> None:
+    draft.meets("layers with Mamba-2 beside")
     _mamba(draft)
     draft.copy(
         *_MULTIPLIERS, expand="mamba_expand", d_conv="mamba_d_conv",
