@@ -25,7 +25,7 @@ _FLOW_TOKEN = re.compile(
 _WHOLE_QUOTED = re.compile(rf"({_QUOTED})\s*(?:#.*)?", re.DOTALL)
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,99})")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)([eE][-+][0-9]+)?")
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|\n+|.)|\n+")
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|\n+|.)|\n+")
 _ESCAPED = dict(zip('0abtnvfre "/\\N_LP', '\0\a\b\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029', strict=True))
 _WORDS: dict[str, object] = {
     "": None, "~": None, "null": None, "true": True, "yes": True, "on": True, "false": False, "no": False,

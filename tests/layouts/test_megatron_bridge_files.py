@@ -19,7 +19,13 @@ RUN_CONFIG = "sharded/iter_0000000/run_config.yaml"
 # Release 0.6 builds some models by other classes.
 CASES = [case for case in reference.cases("bridge") if "bridge06" not in case.name]
 # Harmless to a reader, whom the tensors tell, but a model cannot be built without them.
-SHAPING = ("linear_", "mamba_", "dsa_indexer_n", "dsa_indexer_head", "dsa_indexer_rope",)
+SHAPING = (
+    "linear_",
+    "mamba_",
+    "dsa_indexer_n",
+    "dsa_indexer_head",
+    "dsa_indexer_rope",
+)
 # Where Bridge's file says the same in other words, or has its class's default and not the config's value.
 DIFFERENT = {
     "hetereogenous_dist_checkpoint", "make_vocab_size_divisible_by", "moe_router_dtype", "rope_scaling_factor",
@@ -35,7 +41,9 @@ DIFFERENT_IN = {
 
 
 def written(config, layout=None, predicting=0, stacked=True):
-    return bridge.frames(layout or Megatron(format="bridge"), Model(config), dtypes.BFLOAT16, predicting, stacked)
+    return bridge.frames(
+        layout or Megatron(format="bridge"), Model(config), dtypes.BFLOAT16, predicting, stacked
+    )
 
 
 def document(output):
@@ -52,6 +60,8 @@ def flat(section, prefix=""):
             found |= flat(value, f"{name}.")
         else:
             found[prefix + name] = value.get("_target_", value) if isinstance(value, dict) else value
+    if pattern := found.get("hybrid_layer_pattern"):
+        found["hybrid_layer_pattern"] = pattern.rstrip("/")
     if function := found.get("activation_func"):
         found["activation_func"] = function.rpartition(".")[2]
     return found
@@ -72,7 +82,9 @@ def test_the_model_is_the_one_that_bridge_saved(case):
     stated = {name: value for name, value in ours.items() if name not in different}
     assert stated == {name: theirs.get(name, "no such field") for name in stated}
     plain = fields_of(case.with_name("deepseekv3-mtp-tp2-ep2"))
-    left_out = {name: value for name, value in theirs.items() if name.startswith(SHAPING) and name not in ours}
+    left_out = {
+        name: value for name, value in theirs.items() if name.startswith(SHAPING) and name not in ours
+    }
     assert {name: value for name, value in left_out.items() if value != plain.get(name, value)} == {}
     assert ours.get("mtp_num_layers", 0) == (theirs["mtp_num_layers"] or 0)
 
@@ -135,7 +147,11 @@ def test_what_flags_leave_to_a_provider_is_stated(family, config, fields):
     ("family", "config", "need"),
     [
         ("gemma2", {}, "embeddings multiplied .* linear_proj.post_layernorm"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE scaled"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "RoPE scaled",
+        ),
         ("olmoe", {"clip_qkv": 8.0}, "supply: the effect, if any, of the config's clip_qkv=8.0$"),
         ("nemotron_h", {"time_step_limit": [0.0, 5.0]}, "time_step_limit"),
         ("glm_moe_dsa", {"num_hidden_layers": 5, "index_topk_pattern": "FSFFS"}, "no period"),
@@ -148,7 +164,13 @@ def test_what_bridge_cannot_compute_is_a_warning(family, config, need):
 
 def test_a_configs_text_never_reaches_what_bridge_evaluates():
     call = {"_target_": "torch.zeros"}
-    vision = {"depth": 2, "hidden_act": "${oc.env:HOME}", "extra": call, "_target_": "torch.ones", "_args_": [1]}
+    vision = {
+        "depth": 2,
+        "hidden_act": "${oc.env:HOME}",
+        "extra": call,
+        "_target_": "torch.ones",
+        "_args_": [1],
+    }
     config = {"model_type": "qwen3_5", "text_config": tiny_config("qwen3_5_text"), "vision_config": vision}
     stated = document(written(config))["model"]["vision_config"]
     assert stated.keys() == {"_target_", "depth", "dtype"}

@@ -34,6 +34,10 @@ model:
   vocab_size: 96
 peft: null
 """
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 NEMO_CONFIG = """\
 mcore_gpt: true
 micro_batch_size: 4
@@ -128,6 +132,18 @@ def test_other_differences_in_a_run_config_are_warnings(job, old, new, message):
             {"sliding_window": 4, "query_pre_attn_scalar": 16},
             "window_size: [3, 0], query_pre_attn_scalar: 16, window_attn_skip_freq: null, final_logit_softcapping: 30",
             "final_logit_softcapping=300",
+        ),
+        (
+            "gemma3_text",
+            {"rope_parameters": GEMMA_ROPE},
+            "rotary_base: [10000, 1000000], seq_len_interpolation_factor: null, rope_scaling_factor: 8",
+            "rotary_seq_len_interpolation_factor=80",
+        ),
+        (
+            "falcon_h1",
+            {"key_multiplier": 2.0},
+            "mlp_multipliers: [1.0, 1.0], key_multiplier: 2",
+            "key_multiplier=20",
         ),
         ("llama4_text", {}, "attention_chunk_size: 8192, no_rope_freq: null, nope_layer_interval: 4", None),
     ],

@@ -58,7 +58,7 @@ def against(model: Model, saved: Mapping[str, Args]) -> list[str]:
     """Refuses a config that would misread the weights, and returns a warning about other differences."""
     architecture, others = Architecture(model), {}
     for where, args in saved.items():
-        found = _differences(architecture, args)
+        found = _differences(architecture, args) | _falcon_differences(model, args)
         conflicts = [text for name, text in found.items() if name in known.MEANING]
         if conflicts := conflicts + mixers.conflicts(model, args):
             raise CheckpointError(
@@ -100,6 +100,14 @@ def _differences(architecture: Architecture, args: Args) -> dict[str, str]:
         for name, value in theirs.items()
         if name in ours and name not in known.UNCOMPARED
         if not same(value, ours[name]) and not (name in by_flags and same(value, by_flags[name]))
+    }
+
+
+def _falcon_differences(model: Model, args: Args) -> dict[str, str]:
+    return {
+        name: f"{name}={shown(args[name])} where the config gives {shown(model.settings[key])}"
+        for name, key in known.FALCON.items()
+        if name in args and not same(args[name], model.settings[key])
     }
 
 

@@ -32,6 +32,14 @@ OTHER_BEHAVIOUR: dict[str, Any] = {
     "yarn_correction_range_round_to_int": True, "yarn_mscale": 1.0, "yarn_mscale_all_dim": 0.0,
 }  # fmt: skip
 FORWARD = {**DEFAULTS, **OTHER_BEHAVIOUR}
+# The forward pass of Megatron-Bridge's Falcon-H1, with the config keys that these are compared with.
+FALCON = {
+    "norm_before_gate": "mamba_norm_before_gate",
+    **{name: name for name in (
+        "embedding_multiplier", "lm_head_multiplier", "key_multiplier", "attention_in_multiplier",
+        "attention_out_multiplier", "ssm_in_multiplier", "ssm_out_multiplier", "mlp_multipliers", "ssm_multipliers",
+    )},
+}  # fmt: skip
 
 # All of `FORWARD` is compared with the config, and a difference is a warning, except for these two sets.
 # With another value of one of these, the same shapes hold weights that mean something else.
@@ -63,4 +71,6 @@ RENAMED = {
 
 
 def is_known(name: str) -> bool:
-    return name in FORWARD or name in OTHER_WEIGHTS or name in RENAMED or name == NEEDS or is_harmless(name)
+    return any(name in names for names in (FORWARD, FALCON, OTHER_WEIGHTS, RENAMED, [NEEDS])) or is_harmless(
+        name
+    )

@@ -142,11 +142,15 @@ class Draft:
         model = self.model
         self.fields |= mixers.of_layout(self.layout, model, predicting)
         self.drop("spec")
+        if Role.DELTA_Q in model.roles:
+            self.set(experimental_attention_variant="gdn")  # its name from Megatron-Core 0.21 on
         if not stacked:
             self.set(hetereogenous_dist_checkpoint=True)
         if pattern := self.fields.get("hybrid_layer_pattern"):
             main, *steps = pattern.split("/")
-            self.set(is_hybrid_model=True, moe_layer_freq=[int(letter == "E") for letter in main])
+            self.set(is_hybrid_model=True)
+            if self.layout.splits(model):
+                self.set(moe_layer_freq=[int(letter == "E") for letter in main])
             if "G" in main:
                 self.set(linear_attention_freq=[int(letter == "G") for letter in main])
             if steps:

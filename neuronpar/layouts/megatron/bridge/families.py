@@ -27,9 +27,10 @@ def gemma3(draft: Draft) -> None:
     model, fields = draft.model, draft.fields
     local = numeric("rope_local_base_freq", draft.architecture.provided.get("rope_local_base_freq"))
     slides = fields.get("window_attn_skip_freq") or ["window_size" in fields] * model.layers
-    if slides != [(layer + 1) % _GEMMA_PERIOD != 0 for layer in range(model.layers)]:
-        draft.set(interleaved_attn_pattern=["sliding_attention" if s else "full_attention" for s in slides])
+    usual = slides == [(layer + 1) % _GEMMA_PERIOD != 0 for layer in range(model.layers)]
+    kinds = ["sliding_attention" if slide else "full_attention" for slide in slides]
     draft.set(
+        interleaved_attn_pattern=[_GEMMA_PERIOD - 1, 1] if usual else kinds,
         rotary_base=[local or fields["rotary_base"], fields["rotary_base"]],
         rope_scaling_factor=float(fields.get("seq_len_interpolation_factor", 1)),
         softmax_scale=fields.get("softmax_scale", model.head_dim**-0.5),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from neuronpar.layouts.megatron.args.known import FALCON
 from neuronpar.layouts.megatron.bridge.draft import Draft
 from neuronpar.models import Role
 
@@ -10,10 +11,6 @@ _INDEXER_KEYS = (
 )  # fmt: skip
 # transformers 5 spells infinity as an object.
 _NO_LIMIT = ([0, float("inf")], [0, {"__float__": "Infinity"}])
-_MULTIPLIERS = (
-    "embedding_multiplier", "lm_head_multiplier", "key_multiplier", "attention_in_multiplier",
-    "attention_out_multiplier", "ssm_in_multiplier", "ssm_out_multiplier", "mlp_multipliers", "ssm_multipliers",
-)  # fmt: skip
 
 
 def indexer(draft: Draft) -> None:
@@ -61,7 +58,6 @@ def falcon(draft: Draft) -> None:
     draft.meets("layers with Mamba-2 beside")
     _mamba(draft)
     draft.copy(
-        *_MULTIPLIERS, expand="mamba_expand", d_conv="mamba_d_conv",
+        **FALCON, expand="mamba_expand", d_conv="mamba_d_conv",
         conv_bias="mamba_conv_bias", chunk_size="mamba_chunk_size", rmsnorm="mamba_rms_norm",
-        norm_before_gate="mamba_norm_before_gate",
     )  # fmt: skip
