@@ -108,6 +108,7 @@ def _falcon_differences(model: Model, args: Args) -> dict[str, str]:
         name: f"{name}={shown(args[name])} where the config gives {shown(model.settings[key])}"
         for name, key in known.FALCON.items()
         if name in args and not same(args[name], model.settings[key])
+        if model.settings[key] is not None or args[name] not in (1, [1] * 2, [1] * 5)
     }
 
 
