@@ -95,9 +95,19 @@ def is_prediction_layer(name: str, model: Model) -> bool:
     return past_the_last or name.startswith(("mtp.", "model.mtp."))
 
 
+def is_aside(name: str, model: Model) -> bool:
+    """Whether a tensor goes with the language model, whose own forward pass does not use it."""
+    return is_head(name) or is_prediction_layer(name, model) or _is_unused(name, model)
+
+
+def _is_unused(name: str, model: Model) -> bool:
+    layer = layer_of(name) if name.endswith(model.family.unused) else None
+    return layer is not None and layer < model.layers and name.startswith(model.spelling.body + "layers.")
+
+
 def _is_inside(name: str, model: Model) -> bool:
     """Whether a tensor lies within the language model, where it would take part in the forward pass."""
-    if is_head(name) or is_prediction_layer(name, model):
+    if is_aside(name, model):
         return False
     tops = {row.name.removeprefix(model.body).partition(".")[0] + "." for row in model.family.rows}
     body = (model.spelling.body,) if model.spelling.body and not model.multimodal else ()
@@ -130,9 +140,7 @@ def _losses(model: Model, unwanted: Collection[str]) -> list[str]:
         )
 
     def of_tower(names: Collection[str]) -> list[str]:
-        return sorted(
-            n for n in names if not (_is_inside(n, model) or is_head(n) or is_prediction_layer(n, model))
-        )
+        return sorted(name for name in names if not (_is_inside(name, model) or is_aside(name, model)))
 
     if model.multimodal and (lost := of_tower(unwanted)) and (kept := of_tower(model.extras)):
         warnings.append(
@@ -150,7 +158,7 @@ def _known(contents: Contents, carried: Collection[str]) -> Contents:
             raise CheckpointError(
                 f"the ranks' copies of {plain(one.name)} differ in shape; leave it out with --drop"
             )
-    others = [name for name in model.extras if not is_head(name) and not is_prediction_layer(name, model)]
+    others = [name for name in model.extras if not is_aside(name, model)]
     # A sharded layout has its own names for what is inside, and may have cut the rest.
     whole = others if contents.layout.by_name else carried
     if unknown := [n for n in others if _is_inside(n, model) or not (model.multimodal or n in whole)]:

@@ -6,11 +6,11 @@ import re
 from dataclasses import replace
 
 from neuronpar.checkpoint import special_tokens
-from neuronpar.checkpoint.extras import is_head, is_prediction_layer
+from neuronpar.checkpoint.extras import is_aside, is_head, is_prediction_layer
 from neuronpar.checkpoint.unread import adapter_passed_over
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts.contents import Contents
-from neuronpar.models import Spelling, quantization
+from neuronpar.models import quantization
 from neuronpar.models.config import PREDICTION_LAYERS, WEIGHTS_KEY, amended, text_part
 
 _TASK = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
@@ -63,7 +63,7 @@ def _without_lost_layers(contents: Contents) -> Contents:
 
 def _without_lost_tower(contents: Contents) -> Contents:
     model = contents.model
-    if not model.multimodal or any(not (is_head(n) or is_prediction_layer(n, model)) for n in model.extras):
+    if not model.multimodal or not all(is_aside(name, model) for name in model.extras):
         return contents
     config = {
         **{key: value for key, value in text_part(model.config).items() if key != "vision_config"},
@@ -76,7 +76,7 @@ def _without_lost_tower(contents: Contents) -> Contents:
         f"the config describes {model.config.get('model_type')}, but only its language model is here, so this is "
         f"written as {model.model_type}. --extras-from ORIGINAL brings the rest back"
     )
-    alone = model.rebuilt(config).having(spelling=Spelling(model.body, "", model.spelling.fused_experts))
+    alone = model.rebuilt(config).having(spelling=model.spelling._replace(body=model.body, head=""))
     return replace(contents, model=alone).said(warnings=[warning])
 
 

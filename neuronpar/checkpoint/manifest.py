@@ -20,6 +20,8 @@ _VERSION = 1
 def add(output: Output, model: Model, extras: Sequence[Entry]) -> None:
     """Adds no files at all for a model that the layout holds completely."""
     spelling = {} if model.spelling == model.usual_spelling else model.spelling._asdict()
+    if not model.family.other_endings:
+        spelling.pop("endings", None)
     recorded = {**spelling, **output.recorded}
     if recorded or extras:
         output.files[MANIFEST] = Frame(
@@ -36,8 +38,11 @@ def add(output: Output, model: Model, extras: Sequence[Entry]) -> None:
 
 def spelled(model: Model, recorded: Mapping[str, Any]) -> Model:
     """In the spelling that it had before it went through another layout."""
-    body, head, fused = (recorded.get(name, own) for name, own in model.spelling._asdict().items())
-    return model.having(spelling=Spelling(str(body), str(head), bool(fused)))
+    body, head, fused, listed = (recorded.get(name, own) for name, own in model.spelling._asdict().items())
+    endings = (
+        one for one in model.family.other_endings if isinstance(listed, (list, tuple)) and one in listed
+    )
+    return model.having(spelling=Spelling(str(body), str(head), bool(fused), tuple(endings)))
 
 
 def read(root: str) -> tuple[dict[str, Any], dict[str, View]]:

@@ -90,9 +90,8 @@ def bound(known: Identified, layout: Layout) -> Contents:
 
 def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
     """Whether the weights are quantized in a way that is described, but that no table can cut."""
-    if quantization.block_scales(hints.config) or not quantization.any_quantized(
-        {n: v.dtype for n, v in views.items()}
-    ):
+    types = {name: view.dtype for name, view in views.items()}
+    if quantization.can_cut(hints.config, types) or not quantization.any_quantized(types):
         return False
     described = (storage.exists(storage.join(place.root, name)) for name in _QUANTIZERS_FILES)
     return bool(quantization.stated(hints.config)) or any(described)
@@ -100,9 +99,9 @@ def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
 
 def _wrapper_around(model: Model, views: Mapping[str, Stored]) -> str:
     """The attribute under which a trainer's own module keeps the model, as in Lightning's `model.model.norm`."""
-    if not model.has_table or any(one.body + _embedding(model) in views for one in names.spellings(model)):
+    if not model.has_table or any(names.has_embedding(model, one, views) for one in names.spellings(model)):
         return ""
-    ending = model.usual_spelling.body + _embedding(model)
+    ending = model.embedding.name
     prefixes = [name.removesuffix(ending) for name in views if name.endswith("." + ending)]
     return prefixes[0] if len(prefixes) == 1 and not model.multimodal else ""
 
@@ -115,10 +114,6 @@ def _only_child(names: Collection[str], warnings: list[str]) -> str:
             "may not find them. To get the config's model alone, call its save_pretrained"
         )
     return "" if children[1:] else children[0]
-
-
-def _embedding(model: Model) -> str:
-    return model.embedding.name.removeprefix(model.body)
 
 
 def _with_its_head(model: Model, views: Mapping[str, Stored], warnings: list[str]) -> Model:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from neuronpar.models import Group, Model, Role, Spelling
 from neuronpar.models.model import WRAPPER
 from neuronpar.plan import Tensor, whole
-from neuronpar.plan.compose import in_turns, stack, transpose
+from neuronpar.plan.compose import in_turns, rows, stack, transpose
 
 
 def spellings(model: Model) -> list[Spelling]:
@@ -27,15 +27,32 @@ def spellings(model: Model) -> list[Spelling]:
 
 def spelling_of(model: Model, names: Collection[str]) -> Spelling | None:
     """The spelling that a set of tensor names uses, if they are the table's at all."""
-    embedding = model.embedding.name.removeprefix(model.body)
-    found = next((one for one in spellings(model) if one.body + embedding in names), None)
+    found = next((one for one in spellings(model) if has_embedding(model, one, names)), None)
     if found is None and any(name.startswith(model.usual_spelling.body) for name in names):
         found = model.usual_spelling
     if found is None:
         return None
     fused = (row.name for row in model.family.fused_experts if row.roles[0].scope == "expert")
     probes = (name.replace("{layer}", str(i)) for name in fused for i in model.sparse_layers)
-    return found._replace(fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes))
+    found = found._replace(
+        fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes)
+    )
+    return found._replace(endings=tuple(_replaced_endings(model.having(spelling=found), names)))
+
+
+def has_embedding(model: Model, spelling: Spelling, names: Collection[str]) -> bool:
+    own = model.embedding.name.removeprefix(model.body)
+    return spelling.body + own in names or spelling.body + model.family.other_endings.get(own, own) in names
+
+
+def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:
+    for own, other in model.family.other_endings.items():
+        if (
+            any(row.name.endswith(own) for row in model.rows(model.spelling.fused_experts))
+            and any(name.endswith(other.format(part=0)) for name in names)
+            and not any(name.endswith(own) for name in names)
+        ):
+            yield own
 
 
 def spelled(model: Model, names: Collection[str]) -> Model:
@@ -58,7 +75,7 @@ def has_layers(model: Model, names: Collection[str]) -> bool:
 
 
 def head_name(model: Model) -> str:
-    return model.spelling.head + model.row(Role.HEAD).name
+    return model.spelling.head + next(row.name for row in model.rows(model.spelling.fused_experts) if row.role is Role.HEAD)
 
 
 def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
@@ -71,10 +88,25 @@ def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
 
 def tensors(model: Model) -> Iterator[Tensor]:
     """Those of the table. A tied head is not among them."""
-    body, (own_body, own_head, _) = model.body, model.spelling
+    body, (own_body, own_head, _, endings) = model.body, model.spelling
     for group in model.groups():
         name = own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name
-        yield tensor_of(name, group)
+        if not name.endswith(endings):
+            yield tensor_of(name, group)
+            continue
+        own = next(filter(name.endswith, endings))
+        tensor = tensor_of(name.removesuffix(own) + model.family.other_endings[own], group)
+        yield from (
+            _parts(tensor, model.settings.size(model.family.parts)) if "{part}" in tensor.name else [tensor]
+        )
+
+
+def _parts(tensor: Tensor, count: int) -> Iterator[Tensor]:
+    """As `torch.chunk` makes them: the last may be shorter, and there may be fewer than `count`."""
+    size, step = tensor.shape[0], -(-tensor.shape[0] // count)
+    for number, start in enumerate(range(0, size, step)):
+        run = rows(tensor, start, min(step, size - start))
+        yield run._replace(name=tensor.name.replace("{part}", str(number)))
 
 
 def tensor_of(name: str, group: Group) -> Tensor:

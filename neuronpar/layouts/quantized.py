@@ -1,6 +1,6 @@
 """Quantized releases as ordinary weights that are multiplied by their scales as they are read.
 
-Block-scaled FP8 is not among these, since its scales can also be cut and kept.
+Block-scaled FP8 is not among these, where its scales can also be cut and kept.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def dequantized(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> Deq
     if (
         not isinstance(stated, Mapping)
         or stated.get("quant_method") not in METHODS
-        or quantization.block_scales(config)
+        or quantization.can_cut(config, {name: one.dtype for name, one in tensors.items()})
     ):
         return Dequantized(tensors, config, {})
     release = _Release(tensors, stated)
@@ -69,11 +69,12 @@ class _Release:
             return name.removesuffix("_blocks"), self._mxfp4(name)
         if name.endswith(".weight_packed"):
             return name.removesuffix("_packed"), self._compressed(name)
+        sibling = quantization.sibling_scale(name)
         if quantization.is_fp8(stored.dtype):
-            inverse = quantization.scale_name(name)
-            return name, self._scaled(
-                name, self._take(name), inverse if inverse in self._tensors else name + "_scale"
-            )
+            scales = next((n for n in (quantization.scale_name(name), sibling) if n in self._tensors), None)
+            return name, self._scaled(name, self._take(name), scales or name + "_scale")
+        if stored.dtype.name == "int8" and self._stated["quant_method"] == "fp8" and sibling in self._tensors:
+            return name, self._fp4(name, sibling)
         if quantization.is_quantized(name, stored.dtype) and name + "_scale" in self._tensors:
             raise quantization.Packed(
                 f"{self._stated['quant_method']} to {stored.dtype} (it has {plain(name)})"
@@ -114,6 +115,12 @@ class _Release:
         view = self._scaled(name, view, name.removesuffix("blocks") + "scales", (1, _MX_BLOCK))
         assert view.scale
         return _transposed(view)._replace(scale=Scale(_transposed(view.scale.view), (_MX_BLOCK, 1)))
+
+    def _fp4(self, name: str, scales: str) -> View:
+        """DeepSeek-V4's experts."""
+        shape = self._tensors[name].shape
+        view = self._nibbles(name, nibbles.E2M1, (*shape[:-1], 2 * prod(shape[-1:])))
+        return self._scaled(name, view, scales, (1, _MX_BLOCK))
 
     def _compressed(self, name: str) -> View:
         weight = name.removesuffix("_packed")
@@ -173,7 +180,7 @@ class _Release:
 
     def _blocks(self) -> list[tuple[int, int]]:
         blocks = []
-        for scheme in self._schemes():
+        for scheme in (*self._schemes(), {"block_structure": self._stated.get("weight_block_size")}):
             match scheme.get("block_structure") or [1, scheme.get("group_size")]:
                 case [int(height), int(width)] if min(height, width) > 0:
                     blocks.append((height, width))

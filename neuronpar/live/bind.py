@@ -202,9 +202,9 @@ class Binding:
         return [*pairs, *((tensor, rest[name]) for name, tensor in extras.items())]
 
     def _on_disk(self, state: State, model: Model, found: Mapping[str, Home]) -> Model:
-        """A multimodal model that is being saved, in the spelling of transformers' files, which is another."""
+        """A model that is being saved, in the spelling of transformers' files, where that may be another."""
         module = transformers_model(state) if self._saving and self.layout.by_name else None
-        if module is None or not (model.has_table and model.multimodal):
+        if module is None or not (model.has_table and (model.multimodal or model.family.other_endings)):
             return model
         return self.layout.spelled(model, by_name.as_its_library_saves(found, module).shapes)
 

@@ -6,7 +6,7 @@ import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from neuronpar.errors import CheckpointError, LayoutError, NoConfig, NoTable, plain
 from neuronpar.models import params, quantization
@@ -16,21 +16,13 @@ from neuronpar.models.families import families
 from neuronpar.models.params import Group, LayerKind, Param
 from neuronpar.models.roles import AnyRole, Role
 from neuronpar.models.settings import Settings
-from neuronpar.models.table import NO_TABLE, Row
+from neuronpar.models.table import NO_TABLE, Row, Spelling
 from neuronpar.plan.piece import Shape
 
 _MOST_REPEATS = 250_000  # ten times what the largest models have
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 WRAPPER = "language_model."
 Library = Literal["transformers", "diffusers", "peft"]
-
-
-class Spelling(NamedTuple):
-    """The ways in which Hugging Face checkpoints of one table differ in naming."""
-
-    body: str  # stands in for the first part of the table's names, "model." in most families
-    head: str  # goes in front of the head's name
-    fused_experts: bool = False
 
 
 class Model:
@@ -171,8 +163,8 @@ class Model:
     @property
     def usual_spelling(self) -> Spelling:
         """As transformers saves the model."""
-        wrapper = WRAPPER if self.multimodal else ""
-        return Spelling(wrapper + self.body, wrapper)
+        alone = self.family.released_as or Spelling(self.body, "")
+        return alone._replace(body=WRAPPER + self.body, head=WRAPPER) if self.multimodal else alone
 
     def find(
         self, role: AnyRole, layer: int | None = None, expert: int | None = None, bias: bool = False
@@ -198,6 +190,9 @@ class Model:
         other.roles |= self.roles
         return other
 
+    def settings_in(self, layer: int | None) -> Settings:
+        return self.settings if layer is None else self.settings.having(dict(self.kinds[layer].own))
+
     def groups(self) -> Sequence[Group]:
         """The Hugging Face tensors, with the experts as the spelling has them."""
         if not self.spelling.fused_experts:
@@ -210,11 +205,14 @@ class Model:
 
     def explain(self, name: str) -> str:
         """The settings that give a logical tensor its shape, for a message."""
-        return self.settings.explain(*self.params[name].form.sizes) if name in self.params else "as a whole"
+        param = self.params.get(name)
+        return self.settings_in(param.layer).explain(*param.form.sizes) if param else "as a whole"
 
     def _kind(self, layer: int) -> LayerKind:
         name = self.family.kind and self.family.kind(self.settings, layer)
-        return LayerKind(bool(self.family.sparse(self.settings, layer)), name)
+        own = self.family.per_layer(self.settings, layer).items()
+        differing = tuple((key, value) for key, value in own if value != self.settings[key])
+        return LayerKind(bool(self.family.sparse(self.settings, layer)), name, differing)
 
     def _expand(self, rows: Sequence[Row]) -> list[Group]:
         if not self.causal:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -67,15 +67,16 @@ def groups(
     """The Hugging Face tensors in the table's order. `kinds` has each layer's."""
     lines = list(_lines(rows, settings, with_head))
     yield from _repeated([line for line in lines if _scope(line) == "first"], settings, None, 0)
+    by_kind = {kind: _of_kind(rows, settings, kind) for kind in dict.fromkeys(kinds)}
     for layer, kind in enumerate(kinds):
-        yield from _repeated(_of_kind(lines, kind), settings, layer, experts)
+        yield from _repeated(*by_kind[kind], layer, experts)
     yield from _repeated([line for line in lines if _scope(line) == "last"], settings, None, 0)
 
 
 def of_layer(
     rows: Sequence[Row], settings: Settings, layer: int, kind: LayerKind, experts: int
 ) -> Iterator[Group]:
-    return _repeated(_of_kind(_lines(rows, settings, False), kind), settings, layer, experts)
+    return _repeated(*_of_kind(rows, settings, kind), layer, experts)
 
 
 def _lines(rows: Sequence[Row], settings: Settings, with_head: bool) -> Iterator[_Line]:
@@ -87,9 +88,11 @@ def _lines(rows: Sequence[Row], settings: Settings, with_head: bool) -> Iterator
                 yield _Line(row.bias_name, row, True)
 
 
-def _of_kind(lines: Iterable[_Line], kind: LayerKind) -> list[_Line]:
+def _of_kind(rows: Sequence[Row], settings: Settings, kind: LayerKind) -> tuple[list[_Line], Settings]:
     scopes = ("layer", "sparse", "expert") if kind.sparse else ("layer", "dense")
-    return [line for line in lines if _scope(line) in scopes and line.row.kind in (None, kind.name)]
+    own = [row for row in rows if row.roles[0].scope in scopes and row.kind in (None, kind.name)]
+    settings = settings.having(dict(kind.own))
+    return list(_lines(own, settings, False)), settings
 
 
 def _scope(line: _Line) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ _PACKED = {
     "compressed-tensors": (".weight_packed",),
 }
 _PACKED_ENDINGS = tuple(ending for endings in _PACKED.values() for ending in endings)
+_PART = re.compile(r"\.shard_\d+\.weight$")
 _WEIGHTS = (".weight", ".W_q", ".codes", "._data", "_qdata")
 
 
@@ -28,6 +30,10 @@ def is_fp8(dtype: DType) -> bool:
 
 def scale_name(weight: str) -> str:
     return weight + _SUFFIX
+
+
+def sibling_scale(weight: str) -> str | None:
+    return weight.removesuffix("weight") + "scale" if weight.endswith(".weight") else None
 
 
 def is_scale(name: str) -> bool:
@@ -59,6 +65,14 @@ def block_scales(config: Mapping[str, Any]) -> Companion | None:
         return scales_of(config)
     except Packed:
         return None
+
+
+def can_cut(config: Mapping[str, Any], types: Mapping[str, DType]) -> bool:
+    """Whether the scales are companions. Not as DeepSeek-V4 names them, nor if a tensor's parts have their own."""
+    quantized = (name for name, dtype in types.items() if is_quantized(name, dtype))
+    return bool(block_scales(config)) and not any(
+        sibling_scale(name) in types or _PART.search(name) for name in quantized
+    )
 
 
 def scales_of(config: Mapping[str, Any]) -> Companion | None:

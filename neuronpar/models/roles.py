@@ -30,12 +30,15 @@ class Custom:
     """A role that `Role` lacks. Its rows give the shape and the cut.
 
     `scope` is as a `Role`'s. `names` has, by layout, the name that the trainer gives such a tensor within its
-    layer, with `{}` for "weight" or "bias". A layout that has no name here refuses the model.
+    layer, with `{}` for "weight" or "bias". A layout that has no name here refuses the model. A tensor that is not
+    `learned` has no optimizer state, and one that is an `index` holds integers.
     """
 
     name: str
     scope: str = "layer"
     names: Mapping[str, str] = field(default_factory=dict)
+    learned: bool = True
+    index: bool = False
 
     def __post_init__(self) -> None:
         if self.scope not in SCOPES:
@@ -159,6 +162,12 @@ class Role(Enum):
 
 
 AnyRole = Role | Custom
+
+
+def is_learned(role: AnyRole) -> bool:
+    return role.learned if isinstance(role, Custom) else role is not Role.ROUTER_CORRECTION
+
+
 # Layouts cut these by heads or by tokens, and not into plain blocks.
 BY_HEADS = frozenset(
     (Role.Q, Role.K, Role.V, Role.Q_GATE, Role.OUT, Role.SINKS, Role.LATENT_Q, Role.Q_UP, Role.KV_UP)

@@ -42,6 +42,10 @@ class Settings:
             value = default(self)
         return _DERIVED[key](self) if value is None and key in _DERIVED else value
 
+    def having(self, values: Mapping[str, Any]) -> Settings:
+        own = {self.spelling(key): value for key, value in values.items()}
+        return Settings({**self._config, **own}, self._keys, self._defaults) if own else self
+
     def spelling(self, key: str) -> str:
         """The name under which this config holds `key`."""
         stated = {k: self._config[k] for k in _SYNONYMS.get(key, ()) if self._config.get(k) is not None}

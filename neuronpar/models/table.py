@@ -57,6 +57,7 @@ class LayerKind(NamedTuple):
 
     sparse: bool
     name: str | None = None
+    own: tuple[tuple[str, Any], ...] = ()  # the settings in which they differ from the model
 
 
 class Prediction(NamedTuple):
@@ -75,6 +76,15 @@ class Prediction(NamedTuple):
     final_norm: str
     follows: bool = False
     copies: tuple[str, ...] = ()
+
+
+class Spelling(NamedTuple):
+    """The ways in which Hugging Face checkpoints of one table differ in naming."""
+
+    body: str  # stands in for the first part of the table's names, "model." in most families
+    head: str  # goes in front of the head's name
+    fused_experts: bool = False
+    endings: tuple[str, ...] = ()  # those that give way to the family's `other_endings`
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,12 @@ class Family:
     is not known. `fused_order` is for the form of `fused_experts`, if that differs.
 
     `prediction` describes the multi-token prediction layers that a checkpoint may have beside the model.
+
+    `per_layer` gives the settings in which a layer differs from the config, for its rows' shapes and conditions.
+    `other_endings` has, for the end of a row's name, what some checkpoints have in its place. With `{part}` in that,
+    they store the tensor in as many runs of rows as the config key `parts` says. `released_as` is the spelling of a
+    checkpoint that has no other, if that is not the table's. `unused` lists the endings of tensors that releases
+    store in layers that have no row for them, and that transformers passes over.
     """
 
     model_type: str
@@ -114,6 +130,11 @@ class Family:
     order: tuple[AnyRole, ...] | None = None
     fused_order: tuple[AnyRole, ...] | None = None
     prediction: Prediction | None = None
+    per_layer: Callable[[Settings, int], Mapping[str, Any]] = lambda settings, layer: {}
+    other_endings: Mapping[str, str] = field(default_factory=dict)
+    parts: Size = 1
+    released_as: Spelling | None = None
+    unused: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):

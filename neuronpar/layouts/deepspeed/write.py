@@ -14,8 +14,9 @@ from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
 from neuronpar.layouts.optimizer import adam, trainer
 from neuronpar.layouts.training import ESSENTIAL, Settings, Training
-from neuronpar.models import Model, Role
+from neuronpar.models import Model
 from neuronpar.models.companions import MOMENTS
+from neuronpar.models.roles import is_learned
 from neuronpar.plan import Entry, Frame
 
 _TAG = "global_step"  # the Trainer looks for a name that starts so
@@ -169,7 +170,7 @@ def _names_a_folder(name: str) -> bool:
 def _may_be_buffer(entry: Entry, model: Model) -> bool:
     """DeepSpeed takes buffers from `module`. With no table to tell them from parameters, a tensor is in both places."""
     if param := model.params.get(entry.pieces[0].name):
-        return param.role is Role.ROUTER_CORRECTION
+        return not is_learned(param.role)
     return not entry.dtype.castable or not (entry.name.endswith(".weight") or ".experts." in entry.name)
 
 

@@ -8,8 +8,9 @@ from neuronpar.errors import NoState, listing
 from neuronpar.layouts import names, untabled, wrappers
 from neuronpar.layouts.optimizer import numbering
 from neuronpar.layouts.optimizer.adam import Grouped, Parameter, Saved
-from neuronpar.models import Model, Role
+from neuronpar.models import Model, Spelling
 from neuronpar.models.renaming import matched
+from neuronpar.models.roles import is_learned
 from neuronpar.plan import Tensor, whole
 
 _PEFT = "base_model.model."
@@ -25,8 +26,8 @@ def tensors(model: Model, fused: bool, tied: bool = True) -> list[Tensor]:
 
 def in_memory(model: Model, fused: bool) -> Model:
     """In the spelling of the class that transformers builds for it."""
-    spelling = model.usual_spelling if model.causal and not model.multimodal else model.spelling
-    return model.having(spelling=spelling._replace(fused_experts=fused and bool(model.family.fused_experts)))
+    body, head = (model.body, "") if model.causal and not model.multimodal else model.spelling[:2]
+    return model.having(spelling=Spelling(body, head, fused and bool(model.family.fused_experts)))
 
 
 def in_order(model: Model, fused: bool) -> list[Tensor] | None:
@@ -48,7 +49,7 @@ def in_order(model: Model, fused: bool) -> list[Tensor] | None:
         return layer, own if param.expert is None else experts, param.expert or 0, own, param.bias
 
     every = tensors(model.having(extras={}), fused, tied=False)
-    learned = (one for one in every if model.params[one.pieces[0].name].role is not Role.ROUTER_CORRECTION)
+    learned = (one for one in every if is_learned(model.params[one.pieces[0].name].role))
     heads = (f"{head}.{kind}" for head in _HEADS for kind in ("weight", "bias"))
     return [*sorted(learned, key=place), *(whole(n, model.extras[n]) for n in heads if n in model.extras)]
 

@@ -12,7 +12,7 @@ from neuronpar.layouts.megatron.args.saved import Args, count
 from neuronpar.layouts.optimizer import adam
 from neuronpar.layouts.training import Group, Schedule, Training, plain_values
 from neuronpar.models import Model, Param, Role
-from neuronpar.models.roles import BY_TOKENS
+from neuronpar.models.roles import BY_TOKENS, is_learned
 
 TRAINER = "megatron"
 SCHEDULER = "opt_param_scheduler"
@@ -85,7 +85,7 @@ def training(
     members: list[list[str]] = [[] for _ in groups]
     known: dict[object, int] = {}
     for name, param in model.params.items():
-        if param.role is not Role.ROUTER_CORRECTION:
+        if is_learned(param.role):
             if (kind := (param.role, param.bias)) not in known:
                 known[kind] = group_of(param, groups, args)
             members[known[kind]].append(name)

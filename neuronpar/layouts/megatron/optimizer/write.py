@@ -12,8 +12,8 @@ from neuronpar.layouts.megatron.optimizer import order, run
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.optimizer import adam
 from neuronpar.layouts.training import Training
-from neuronpar.models import Role
 from neuronpar.models.companions import MASTER, MOMENTS
+from neuronpar.models.roles import is_learned
 from neuronpar.plan import whole
 
 FORM = "fully_reshardable"
@@ -110,7 +110,7 @@ def _groups(
     """Those of each chained optimizer, and warnings."""
     members: dict[tuple[bool, bool], list[Any]] = {}
     for name, param in contents.model.params.items():
-        if param.role is not Role.ROUTER_CORRECTION:
+        if is_learned(param.role):
             key = layout.ep > 1 and param.expert is not None, not run.decays(param, {})
             members.setdefault(key, []).append(whole(name, param.shape))
     chains: dict[bool, list[dict[str, Any]]] = {}
