@@ -183,7 +183,9 @@ def _check_shape(row: Row) -> None:
     if row.shape is None:
         if row.cut or any(isinstance(role, Custom) for role in row.roles):
             raise ValueError(f"{row.name}: a row with a cut or a Custom role needs a shape")
-    elif row.roles[1:] or row.role in BY_HEADS | BY_TOKENS:
+    elif row.role in BY_HEADS | BY_TOKENS or (
+        row.roles[1:] and any(isinstance(one, Role) for one in row.roles)
+    ):
         raise ValueError(
             f"{row.name}: a row with a shape has one role, and not one that is cut by heads or tokens; use a Custom"
         )

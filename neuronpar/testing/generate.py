@@ -16,7 +16,7 @@ from neuronpar.checkpoint.write import Target, write
 from neuronpar.errors import LayoutError
 from neuronpar.layouts import HuggingFace, Layout, on_disk
 from neuronpar.layouts.contents import Contents
-from neuronpar.models import Model, Param, Role, families
+from neuronpar.models import Custom, Model, Param, Role, families
 from neuronpar.plan import View, held_whole, row_major
 from neuronpar.ranks.team import Team
 
@@ -29,7 +29,10 @@ _TINY: dict[str, Any] = {
     "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 12, "query_pre_attn_scalar": 8,
     "full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 4,
     "linear_value_head_dim": 6, "mamba_num_heads": 8, "mamba_d_ssm": 64, "mamba_d_state": 6, "mamba_n_groups": 4,
-    "index_n_heads": 2, "index_head_dim": 8, "index_topk": 64,
+    "index_n_heads": 2, "index_head_dim": 8, "index_topk": 64, "o_groups": 2, "o_lora_rank": 12, "num_hash_layers": 1, "global_head_dim": 16,
+    "vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 4, "hc_lowrank": 6, "indexer_n_heads": 2,
+    "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8, "indexer_compress_ratio": 2,
+    "ngram_vocab_size_base": 50, "split_ngram_parts": 3, "ple_layer_ids": [1],
 }  # fmt: skip
 _BLOCK = 1 << 16  # elements drawn from one seed
 
@@ -86,6 +89,26 @@ class _Noise:
             buffer[low - offset : high - offset] = data[low - start : high - start]
 
 
+class _Indices:
+    """A tensor of int64 that are 1 or 2, which any model can look up."""
+
+    def __init__(self, param: Param, seed: int) -> None:
+        self.name, self.size = param.name, 8 * prod(param.shape)
+        self._seed = (seed, zlib.crc32(param.name.encode()))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        import numpy
+
+        values = numpy.random.default_rng(self._seed).random(self.size // 8) * 2 + 1
+        buffer[:] = values.astype("<i8").data.cast("B")[offset : offset + len(buffer)]
+
+
+def _drawn(param: Param, seed: int) -> View:
+    if isinstance(param.role, Custom) and param.role.index:
+        return View(_Indices(param, seed), 0, dtypes.parse("int64"), param.shape, row_major(param.shape, 8))
+    return View(_Noise(param, seed), 0, dtypes.FLOAT32, param.shape, row_major(param.shape, 4))
+
+
 def generate(
     folder: PathLike,
     model: str | Mapping[str, Any] = "llama",
@@ -99,10 +122,7 @@ def generate(
     config = tiny_config(model, **overrides) if isinstance(model, str) else {**model, **overrides}
     built = Model(config)
     built.require_table("a random model")
-    held = [
-        held_whole(name, View(_Noise(param, seed), 0, dtypes.FLOAT32, param.shape, row_major(param.shape, 4)))
-        for name, param in built.params.items()
-    ]
+    held = [held_whole(name, _drawn(param, seed)) for name, param in built.params.items()]
     contents = cast(Contents(model=built, layout=HuggingFace(), held=held), dtype)
     target = on_disk(layout or "hf")
     write(

@@ -24,6 +24,13 @@ _MODULES = (
     "indexed",
     "mamba",
     "olmo",
+    "beam",
+    "deepseek_v4",
+    "exaone_moe",
+    "gemma4",
+    "hunyuan_v3",
+    "mimo",
+    "qwen4",
 )
 _FAMILIES = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from math import prod
+from typing import Any, TypeVar
 
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.models.roles import Role
-from neuronpar.models.settings import Settings
+from neuronpar.models.roles import Custom, Role, Split
+from neuronpar.models.settings import Settings, Size
 from neuronpar.models.table import Condition, LayerKind, Prediction, Row
 
 T = TypeVar("T")
@@ -110,14 +111,14 @@ def of_kind(kind: str, rows: Iterable[Row]) -> tuple[Row, ...]:
     return tuple(row._replace(kind=kind) for row in rows)
 
 
-def of_layer(settings: Settings, key: str, layer: int, meanings: Mapping[str, T]) -> T:
+def of_layer(settings: Settings, key: str, layer: int, meanings: Mapping[Any, T]) -> T:
     """What a layer's entry in one of the config's lists stands for."""
     entries = settings[key]
     if layer >= len(entries):
         raise CheckpointError(f"the config's {key} has {len(entries)} entries, and none for layer {layer}")
     if entries[layer] not in meanings:
         raise CheckpointError(
-            f"the config's {key} has {plain(repr(entries[layer]))}; it can have {', '.join(meanings)}"
+            f"the config's {key} has {plain(repr(entries[layer]))}; it can have {', '.join(map(str, meanings))}"
         )
     return meanings[entries[layer]]
 
@@ -135,3 +136,19 @@ def after_the_last(kind: str | None = None, copies: bool = True) -> Prediction:
         follows=True,
         copies=(own + "embed_tokens.weight", own + "shared_head.head.weight") if copies else (),
     )
+
+
+def by_mlp_types(settings: Settings, layer: int) -> bool:
+    if settings["mlp_layer_types"]:
+        return of_layer(settings, "mlp_layer_types", layer, {"dense": False, "sparse": True})
+    return after_dense_layers(settings, layer)
+
+
+def product(*sizes: Size) -> Size:
+    return lambda settings: prod(map(settings.size, sizes))
+
+
+def own(name: str, megatron: str, *shape: Size, scope: str = "layer", cut: Split | None = None) -> Row:
+    """A row with a role of its own, which only Megatron has a place for."""
+    role = Custom(name.rpartition("}.")[2].removesuffix(".weight"), scope, {"megatron": megatron})
+    return Row(name, role, shape=shape, cut=cut)

@@ -1,0 +1,49 @@
+"""Beam: gated attention with a bias for each head's gate, and norms around attention and the MLP."""
+
+from __future__ import annotations
+
+from neuronpar.models.families.blocks import (
+    ENDS,
+    EXPERTS,
+    FUSED_EXPERTS,
+    LAYER,
+    attention,
+    by_mlp_types,
+    head_norms,
+    mlp,
+    own,
+)
+from neuronpar.models.families.defaults import defaults_of
+from neuronpar.models.roles import Role, Split
+from neuronpar.models.settings import Settings
+from neuronpar.models.table import Family, Row
+
+
+def _mlp_types(settings: Settings) -> list[str]:
+    return ["dense" if layer < 3 else "sparse" for layer in range(settings.size("num_hidden_layers"))]
+
+
+BEAM = Family(
+    "beam", "BeamForCausalLM",
+    rows=(
+        *ENDS, *attention(), *head_norms(),
+        Row(LAYER + "self_attn.gate_proj.weight", Role.Q_GATE),
+        own(LAYER + "self_attn.gate_bias", "self_attention.output_gate_bias.bias", "num_attention_heads", cut=Split(0)),
+        *mlp(), *EXPERTS,
+        Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION),
+        Row(LAYER + "input_layernorm.weight", Role.ATTENTION_NORM),
+        own(LAYER + "post_attention_layernorm.weight", "post_self_attn_layernorm.{}", "hidden_size"),
+        Row(LAYER + "pre_feedforward_layernorm.weight", Role.MLP_NORM),
+        *(
+            own(LAYER + "post_feedforward_layernorm.weight", "post_mlp_layernorm.{}", "hidden_size", scope=scope)
+            for scope in ("dense", "sparse")
+        ),
+    ),
+    defaults=defaults_of("beam", mlp_layer_types=_mlp_types, sliding_window_pattern=6),
+    sparse=by_mlp_types,
+    fused_experts=FUSED_EXPERTS,
+    traits=frozenset({"sigmoid_router"}),
+    harmless=("mlp_layer_types",),
+)  # fmt: skip
+
+FAMILIES = (BEAM,)

@@ -1,0 +1,65 @@
+"""MiMo-V2-Flash. Its sliding-window layers have sinks and more KV heads, and its values are narrower than its keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from neuronpar.models.families.blocks import (
+    ENDS,
+    EXPERTS,
+    FUSED_EXPERTS,
+    LAYER,
+    NORMS,
+    ROUTED_EXPERTS,
+    attention,
+    by_mlp_types,
+    mlp,
+)
+from neuronpar.models.families.defaults import defaults_of
+from neuronpar.models.roles import Role
+from neuronpar.models.settings import Settings
+from neuronpar.models.table import Family, Row
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+def _layer_types(settings: Settings) -> list[str]:
+    layers = range(settings.size("num_hidden_layers"))
+    slides = settings["hybrid_layer_pattern"] or [layer and (layer + 1) % 6 for layer in layers]
+    return [_SLIDING if one else _FULL for one in slides]
+
+
+def _mlp_types(settings: Settings) -> list[str]:
+    listed = settings["moe_layer_freq"]
+    sparse = listed if isinstance(listed, list) else range(settings.size("num_hidden_layers"))
+    return ["sparse" if one else "dense" for one in sparse]
+
+
+def _heads(settings: Settings, layer: int) -> dict[str, Any]:
+    if settings["layer_types"][layer] != _SLIDING:
+        return {}
+    heads = settings["swa_num_key_value_heads"] or 2 * settings.size("num_key_value_heads")
+    return {"num_key_value_heads": heads}
+
+
+MIMO_V2_FLASH = Family(
+    "mimo_v2_flash", "MiMoV2FlashForCausalLM",
+    rows=(
+        *ENDS, *attention(out_bias=False),
+        Row(LAYER + "self_attn.attention_sink_bias", Role.SINKS, kind=_SLIDING),
+        *mlp(), *EXPERTS,
+        Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION),
+        *NORMS,
+    ),
+    defaults=defaults_of("mimo_v2_flash", layer_types=_layer_types, mlp_layer_types=_mlp_types),
+    keys=ROUTED_EXPERTS,
+    sparse=by_mlp_types,
+    kind=lambda settings, layer: settings["layer_types"][layer],
+    per_layer=_heads,
+    fused_experts=(*FUSED_EXPERTS, Row(LAYER + "self_attn.sinks", Role.SINKS, kind=_SLIDING)),
+    other_endings={"self_attn.attention_sink_bias": "self_attn.sinks"},
+    traits=frozenset({"sigmoid_router"}),
+    harmless=("hybrid_layer_pattern", "mlp_layer_types", "moe_layer_freq", "swa_num_key_value_heads"),
+)  # fmt: skip
+
+FAMILIES = (MIMO_V2_FLASH,)
