@@ -85,7 +85,7 @@ class Role(Enum):
     ATTENTION_NORM = "layer", (_HIDDEN,), None
     Q = "layer", (_QUERY, _HIDDEN), 0
     K = "layer", (_KEY, _HIDDEN), 0
-    V = "layer", (_KEY, _HIDDEN), 0
+    V = "layer", (_heads("num_key_value_heads", "v_head_dim"), _HIDDEN), 0
     Q_GATE = "layer", (_QUERY, _HIDDEN), 0  # through a sigmoid, it weighs each head's output
     OUT = "layer", (_HIDDEN, _heads("num_attention_heads", "v_head_dim")), 1
     Q_NORM = "layer", ("head_dim",), None
