@@ -14,7 +14,7 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.room import require_room
-from neuronpar.models import Model, quantization
+from neuronpar.models import Model, Role, quantization
 from neuronpar.models.config import labels
 from neuronpar.plan.chunked import Stored
 
@@ -50,6 +50,7 @@ def identified(
     warnings: list[str] = []
     diagnosis.refuse_unsharded_save(views)
     left_out: Mapping[str, str] = {}
+    was_quantized = bool(quantization.stated(hints.config))
     if hints.dequantize and not place.adapter:
         views, config, left_out = quantized.dequantized(views, hints.config)
         hints = hints._replace(config=config)
@@ -72,6 +73,11 @@ def identified(
     if _has_own_code(model) and _changes_layers(model, views):
         notes.append(
             f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
+        )
+        model = Model(hints.config, table=False)
+    elif was_quantized and _has_experts_apart(model, views):
+        warnings.append(
+            f"the quantizer has taken the experts apart, so the tensors go by name; {model.model_type} has them stacked"
         )
         model = Model(hints.config, table=False)
     return Identified(model, views, notes, warnings, left_out)
@@ -140,6 +146,12 @@ def _has_own_code(model: Model) -> bool:
     return (
         model.has_table and isinstance(classes, dict) and any(key.startswith("AutoModel") for key in classes)
     )
+
+
+def _has_experts_apart(model: Model, views: Mapping[str, Stored]) -> bool:
+    """Whether they are stored one by one in a family that has only stacks of them."""
+    stacked = model.experts and "{expert}" not in model.row(Role.EXPERT_DOWN).name
+    return bool(stacked) and any(".experts.0." in name for name in views)
 
 
 def _changes_layers(model: Model, views: Mapping[str, Stored]) -> bool:

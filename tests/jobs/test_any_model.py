@@ -18,15 +18,21 @@ from safetensors.torch import save_file  # noqa: E402
 from tests.support.any_model import CAUSAL, OTHERS, assert_equal, build, reloaded, scrambled, stored  # noqa: E402
 
 
-def as_bf16(tensors):
+CORRECTIONS = {"hy_v3": "mlp.expert_bias", "deepseek_v4": "ffn.gate.bias"}
+
+
+def as_bf16(tensors, model_type=None):
     def spared(name):
-        return name.endswith("e_score_correction_bias") or not tensors[name].is_floating_point()
+        return (
+            name.endswith(CORRECTIONS.get(model_type, "e_score_correction_bias"))
+            or not tensors[name].is_floating_point()
+        )
 
     return {name: tensor if spared(name) else tensor.bfloat16() for name, tensor in tensors.items()}
 
 
 def assert_cast_and_split(source, out, format="safetensors"):
-    expected = as_bf16(stored(source))
+    expected = as_bf16(stored(source), source.name)
     third = sum(tensor.nbytes for tensor in expected.values()) // 3
     npar.convert(source, out, npar.HuggingFace(format, third), dtype="bf16", fsync=False)
     assert_equal(stored(out), expected)

@@ -1,5 +1,7 @@
 """Quantized releases, dequantized beside transformers' and compressed-tensors' own results."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -156,6 +158,49 @@ def test_what_would_give_wrong_weights_is_refused(cli, tiny_checkpoint, out, cha
     cli.refuses(model, out, "--dtype", "bf16", naming=naming)
 
 
+def deepseek_v4(tiny_checkpoint):
+    """As released: scales that are powers of two beside each weight, and experts of four bits."""
+    model, random = tiny_checkpoint("deepseek_v4", moe_intermediate_size=64), np.random.default_rng(0)
+    plain, changes = load(model), {}
+    for name in (name for name in plain if re.search(r"\.(w[123]|wq_b)\.weight", name)):
+        rows, columns = plain[name].shape
+        if ".experts." in name:
+            stored, values = mxfp4((1, columns, rows), random)
+            weight, scales = stored["_blocks"].reshape(rows, -1).view("i1"), stored["_scales"][0]
+            plain[name] = values[0].T.astype(BF16)
+        else:
+            weight = random.normal(size=(rows, columns)).astype(FP8)
+            scales = random.integers(110, 135, size=(rows // 8, columns // 8), dtype="u1")
+            plain[name] = np.ldexp(
+                weight.astype("f4"), scales.repeat(8, 0).repeat(8, 1) - np.int32(127)
+            ).astype(BF16)
+        changes |= {name: weight, name.removesuffix("weight") + "scale": scales}
+    edit_weights(model, changes)
+    stated = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [8, 8]}
+    edit_json(model / "config.json", quantization_config=stated, expert_dtype="fp4")
+    return model, plain
+
+
+def test_deepseek_v4_is_copied_or_dequantized_as_it_is_released(tiny_checkpoint, tmp_path, out):
+    model, plain = deepseek_v4(tiny_checkpoint)
+    npar.convert(model, tmp_path / "copy", fsync=False)
+    assert_same(load(tmp_path / "copy"), load(model))
+    npar.convert(model, out, dtype="bf16", fsync=False)
+    assert_same(load(out), plain)
+
+
+def test_experts_that_a_quantizer_took_apart_go_by_name(tiny_checkpoint, out):
+    model = tiny_checkpoint("gemma4_text", enable_moe_block=True)
+    stack = "model.layers.0.experts.down_proj"
+    apart = {f"model.layers.0.experts.{i}.down_proj.weight": x for i, x in enumerate(load(model)[stack])}
+    edit_weights(model, {stack: None, **apart})
+    pack = fp8("_scale", lambda shape: (shape[0], 1))
+    plain = quantize(model, compressed({"num_bits": 8, "type": "float"}), pack, apart.__contains__)
+    with pytest.warns(npar.CheckpointWarning, match="taken the experts apart"):
+        npar.convert(model, out, dtype="bf16", fsync=False)
+    assert_same(load(out), plain)
+
+
 def loaded(folder, **options):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers", minversion="5")
@@ -177,6 +222,13 @@ def assert_transformers_agrees(model, out, config):
 def test_mxfp4_is_what_transformers_makes_of_it(tiny_checkpoint, out):
     transformers = pytest.importorskip("transformers", minversion="5")
     assert_transformers_agrees(gpt_oss(tiny_checkpoint)[0], out, transformers.Mxfp4Config(dequantize=True))
+
+
+@pytest.mark.torch
+def test_deepseek_v4_is_what_transformers_makes_of_it(tiny_checkpoint, out):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    config = transformers.FineGrainedFP8Config(dequantize=True)
+    assert_transformers_agrees(deepseek_v4(tiny_checkpoint)[0], out, config)
 
 
 @pytest.mark.torch

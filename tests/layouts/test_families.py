@@ -34,7 +34,8 @@ def randomized(module):
     torch.manual_seed(0)
     with torch.no_grad():
         for tensor in module.state_dict().values():
-            tensor.copy_(torch.randn_like(tensor) / 4)
+            if tensor.is_floating_point():
+                tensor.copy_(torch.randn_like(tensor) / 4)
     return module.eval()
 
 

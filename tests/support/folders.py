@@ -25,6 +25,7 @@ _TAGS = {
     "F64": "f8",
     "I64": "i8",
     "I32": "i4",
+    "I8": "i1",
     "U8": "u1",
 }
 _STORAGES = {"BFloat16Storage": BF16, "HalfStorage": "f2", "FloatStorage": "f4"}

@@ -58,8 +58,9 @@ class HuggingFace(OnDisk):
 
     def stored(self, model: Model, tied_head: bool = False) -> list[Tensor]:
         """The tensors in its files, where a tied head has no name."""
-        if self.experts:
-            model = model.having(spelling=model.spelling._replace(fused_experts=self.experts == "fused"))
+        if self.experts and (fused := self.experts == "fused") != model.spelling.fused_experts:
+            endings = () if fused else model.spelling.endings  # the class has the table's own
+            model = model.having(spelling=model.spelling._replace(fused_experts=fused, endings=endings))
         return names.stored(model, tied_head)
 
     def spelled(self, model: Model, stored: Collection[str]) -> Model:

@@ -39,6 +39,13 @@ class NeuronCutter:
         model.require_table(layout.name)
         if not model.roles & BY_HEADS:
             raise LayoutError(f"Neuron's models have attention, and {model.model_type} has none")
+        if any(kind.own for kind in model.kinds):
+            raise LayoutError(
+                f"Neuron's models have layers of one size, and those of {model.model_type} differ"
+            )
+        if Role.V in model.roles and model.settings.size("v_head_dim") != model.head_dim:
+            sizes = model.settings.explain("head_dim", "v_head_dim")
+            raise LayoutError(f"Neuron's models have values as wide as their keys, and this one has {sizes}")
         self.layout = layout
         self.model = model
         self.multiplier = layout.multiplier(model)
