@@ -75,7 +75,9 @@ def has_layers(model: Model, names: Collection[str]) -> bool:
 
 
 def head_name(model: Model) -> str:
-    return model.spelling.head + next(row.name for row in model.rows(model.spelling.fused_experts) if row.role is Role.HEAD)
+    return model.spelling.head + next(
+        row.name for row in model.rows(model.spelling.fused_experts) if row.role is Role.HEAD
+    )
 
 
 def stored(model: Model, tied_head: bool = False) -> list[Tensor]:

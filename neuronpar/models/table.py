@@ -11,6 +11,7 @@ from neuronpar.models.roles import BY_HEADS, BY_TOKENS, AnyRole, Custom, Role, S
 from neuronpar.models.settings import Settings, Size
 
 Condition = bool | str | Callable[[Settings], Any]
+SPAN = "attention_span"  # a layer's own setting, where its attention is one of several that differ in shape
 _TOGETHER = (
     (Role.Q, Role.K, Role.V),
     (Role.UP, Role.DOWN),
@@ -66,16 +67,20 @@ class Prediction(NamedTuple):
     `layer` stands in for the start of the names of the table's layers. They are numbered from 0, or with `follows`
     after the model's last. `kinds` gives those of one step, whose numbers are `{first}` and `{last}` in the other
     names. `copies` are the step's names for the embedding and the head, which it shares with the model.
+    `other_endings` are for the names of its layers' tensors. `others` are further tensors of a step, each with a shape
+    and a Custom role, which may take the place of the `projection`.
     """
 
     layer: str
     kinds: Callable[[Settings], Sequence[LayerKind]]
     embedding_norm: str
     hidden_norm: str
-    projection: str
+    projection: str | None
     final_norm: str
     follows: bool = False
     copies: tuple[str, ...] = ()
+    other_endings: Mapping[str, str] = {}
+    others: Sequence[Row] = ()
 
 
 class Spelling(NamedTuple):

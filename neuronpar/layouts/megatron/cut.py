@@ -18,9 +18,11 @@ from neuronpar.plan import Tensor
 class MegatronCutter:
     """Cuts one model, and its `steps` of prediction, for one layout. A tensor that has no place is a LayoutError."""
 
-    def __init__(self, layout: MegatronOptions, model: Model, steps: Steps | None = None) -> None:
+    def __init__(
+        self, layout: MegatronOptions, model: Model, steps: Steps | None = None, writing: bool = False
+    ) -> None:
         self.layout, self.model = layout, model
-        weights = Weights(layout, model)
+        weights = Weights(layout, model, writing=writing)
         self.first, self.blocks, self.last = weights.first, weights.blocks, weights.last
         self.predicting = list(steps.blocks(layout)) if steps else []
         self.expert_count = model.experts or (steps.experts if steps else 0)
@@ -64,7 +66,7 @@ class MegatronCutter:
         for j, expert in enumerate(self.experts(rank) if routed else ()):
             for weight, cut in routed:
                 name = f"{weight.name}{j}" if grouped else f"local_experts.{j}.{weight.name}"
-                yield Tensor(prefix + names.EXPERTS + name, cut.shape, weight.place(cut, block.layer, expert))
+                yield Tensor(prefix + block.experts + name, cut.shape, weight.place(cut, block.layer, expert))
 
 
 def spelled(prefixes: Iterable[str], block: Block, stored: Container[str]) -> str | None:

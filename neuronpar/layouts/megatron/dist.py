@@ -23,7 +23,7 @@ from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Expected, Key
 from neuronpar.layouts.megatron.optimizer import dist as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
-from neuronpar.models import Model
+from neuronpar.models import Model, Role
 from neuronpar.plan import Shape, Tensor
 from neuronpar.plan.boxes import Box
 
@@ -95,7 +95,7 @@ def _layout(
     """The layout that saved the checkpoint, as far as it says. Reading depends on the vocabulary's alone."""
     tp, etp = count(args, "tensor_model_parallel_size") or 1, count(args, "expert_tensor_parallel_size")
     local = args.get("transformer_impl") == "local"
-    if model.experts:
+    if model.experts and Role.MLP_NORM in model.roles:
         local = not any(name.endswith("pre_mlp_layernorm.weight") for name in present)
     return megatron(
         tp=tp,

@@ -8,6 +8,14 @@ from neuronpar.models import AnyRole, Model, Role
 from neuronpar.models.table import LayerKind
 
 
+# Of attention whose roles are all the family's own, by the layer's kind.
+_COMPRESSED = {
+    "sliding_attention": "W",
+    "compressed_sparse_attention": "C",
+    "heavily_compressed_attention": "H",
+}
+
+
 def letters(model: Model, kinds: Iterable[LayerKind]) -> str:
     """Of layers of the model's table. One that has both a mixer and an MLP gives two."""
     kinds = list(kinds)
@@ -21,5 +29,7 @@ def _roles(model: Model, kind: LayerKind) -> set[AnyRole]:
 
 def _letters(kind: LayerKind, roles: Collection[AnyRole]) -> str:
     mixers = {Role.MAMBA_IN: "M", Role.DELTA_Q: "G", Role.KV_UP: "D", Role.Q: "*"}
-    mixer = next((letter for role, letter in mixers.items() if role in roles), "")
+    mixer = next(
+        (letter for role, letter in mixers.items() if role in roles), _COMPRESSED.get(kind.name or "", "")
+    )
     return mixer + ("E" if kind.sparse else "-" if Role.UP in roles else "")

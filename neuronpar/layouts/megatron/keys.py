@@ -11,9 +11,9 @@ from neuronpar.layouts.megatron import names
 from neuronpar.layouts.megatron.cut import MegatronCutter, spelled
 from neuronpar.layouts.megatron.towers import Tower
 from neuronpar.layouts.megatron.weight import Block, Weight
+from neuronpar.models import Model
+from neuronpar.models.table import SPAN
 from neuronpar.plan import Shape, Tensor
-
-_EXPERTS = names.EXPERTS + "experts."
 
 
 class Key(NamedTuple):
@@ -24,6 +24,7 @@ class Key(NamedTuple):
     lead: Shape = ()
     layer: int | None = None
     expert: int | None = None
+    layers: Sequence[int] = ()  # those on the first axis, if they are not all
 
     @property
     def name(self) -> str:
@@ -33,15 +34,20 @@ class Key(NamedTuple):
         """The layer and expert at an index of the leading axes."""
         if not index:
             return self.layer, self.expert
-        return index[0] if self.layer is None else self.layer, index[-1] if self.weight.routed else None
+        stacked = self.layers[index[0]] if self.layers else index[0]
+        return stacked if self.layer is None else self.layer, index[-1] if self.weight.routed else None
 
     def index_of(self, layer: int | None, expert: int | None) -> Shape:
         """The inverse of `at`."""
-        index = (layer,) if self.layer is None and layer is not None else ()
+        index: Shape = ()
+        if self.layer is None and layer is not None:
+            index = (self.layers.index(layer) if self.layers else layer,)
         return index if expert is None else (*index, expert)
 
     def stored(self, name: str, endings: Sequence[str]) -> list[Expected]:
         """As one global tensor, or with `endings` as one for each section."""
+        if not self.weight.shape:
+            return [Expected(name, self, 0, ())]
         sizes = self.weight.sections if endings else self.weight.shape[:1]
         return [
             Expected(name + ending, self, start, (*self.lead, size, *self.weight.shape[1:]))
@@ -59,7 +65,7 @@ class Expected(NamedTuple):
 
     def chunk(self, offsets: Shape, shape: Shape) -> Tensor:
         key, axes = self.key, len(self.key.lead)
-        box = (offsets[axes] + self.start, *offsets[axes + 1 :]), shape[axes:]
+        box = (*(row + self.start for row in offsets[axes : axes + 1]), *offsets[axes + 1 :]), shape[axes:]
         pieces = []
         for lead in product(*map(range, shape[:axes])):
             pieces += key.weight.place(key.weight.cut(box, lead), *key.at(tuple(map(add, offsets, lead))))
@@ -67,8 +73,23 @@ class Expected(NamedTuple):
 
 
 def can_stack(cutter: MegatronCutter) -> bool:
-    """A GPTModel stacks the layers on one axis exactly when they are all of one kind."""
-    return len(set(cutter.model.kinds)) == 1 and not cutter.layout.is_hybrid(cutter.model)
+    """A GPTModel stacks the layers on one axis if they are all of one kind, or differ only by their attention's span."""
+    model = cutter.model
+    if spans := _by_span(model):
+        alike = len({tuple((one.key, one.shape) for one in block.weights) for block in cutter.blocks}) == len(
+            spans
+        )
+    else:
+        alike = len(set(model.kinds)) == 1
+    return alike and not cutter.layout.is_hybrid(model)
+
+
+def _by_span(model: Model) -> dict[str, list[int]]:
+    layers: dict[str, list[int]] = {}
+    for layer, kind in enumerate(model.kinds):
+        if span := dict(kind.own).get(SPAN):
+            layers.setdefault(span, []).append(layer)
+    return layers
 
 
 def of_layer(
@@ -76,9 +97,14 @@ def of_layer(
 ) -> Iterator[Key]:
     """The keys that hold one of Megatron's layers. With `singletons`, each expert has its own."""
     block = cutter.blocks[number]
-    if stacked:
-        return _of_block(cutter, wrapper + names.LAYERS, block._replace(layer=None), (len(cutter.blocks),))
-    return _of_block(cutter, f"{wrapper}{names.LAYERS}{number}.", block, (), singletons)
+    if not stacked:
+        yield from _of_block(cutter, f"{wrapper}{names.LAYERS}{number}.", block, (), singletons)
+        return
+    span = dict(cutter.model.kinds[number].own).get(SPAN)
+    alike = _by_span(cutter.model)[span] if span else []
+    for key in _of_block(cutter, wrapper + names.LAYERS, block._replace(layer=None), (len(cutter.blocks),)):
+        apart = alike and key.weight.name.startswith(names.ATTENTION)
+        yield key._replace(lead=(len(alike),), layers=alike) if apart else key
 
 
 def of_prediction(
@@ -103,8 +129,11 @@ def every(
 ) -> Iterator[Key]:
     """Those of the language model, whose names start with `wrapper`."""
     yield from (Key(wrapper, weight) for weight in cutter.first)
-    for number in range(1 if stacked else len(cutter.blocks)):
-        yield from of_layer(cutter, number, stacked, singletons, wrapper)
+    firsts = [layers[0] for layers in _by_span(cutter.model).values()] or [0]
+    numbers = firsts if stacked else range(len(cutter.blocks))
+    yield from {
+        key.name: key for n in numbers for key in of_layer(cutter, n, stacked, singletons, wrapper)
+    }.values()
     yield from (Key(wrapper, weight) for weight in cutter.last)
     yield from of_prediction(cutter, singletons, wrapper, stored)
 
@@ -117,6 +146,6 @@ def _of_block(
     for weight in block.routed:
         if singletons:
             for expert in range(cutter.expert_count):
-                yield Key(f"{prefix}{_EXPERTS}{expert}.", weight, lead, block.layer, expert)
+                yield Key(f"{prefix}{block.experts}experts.{expert}.", weight, lead, block.layer, expert)
         else:
-            yield Key(prefix + _EXPERTS, weight, (*lead, cutter.expert_count), block.layer)
+            yield Key(f"{prefix}{block.experts}experts.", weight, (*lead, cutter.expert_count), block.layer)

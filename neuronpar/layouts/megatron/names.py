@@ -10,7 +10,11 @@ LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts."
 PREDICTION = "mtp.layers."
 HYBRID_FINAL_NORM = "decoder.final_norm.{}"
-OF_THE_MLP = ("mlp.", "pre_mlp_layernorm.")  # the second half of a layer that is split
+ATTENTION = "self_attention."
+# The second half of a layer that is split.
+OF_THE_MLP = ("mlp.", "pre_mlp_layernorm.", "post_mlp_layernorm.", "mlp_hyper_connection.")
+# Where each half has a hyper-connection, that wraps the rest.
+HYPER_CONNECTION, WRAPPED = "hyper_connection.", "inner_layer."
 QKV = (Role.Q, Role.Q_GATE, Role.K, Role.V)
 _DELTA_IN = (Role.DELTA_Q, Role.DELTA_K, Role.DELTA_V, Role.DELTA_Z, Role.DELTA_BETA, Role.DELTA_ALPHA)
 
@@ -90,6 +94,8 @@ def extra_states(name: str, te: bool) -> list[str]:
     module = name.rpartition(".")[0]
     parent, _, last = module.rpartition(".")
     modules = [module] if last.startswith("linear_") or (te and last.endswith(("norm", "proj"))) else []
+    if last == "index_qk_proj":  # this indexer's attention wraps the usual one
+        modules.append(f"{parent.rpartition('.')[0]}.core_attention.dense_core_attention")
     if te and last == "linear_proj":
         modules.append(f"{parent}.core_attention")
     return [f"{module}._extra_state" for module in modules]

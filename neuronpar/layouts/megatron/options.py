@@ -10,7 +10,7 @@ from neuronpar import arithmetic
 from neuronpar.layouts.base import Layout, Rank, option
 from neuronpar.models import Model, Role
 
-_SPLIT_BY_BRIDGE = ("qwen3_5_text", "qwen3_5_moe_text", "glm_moe_dsa")
+_SPLIT_BY_BRIDGE = ("qwen3_5_text", "qwen3_5_moe_text", "glm_moe_dsa", "beam", "deepseek_v4")
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,10 @@ from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.table import Weights
 from neuronpar.layouts.megatron.weight import Block, Weight, in_place
 from neuronpar.layouts.names import tensor_of
-from neuronpar.models import Group, Model, params
+from neuronpar.models import Custom, Group, Model, params
 from neuronpar.models.config import PREDICTION_LAYERS
-from neuronpar.plan import Piece, Shape, whole
+from neuronpar.plan import Piece, Shape, Tensor, whole
 
-_OWN = ("enorm.weight", "hnorm.weight", "eh_proj.weight", "final_layernorm.weight")
 _STEP = re.compile(re.escape(names.PREDICTION) + r"\d+\.enorm\.weight$")
 
 
@@ -36,12 +35,14 @@ class Steps:
         groups: list[Group] = []
         for layer, kind in enumerate(self.kinds * count):
             own = self._name(self._form.layer.replace("{layer}", "{first}"), layer)
-            renamed = [row._replace(name=row.name.replace(start, own)) for row in rows]
+            renamed = [row._replace(name=self._ending(row.name.replace(start, own))) for row in rows]
             groups += params.of_layer(renamed, model.settings, layer, kind, experts)
         self._layers = model.of_layers(self.kinds * count, experts, groups)
         self._tensors = [tensor_of(group.name, group) for group in groups]
         self.shapes = {tensor.name: tensor.shape for tensor in self._tensors}
-        self.shapes.update(one for step in range(count) for one in self._own(step))
+        self.shapes.update(
+            (one.pieces[0].name, one.shape) for step in range(count) for one, _ in self._own(step)
+        )
         # The second names of the embedding and the head, with the logical tensors that they stand for.
         self.copies = {
             self._name(name, step * len(self.kinds)): param.name
@@ -60,26 +61,33 @@ class Steps:
         each = len(inner) // self.count
         for step in range(self.count):
             prefix = f"{names.PREDICTION}{step}."
-            own = [
-                Weight(whole(name, shape, stored), 0 if shape[1:] else None, in_place)
-                for stored, (name, shape) in zip(_OWN, self._own(step), strict=True)
-            ]
-            yield (prefix,), Block(None, own)
+            yield (prefix,), Block(None, [Weight(tensor, axis, in_place) for tensor, axis in self._own(step)])
             for number, block in enumerate(inner[step * each : (step + 1) * each]):
                 if layout.is_hybrid(self._model):
                     yield (f"{prefix}mtp_model_layer.layers.{number}.",), block
                 else:
                     yield (f"{prefix}transformer_layer.", f"{prefix}mtp_model_layer."), block
 
-    def _own(self, step: int) -> list[tuple[str, Shape]]:
-        form, hidden = self._form, self._model.settings.size("hidden_size")
-        shapes = {
-            form.embedding_norm: (hidden,),
-            form.hidden_norm: (hidden,),
-            form.projection: (hidden, 2 * hidden),
-            form.final_norm: (hidden,),
-        }
-        return [(self._name(name, step * len(self.kinds)), shape) for name, shape in shapes.items()]
+    def _own(self, step: int) -> list[tuple[Tensor, int | None]]:
+        """Under Megatron's names, each with the axis that is cut."""
+        form, size = self._form, self._model.settings.size
+        hidden = size("hidden_size")
+        own: list[tuple[str | None, Shape, str, int | None]] = [
+            (form.embedding_norm, (hidden,), "enorm.weight", None),
+            (form.hidden_norm, (hidden,), "hnorm.weight", None),
+            (form.projection, (hidden, 2 * hidden), "eh_proj.weight", 0),
+            (form.final_norm, (hidden,), "final_layernorm.weight", None),
+        ]
+        for row in form.others:
+            assert row.shape and isinstance(row.role, Custom)
+            stored = row.role.names["megatron"].format("weight")
+            own.append((row.name, tuple(map(size, row.shape)), stored, row.cut.axis if row.cut else None))
+        layer = step * len(self.kinds)
+        return [(whole(self._name(name, layer), shape, key), axis) for name, shape, key, axis in own if name]
+
+    def _ending(self, name: str) -> str:
+        others = self._form.other_endings
+        return next((name.removesuffix(own) + others[own] for own in others if name.endswith(own)), name)
 
     def _name(self, name: str, layer: int) -> str:
         return _name(self._model, name, layer, len(self.kinds))

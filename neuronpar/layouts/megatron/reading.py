@@ -15,7 +15,7 @@ from neuronpar.layouts import room
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents, renamed, without
 from neuronpar.layouts.disk import Hints, Place
-from neuronpar.layouts.megatron import folder, names, prediction, towers
+from neuronpar.layouts.megatron import folder, names, prediction, spare, towers
 from neuronpar.layouts.megatron.args import compare, mixers, nemo_config, run_config, to_config
 from neuronpar.layouts.megatron.args.saved import Args, count
 from neuronpar.layouts.megatron.prediction import Steps
@@ -27,7 +27,7 @@ from neuronpar.plan import Shape, small
 RANDOM_STATE = "random-number state is not converted"
 EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if anything"
 # Keys of what is recorded beside our own output.
-PREDICTION, TOWER = "prediction", "tower"
+PREDICTION, SPARE, TOWER = "prediction", "unused", "tower"
 
 
 class Run(NamedTuple):
@@ -122,7 +122,10 @@ def with_annexes(
     # Layers after the last are known for what they are only by this count.
     if steps and steps.follow and model.settings[PREDICTION_LAYERS] != steps.count:
         model = model.rebuilt(amended(model.config, **{PREDICTION_LAYERS: steps.count}))
-    return model.having(extras={**(tower.shapes if tower else {}), **(steps.shapes if steps else {})}), steps
+    unused = spare.stored(model, hints.recorded.get(SPARE))
+    return model.having(
+        extras={**(tower.shapes if tower else {}), **(steps.shapes if steps else {}), **unused}
+    ), steps
 
 
 def _recorded(hints: Hints) -> Mapping[str, Any]:

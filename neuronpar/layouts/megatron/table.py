@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from neuronpar.layouts.base import Rank
-from neuronpar.layouts.megatron import names
+from neuronpar.layouts.megatron import names, spare
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.weight import Block, Weight
 from neuronpar.layouts.rules import Placed, Rule, joined, module, place
 from neuronpar.models import AnyRole, Model, Param, Role
 from neuronpar.models.roles import BY_HEADS, BY_TOKENS
+from neuronpar.models.table import SPAN, LayerKind
 from neuronpar.plan import Piece, Tensor, whole
 from neuronpar.plan.compose import flatten, in_turns, rebased
 
@@ -22,9 +23,14 @@ class Weights:
     """
 
     def __init__(
-        self, layout: MegatronOptions, model: Model, homes: Mapping[str, tuple[str, Sequence[Piece]]] = {}
+        self,
+        layout: MegatronOptions,
+        model: Model,
+        homes: Mapping[str, tuple[str, Sequence[Piece]]] = {},
+        writing: bool = False,
     ) -> None:
         self._layout, self._model, self._homes = layout, model, homes
+        self._writing = writing
         self._split = layout.splits(model)
         self._hybrid = layout.is_hybrid(model)
         rules = [
@@ -33,7 +39,11 @@ class Weights:
         sites = {}
         for site, placed in place(layout, model, rules, self._entire).items():
             roles = {param.role for one in placed for param in one.params}
-            sites[site] = [self._named(self._weight(one), roles) for one in placed]
+            sites[site] = [
+                self._named(self._weight(one), roles) for one in (*placed, *self._spare_norm(placed))
+            ]
+            if isinstance(site, LayerKind) and (span := dict(site.own).get(SPAN)):
+                _mark(sites[site], span)
             # A norm has a second name, which `place` has not seen.
             layout.require_distinct(name for weight in sites[site] for name in weight.spellings)
         self.first, self.last = sites["first"], sites["last"]
@@ -50,12 +60,28 @@ class Weights:
         if not self._split:
             return [Block(None, own, routed)]
         mixer = [one for one in own if not one.name.startswith(names.OF_THE_MLP)]
-        return [Block(None, mixer), Block(None, [one for one in own if one not in mixer], routed)]
+        halves = [Block(None, mixer), Block(None, [one for one in own if one not in mixer], routed)]
+        return (
+            list(map(_wrapped, halves)) if any(names.HYPER_CONNECTION in one.name for one in own) else halves
+        )
+
+    def _spare_norm(self, placed: Sequence[Placed]) -> list[Placed]:
+        def arrange(name: str, params: Sequence[Param], rank: Rank) -> Tensor:
+            return spare.tensor(self._model, Role.K_NORM, params[0].layer, name)
+
+        return [
+            Placed(Rule(names.PARAMETERS[Role.K_NORM,].format("weight"), (), arrange), params)
+            for _, params in placed
+            if params[0].role is Role.Q_NORM and Role.K_NORM in spare.lacking(self._model, params[0].layer)
+        ]
 
     def _entire(self, name: str, params: Sequence[Param], rank: Rank) -> Tensor:
         first, parts = params[0], [whole(param.name, param.shape) for param in params]
         if first.role is Role.Q:  # by groups, each of which has the queries of one key
-            return in_turns(name, parts, self._model.kv_heads)
+            model, layer = self._model, first.layer
+            lacking = (role for role in spare.lacking(model, layer) if role in names.QKV)
+            parts += [spare.tensor(model, role, layer) for role in lacking]
+            return in_turns(name, parts, model.settings_in(layer).size("num_key_value_heads"))
         if first.role in BY_TOKENS:
             return joined(name, [(first, range(self._layout.vocab_rows(self._model)))])
         if first.role is Role.ROUTER_CORRECTION:
@@ -69,8 +95,10 @@ class Weights:
         def locate(pieces: Sequence[Piece], layer: int | None, expert: int | None) -> list[Piece]:
             found = [
                 Piece(param.name, *piece[1:])
+                if piece.name in roles
+                else spare.located(self._model, piece, param, self._writing)
                 for piece in pieces
-                if (param := find(roles[piece.name], layer, expert, bias))
+                if (param := find(roles.get(piece.name, params[0].role), layer, expert, bias))
             ]
             return [one for piece in found for one in rebased(piece, *homes[piece.name])] if homes else found
 
@@ -107,6 +135,21 @@ class Weights:
             weight.name = weight.key.replace("conv1d.", "conv1d_")
             weight.spellings = (weight.key, weight.name)
         return weight
+
+
+def _mark(weights: Sequence[Weight], span: str) -> None:
+    """Where attention's shapes depend on its span, torch_dist's keys have that."""
+    for weight in weights:
+        if weight.key.startswith(names.ATTENTION):
+            weight.key = weight.key.replace(".", f"_{span}.", 1)
+            weight.spellings = (*weight.spellings, weight.key)
+
+
+def _wrapped(half: Block) -> Block:
+    for weight in half.weights:
+        _, outside, rest = weight.name.partition(names.HYPER_CONNECTION)
+        _call(weight, outside + rest if outside else names.WRAPPED + weight.name)
+    return half._replace(experts=names.WRAPPED + half.experts)
 
 
 def _call(weight: Weight, name: str) -> None:

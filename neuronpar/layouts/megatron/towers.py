@@ -23,6 +23,7 @@ class _Form(NamedTuple):
 
     spelling: Spelling  # of the language model
     prefixes: Mapping[str, tuple[str, ...]]
+    optional: bool = False  # whether a model may have only some of them
 
 
 _QWEN3 = _Form(_NESTED, {_REBUILT: ("model.visual.", "visual.")})
@@ -30,6 +31,12 @@ _FORMS = {
     "qwen3_vl": _QWEN3,
     "qwen3_5": _QWEN3,
     "qwen3_5_moe": _QWEN3,
+    "qwen4_exp": _QWEN3,
+    "gemma4": _Form(
+        _NESTED,
+        {one: ("model." + one,) for one in ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio.")},
+        optional=True,
+    ),
     "qwen2_5_vl": _Form(Spelling("model.", ""), {"visual.": ("visual.", "model.visual.")}),
     "gemma3": _Form(
         Spelling(LANGUAGE + "model.", LANGUAGE),
@@ -76,11 +83,11 @@ def among_extras(model: Model) -> Tower | None:
     prefixes = {}
     for theirs, known in form.prefixes.items():
         used = [prefix for prefix in known if any(name.startswith(prefix) for name in model.extras)]
-        if not used:
+        if not used and not form.optional:
             raise LayoutError(
                 f"Megatron-Bridge's model needs the tensors under {known[0]}, which are missing"
             )
-        prefixes[theirs] = max(used, key=len)
+        prefixes[theirs] = max(used or known, key=len)
     own = {n: shape for n, shape in model.extras.items() if n.startswith(tuple(prefixes.values()))}
     tower = _tower(model, prefixes, own)
     if odd := sorted({name for name, _ in own.items() ^ tower.shapes.items()}):

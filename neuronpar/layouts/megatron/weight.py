@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from neuronpar.layouts.megatron import names
 from neuronpar.layouts.rules import blocks
 from neuronpar.models import Param
 from neuronpar.plan import Piece, Shape, Tensor
@@ -77,6 +78,7 @@ class Block(NamedTuple):
     layer: int | None
     weights: Sequence[Weight]
     routed: Sequence[Weight] = ()
+    experts: str = names.EXPERTS  # goes in front of the routed ones
 
 
 def in_place(pieces: Sequence[Piece], layer: int | None, expert: int | None) -> list[Piece]:

@@ -14,7 +14,7 @@ from neuronpar.formats.pickles import Global, Record
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Output
-from neuronpar.layouts.megatron import bridge, folder, keys, names, prediction, reading, towers
+from neuronpar.layouts.megatron import bridge, folder, keys, names, prediction, reading, spare, towers
 from neuronpar.layouts.megatron.args import flags, mixers
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.cut import MegatronCutter
@@ -43,7 +43,7 @@ def output(
     """With the optimizer of `trained`, it is an iteration that a run goes on from."""
     wanted = layout.format != "torch" if layout.prediction_layers is None else layout.prediction_layers
     steps = prediction.among_extras(model) if wanted else None
-    cutter = MegatronCutter(layout, model, steps)
+    cutter = MegatronCutter(layout, model, steps, writing=True)
     dtype = entries_of(whole(model.embedding.name, model.embedding.shape))[0].dtype
     run = optimizer.resumed(layout, trained) if trained else None
     iteration = run.common["iteration"] if run else 0 if layout.format == "bridge" else None
@@ -62,6 +62,8 @@ def output(
     result.markers = [*result.markers, *trackers]
     if steps:
         result.recorded = {**result.recorded, reading.PREDICTION: {"in": top, "fused": steps.fused}}
+    if model.family.unused:
+        result.recorded = {**result.recorded, reading.SPARE: spare.among_extras(model)}
     return result
 
 
@@ -200,7 +202,13 @@ def _chunks(
         weight, lead = key.weight, (0,) * len(key.lead)
         stored = key.stored(key.name, weight.endings)
         cuts = [
-            (files.setdefault((file[0] + part, file[1]), []), name, shape, put(at, 0, at[0] - start), cut)
+            (
+                files.setdefault((file[0] + part, file[1]), []),
+                name,
+                shape,
+                at and put(at, 0, at[0] - start),
+                cut,
+            )
             for part in range(parts)
             for (name, _, start, shape), (at, extent) in zip(cycle(stored), weight.boxes(parts, part))
             for cut in [weight.cut((at, extent), lead)]

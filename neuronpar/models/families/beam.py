@@ -34,10 +34,7 @@ BEAM = Family(
         Row(LAYER + "input_layernorm.weight", Role.ATTENTION_NORM),
         own(LAYER + "post_attention_layernorm.weight", "post_self_attn_layernorm.{}", "hidden_size"),
         Row(LAYER + "pre_feedforward_layernorm.weight", Role.MLP_NORM),
-        *(
-            own(LAYER + "post_feedforward_layernorm.weight", "post_mlp_layernorm.{}", "hidden_size", scope=scope)
-            for scope in ("dense", "sparse")
-        ),
+        own(LAYER + "post_feedforward_layernorm.weight", "post_mlp_layernorm.{}", "hidden_size"),
     ),
     defaults=defaults_of("beam", mlp_layer_types=_mlp_types, sliding_window_pattern=6),
     sparse=by_mlp_types,

@@ -22,12 +22,13 @@ from neuronpar.models.families.blocks import (
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Custom, Role
 from neuronpar.models.settings import Settings, Size
-from neuronpar.models.table import Family, Row, Spelling
+from neuronpar.models.table import Family, LayerKind, Prediction, Row, Spelling
 
 _WINDOW, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _BY_RATIO = {0: _WINDOW, 4: _SPARSE, 128: _HEAVY}
 _HIDDEN, _STREAMS = "hidden_size", product("hc_mult", "hidden_size")
 _QUERY, _OUT = product("num_attention_heads", "head_dim"), product("o_groups", "o_lora_rank")
+_LAST_MIX: dict[str, tuple[Size, ...]] = {"fn": ("hc_mult", _STREAMS), "base": ("hc_mult",), "scale": (1,)}
 _CORE = "self_attention.core_attention."
 
 
@@ -61,7 +62,7 @@ Pairs = Iterator[tuple[Row, str]]
 def _ends() -> Pairs:
     yield Row("model.embed_tokens.weight", Role.EMBEDDING), "model.embed_tokens.weight"
     yield Row("model.norm.weight", Role.FINAL_NORM), "model.norm.weight"
-    for name, shape in (("fn", ("hc_mult", _STREAMS)), ("base", ("hc_mult",)), ("scale", (1,))):
+    for name, shape in _LAST_MIX.items():
         row = own(f"model.hc_head.hc_{name}", f"decoder.hc_head_{name}", *shape, scope="last")
         yield row, row.name
     yield Row("head.weight", Role.HEAD), "lm_head.weight"
@@ -107,15 +108,12 @@ def _indexer() -> Pairs:
         yield row._replace(kind=_SPARSE), f"{LAYER}self_attn.compressor.indexer.{live}.weight"
 
 
-def _hyper_connection(part: str, scope: str) -> Pairs:
-    saved, live = f"{LAYER}hc_{part}_", f"{LAYER}{part}_hc."
-    yield own(saved + "fn", "hyper_connection.mapping_proj.{}", _mixes, _STREAMS, scope=scope), live + "fn"
-    yield own(saved + "base", "hyper_connection.bias", _mixes, scope=scope), live + "base"
-    scales = tuple(
-        Custom(f"alpha_{name}", scope, {"megatron": f"hyper_connection.alpha_{name}"})
-        for name in ("pre", "post", "res")
-    )
-    yield Row(saved + "scale", scales, shape=(1,)), live + "scale"
+def _hyper_connection(part: str, half: str) -> Pairs:
+    saved, live, megatron = f"{LAYER}hc_{part}_", f"{LAYER}{part}_hc.", f"{half}_hyper_connection."
+    yield own(saved + "fn", megatron + "mapping_proj.{}", _mixes, _STREAMS), live + "fn"
+    yield own(saved + "base", megatron + "bias", _mixes), live + "base"
+    scales = (Custom(name, names={"megatron": f"{megatron}alpha_{name}"}) for name in ("pre", "post", "res"))
+    yield Row(saved + "scale", tuple(scales), shape=(1,)), live + "scale"
 
 
 def _routers() -> Pairs:
@@ -140,15 +138,26 @@ _PAIRS = (
     *_compressor(_SPARSE, "compressor", "compressor", "head_dim"),
     *_compressor(_HEAVY, "compressor", "compressor", "head_dim"),
     *_indexer(),
-    *_hyper_connection("attn", "layer"),
+    *_hyper_connection("attn", "self_attention"),
     *_routers(),
-    *_hyper_connection("ffn", "sparse"),
+    *_hyper_connection("ffn", "mlp"),
 )
 _RELEASED = {
     "embed_tokens.weight": "embed.weight",
     ".attn.norm.weight": ".attn.kv_norm.weight",
-    **{f"hc_head.hc_{name}": f"hc_head_{name}" for name in ("fn", "base", "scale")},
+    **{f"hc_head.hc_{name}": f"hc_head_{name}" for name in _LAST_MIX},
 }
+
+_STEP = "mtp.{first}."
+_PREDICTION = Prediction(
+    "mtp.{layer}.", lambda settings: [LayerKind(True, _WINDOW)],
+    _STEP + "enorm.weight", _STEP + "hnorm.weight", None, _STEP + "norm.weight",
+    other_endings=_RELEASED,
+    others=(
+        *(own(f"{_STEP}{name}.weight", name + ".{}", _HIDDEN, _HIDDEN) for name in ("e_proj", "h_proj")),
+        *(own(f"{_STEP}hc_head_{name}", f"hc_head_{name}", *shape) for name, shape in _LAST_MIX.items()),
+    ),
+)  # fmt: skip
 
 DEEPSEEK_V4 = Family(
     "deepseek_v4", "DeepseekV4ForCausalLM",
@@ -171,6 +180,7 @@ DEEPSEEK_V4 = Family(
     fused_experts=(*(row._replace(name=live) for row, live in _PAIRS), *FUSED_EXPERTS[1:]),
     other_endings={**_RELEASED, "indexer.weights_proj.weight": "indexer.scorer.weights_proj.weight"},
     released_as=Spelling("", "", endings=tuple(_RELEASED)),
+    prediction=_PREDICTION,
 )  # fmt: skip
 
 FAMILIES = (DEEPSEEK_V4,)

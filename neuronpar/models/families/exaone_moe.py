@@ -17,7 +17,7 @@ from neuronpar.models.families.blocks import (
 )
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Role
-from neuronpar.models.table import Family, Row
+from neuronpar.models.table import Family, LayerKind, Prediction, Row
 
 EXAONE_MOE = Family(
     "exaone_moe", "ExaoneMoeForCausalLM",
@@ -34,6 +34,10 @@ EXAONE_MOE = Family(
     other_endings={"mlp.e_score_correction_bias": "mlp.gate.e_score_correction_bias"},
     traits=frozenset({"sigmoid_router"}),
     harmless=("is_moe_layer", "mlp_layer_types"),
+    prediction=Prediction(
+        "mtp.layers.{layer}.", lambda settings: [LayerKind(False)], "mtp.pre_fc_norm_embedding.weight",
+        "mtp.pre_fc_norm_hidden.weight", "mtp.fc.weight", "mtp.norm.weight",
+    ),
 )  # fmt: skip
 
 FAMILIES = (EXAONE_MOE,)

@@ -21,7 +21,7 @@ from neuronpar.models.families.blocks import (
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Custom, Role, Split
 from neuronpar.models.settings import Settings
-from neuronpar.models.table import Family, Row
+from neuronpar.models.table import SPAN, Family, Row
 
 _DENSE, _MIXED = "dense", "mixed"
 _HIDDEN, _INPUT = "hidden_size", "hidden_size_per_layer_input"
@@ -55,7 +55,7 @@ def _layer(settings: Settings, layer: int) -> dict[str, Any]:
     return {
         **_heads(settings, layer),
         "intermediate_size": width * settings.size("intermediate_size"),
-        "attention_span": "sliding" if slides else "global",
+        SPAN: "sliding" if slides else "global",
         "has_keys": not borrows,
         "has_values": not borrows and (slides or not settings["attention_k_eq_v"]),
     }

@@ -9,6 +9,7 @@ from neuronpar.models.families.blocks import (
     LAYER,
     NORMS,
     SHARED,
+    after_the_last,
     attention,
     by_mlp_types,
     gated,
@@ -39,6 +40,7 @@ HY_V3 = Family(
     ),
     traits=frozenset({"sigmoid_router"}),
     harmless=("enable_moe_fp32_combine", "expert_hidden_dim", "mlp_layer_types"),
+    prediction=after_the_last(copies=False)._replace(final_norm="model.layers.{first}.final_layernorm.weight"),
 )  # fmt: skip
 
 FAMILIES = (HY_V3,)

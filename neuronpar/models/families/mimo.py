@@ -14,13 +14,15 @@ from neuronpar.models.families.blocks import (
     attention,
     by_mlp_types,
     mlp,
+    of_layer,
 )
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Role
 from neuronpar.models.settings import Settings
-from neuronpar.models.table import Family, Row
+from neuronpar.models.table import Family, LayerKind, Prediction, Row
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_STEP = "model.mtp.layers.{first}."
 
 
 def _layer_types(settings: Settings) -> list[str]:
@@ -35,9 +37,11 @@ def _mlp_types(settings: Settings) -> list[str]:
     return ["sparse" if one else "dense" for one in sparse]
 
 
-def _heads(settings: Settings, layer: int) -> dict[str, Any]:
-    if settings["layer_types"][layer] != _SLIDING:
-        return {}
+def _kind(settings: Settings, layer: int) -> str:
+    return of_layer(settings, "layer_types", layer, {_SLIDING: _SLIDING, _FULL: _FULL})
+
+
+def _sliding(settings: Settings) -> dict[str, Any]:
     heads = settings["swa_num_key_value_heads"] or 2 * settings.size("num_key_value_heads")
     return {"num_key_value_heads": heads}
 
@@ -54,12 +58,18 @@ MIMO_V2_FLASH = Family(
     defaults=defaults_of("mimo_v2_flash", layer_types=_layer_types, mlp_layer_types=_mlp_types),
     keys=ROUTED_EXPERTS,
     sparse=by_mlp_types,
-    kind=lambda settings, layer: settings["layer_types"][layer],
-    per_layer=_heads,
+    kind=_kind,
+    per_layer=lambda settings, layer: _sliding(settings) if _kind(settings, layer) == _SLIDING else {},
     fused_experts=(*FUSED_EXPERTS, Row(LAYER + "self_attn.sinks", Role.SINKS, kind=_SLIDING)),
     other_endings={"self_attn.attention_sink_bias": "self_attn.sinks"},
     traits=frozenset({"sigmoid_router"}),
     harmless=("hybrid_layer_pattern", "mlp_layer_types", "moe_layer_freq", "swa_num_key_value_heads"),
+    prediction=Prediction(
+        "model.mtp.layers.{layer}.",
+        lambda settings: [LayerKind(False, _SLIDING, tuple(_sliding(settings).items()))],
+        _STEP + "enorm.weight", _STEP + "hnorm.weight", _STEP + "eh_proj.weight", _STEP + "final_layernorm.weight",
+        other_endings={"post_attention_layernorm.weight": "pre_mlp_layernorm.weight"},
+    ),
 )  # fmt: skip
 
 FAMILIES = (MIMO_V2_FLASH,)
