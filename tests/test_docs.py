@@ -13,6 +13,7 @@ from neuronpar.dtypes import BFLOAT16
 from neuronpar.models import Model, families
 from neuronpar.plan import Entry
 from neuronpar.testing.generate import tiny_config
+from tests.support import tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -84,6 +85,10 @@ def architectures():
     return "\n".join(
         ["| `model_type` | Hugging Face | Neuron | Megatron |", "| --- | --- | --- | --- |", *rows]
     )
+
+
+def test_every_family_has_its_checks_listed():
+    assert sorted(tables.documented()) == sorted(families())
 
 
 def entry(tensor):

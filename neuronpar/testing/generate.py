@@ -47,7 +47,11 @@ def tiny_config(model_type: str, **overrides: Any) -> dict[str, Any]:
     if Role.POSITIONS not in roles and Role.K in roles:
         needed.add("num_key_value_heads")
     config: dict[str, Any] = {"model_type": model_type, "architectures": [family.architecture]}
+    kv_heads = "num_key_value_heads"
+    follows = kv_heads in family.keys or callable(family.defaults.get(kv_heads))  # from other settings
     for key, value in _TINY.items():
+        if key == kv_heads and follows:
+            continue
         if key in needed or family.keys.get(key, key) in family.defaults:
             config[family.keys.get(key, key)] = value
     if Role.KV_UP in roles:
@@ -56,6 +60,8 @@ def tiny_config(model_type: str, **overrides: Any) -> dict[str, Any]:
     if "layers_block_type" in family.defaults:  # one of each kind
         config["num_hidden_layers"] = layers = overrides.get("num_hidden_layers", 4)
         config |= {"hybrid_override_pattern": ("ME*-" * layers)[:layers], "mamba_head_dim": 8}
+    if family.defaults.get("n_shared_experts", 1) is None:
+        config["n_shared_experts"] = 1
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     return {
         **config,

@@ -18,6 +18,9 @@ VARIANTS = [
     ("qwen2_moe", {"decoder_sparse_step": 2, "qkv_bias": False}),
     ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2, "attention_bias": True}),
     ("glm4_moe", {"use_qk_norm": True, "attention_bias": True}),
+    ("ernie4_5_moe", {"use_bias": True, "tie_word_embeddings": False}),
+    ("deepseek_v2", {"mlp_bias": True, "attention_bias": True}),
+    ("gpt_bigcode", {"multi_query": False}),
     ("llama4_text", {"interleave_moe_layer_step": 2}),
 ]
 
@@ -85,8 +88,11 @@ def test_transformers_loads_what_it_saved_once_converted(transformers, tmp_path,
 @pytest.mark.torch
 @pytest.mark.parametrize("family", families())
 def test_a_config_that_states_nothing_has_the_tensors_of_its_class(transformers, family):
-    theirs = transformers.AutoConfig.for_model(family).to_dict()
-    assert Model({"model_type": family}).params == Model(theirs).params
+    needed = (
+        {"n_routed_experts": 4, "n_shared_experts": 1} if family == "dots1" else {}
+    )  # they have no default
+    theirs = transformers.AutoConfig.for_model(family, **needed).to_dict()
+    assert Model({"model_type": family, **needed}).params == Model(theirs).params
 
 
 @pytest.mark.torch
@@ -94,7 +100,7 @@ def test_a_config_that_states_nothing_has_the_tensors_of_its_class(transformers,
 def test_fused_experts_are_what_transformers_5_holds_in_memory(transformers, tmp_path, family):
     if transformers.__version__.startswith("4."):
         pytest.skip("transformers 4 holds experts one by one")
-    original = build(transformers, tiny_config(family))
+    original = build(transformers, tiny_config(family, tie_word_embeddings=False))
     original.save_pretrained(tmp_path / "saved")
     npar.convert(tmp_path / "saved", tmp_path / "fused", to=npar.HuggingFace(experts="fused"), fsync=False)
     ours = {name.replace("backbone.", "model."): x for name, x in load(tmp_path / "fused").items()}

@@ -434,7 +434,7 @@ def test_a_multimodal_models_tower_waits_beside_the_language_model(job):
 def test_every_size_that_is_offered_works(family):
     model = Model(tiny_config(family))
     sizes = Megatron.sizes(model)
-    assert sizes.get("tp") == (None if family == "granite" else [1, 2, 4])
+    assert sizes.get("tp") == {"granite": None, "minimax_m2": [1, 2]}.get(family, [1, 2, 4])
     for option, values in sizes.items():
         for value in values:
             Megatron(**{"etp": 1, option: value}).check(model)

@@ -82,9 +82,10 @@ RUNS = {
 }
 
 
-def build(args):
+def build(args, **supplied):
     """The model that Megatron-LM's training script makes of `args`, less what needs a GPU."""
     from megatron.core import parallel_state
+    from megatron.core.activations import squared_relu
     from megatron.core.fusions.fused_bias_geglu import quick_gelu
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
@@ -106,7 +107,9 @@ def build(args):
         "sequence_parallel": False,
         "apply_rope_fusion": False,
     }
-    config = kind(**fields)
+    if args.squared_relu:
+        fields |= {"activation_func": squared_relu, "bias_activation_fusion": False}
+    config = kind(**fields | supplied)
     with megatron_te.stand_ins():
         te = args.transformer_impl == "transformer_engine"
         model = GPTModel(

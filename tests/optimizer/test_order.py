@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::neuronpar.Ch
 
 def trainers_optimizer(model):
     spared = transformers.Trainer.get_decay_parameter_names(None, model)
-    every = dict(model.named_parameters())
+    every = {name: x for name, x in model.named_parameters() if x.requires_grad}
     groups = [[x for name, x in every.items() if (name in spared) is side] for side in (True, False)]
     return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}])
 
@@ -38,7 +38,9 @@ def save_stepped(model, folder):
 
 
 def expected_of(folder):
-    weights = {name: x for name, x in load(folder).items() if "correction" not in name}
+    weights = {
+        name: x for name, x in load(folder).items() if "correction" not in name and "expert_bias" not in name
+    }
     return {
         f"{name}:{kind}": x**power for name, x in weights.items() for power, kind in enumerate(MOMENTS, 1)
     }
@@ -46,6 +48,8 @@ def expected_of(folder):
 
 @pytest.mark.parametrize(("family", "settings"), VARIANTS)
 def test_every_family_is_read_and_written_in_its_classes_order(family, settings, tmp_path, out):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
     config = transformers.AutoConfig.for_model(**tiny_config(family, **settings))
     theirs = save_stepped(
         transformers.AutoModelForCausalLM.from_config(config), tmp_path / "run"

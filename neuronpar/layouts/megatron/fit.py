@@ -20,6 +20,7 @@ _LINEAR = {
 _SHARED = {Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN}
 _QKV = {Role.Q, Role.K, Role.V}
 _POST_NORMS = {Role.POST_ATTENTION_NORM, Role.POST_MLP_NORM}
+_PRE_NORMS = {Role.ATTENTION_NORM, Role.MLP_NORM}
 _ALWAYS = {Role.ATTENTION_NORM, Role.OUT, Role.MLP_NORM, Role.FINAL_NORM}
 _TOGETHER = (_QKV, {Role.Q_NORM, Role.K_NORM}, {Role.KV_DOWN, Role.KV_DOWN_NORM, Role.KV_UP})
 
@@ -40,6 +41,8 @@ def inexpressible(model: Model) -> str | None:
     roles, settings = model.roles, model.settings
     always = {Role.FINAL_NORM} if roles & {Role.DELTA_Q, Role.MAMBA_IN} else _ALWAYS
     required = always.union(*(group for group in _TOGETHER if group & roles))
+    if roles >= _POST_NORMS and not roles & _PRE_NORMS:
+        required -= _PRE_NORMS
     if absent := required - roles:
         return f"its layers always have {_words(absent)} tensors"
     if Role.POST_MLP_NORM in roles and model.experts:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from neuronpar.models.table import Family
 
-# Each has `FAMILIES`. Of two families that compute the same, a config is derived for the earlier.
+# Each has `FAMILIES`. Where several families would fit a checkpoint, the earliest is suggested.
 _MODULES = (
     "llama",
     "mistral",
@@ -24,6 +24,13 @@ _MODULES = (
     "indexed",
     "mamba",
     "olmo",
+    "gpt_neox",
+    "nemotron",
+    "ernie",
+    "exaone",
+    "minimax",
+    "sarvam",
+    "llama_like",
     "beam",
     "deepseek_v4",
     "exaone_moe",
@@ -32,7 +39,8 @@ _MODULES = (
     "mimo",
     "qwen4",
 )
-_FAMILIES = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
+BUILT_IN = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
+_FAMILIES = dict(BUILT_IN)
 
 
 def families() -> Mapping[str, Family]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ NORMS_AROUND = (
     Row(LAYER + "pre_feedforward_layernorm.weight", Role.MLP_NORM),
     Row(LAYER + "post_feedforward_layernorm.weight", Role.POST_MLP_NORM),
 )
+NORMS_AFTER = NORMS_AROUND[1::2]
 
 
 def attention(
@@ -61,6 +62,24 @@ def head_norms(when: Condition = True) -> tuple[Row, ...]:
     )
 
 
+def wide_norms(cut: Split | None = None) -> tuple[Row, ...]:
+    """Q and K norms that span all heads."""
+    return (
+        Row(LAYER + "self_attn.q_norm.weight", Role.Q_NORM, shape=Role.Q.shape[:1], cut=cut),
+        Row(LAYER + "self_attn.k_norm.weight", Role.K_NORM, shape=Role.K.shape[:1], cut=cut),
+    )
+
+
+def with_biases(rows: Iterable[Row]) -> tuple[Row, ...]:
+    """The norms among the rows as LayerNorm has them."""
+    return tuple(row._replace(bias=True) if row.roles[0].name.endswith("NORM") else row for row in rows)
+
+
+def plain_mlp(up: str, down: str, bias: Condition) -> tuple[Row, ...]:
+    """One with no gate."""
+    return Row(f"{LAYER}mlp.{up}.weight", Role.UP, bias), Row(f"{LAYER}mlp.{down}.weight", Role.DOWN, bias)
+
+
 def mlp(module: str = "mlp", bias: Condition = False) -> tuple[Row, ...]:
     return gated(module, (Role.GATE, Role.UP, Role.DOWN), bias=bias)
 
@@ -81,6 +100,12 @@ FUSED_EXPERTS = (
     _ROUTER,
     Row(LAYER + "mlp.experts.gate_up_proj", GATE_UP),
     Row(LAYER + "mlp.experts.down_proj", Role.EXPERT_DOWN),
+)
+MIXTRAL_EXPERTS = (
+    Row(LAYER + "block_sparse_moe.gate.weight", Role.ROUTER),
+    Row(LAYER + "block_sparse_moe.experts.{expert}.w1.weight", Role.EXPERT_GATE),
+    Row(LAYER + "block_sparse_moe.experts.{expert}.w3.weight", Role.EXPERT_UP),
+    Row(LAYER + "block_sparse_moe.experts.{expert}.w2.weight", Role.EXPERT_DOWN),
 )
 SHARED = (Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN)
 BALANCED_EXPERTS = (
@@ -152,3 +177,11 @@ def own(name: str, megatron: str, *shape: Size, scope: str = "layer", cut: Split
     """A row with a role of its own, which only Megatron has a place for."""
     role = Custom(name.rpartition("}.")[2].removesuffix(".weight"), scope, {"megatron": megatron})
     return Row(name, role, shape=shape, cut=cut)
+
+
+def layer_types(slides: Callable[[Settings, int], object]) -> Callable[[Settings], list[str]]:
+    """The default of `layer_types`, from a function that tells whether a layer has the sliding window."""
+    return lambda settings: [
+        "sliding_attention" if slides(settings, layer) else "full_attention"
+        for layer in range(settings.size("num_hidden_layers"))
+    ]

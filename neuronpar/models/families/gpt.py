@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from neuronpar.models.families.blocks import ENDS, NORMS, attention, plain_mlp, with_biases
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Role
 from neuronpar.models.table import Family, Row
@@ -36,4 +37,40 @@ GPT2 = Family(
     order=(),
 )  # fmt: skip
 
-FAMILIES = (GPT2,)
+GPT_BIGCODE = Family(
+    "gpt_bigcode", "GPTBigCodeForCausalLM",
+    rows=tuple(
+        row._replace(transposed=False, interleaved="num_key_value_heads" if Role.Q in row.roles else False)
+        for row in GPT2.rows
+    ),
+    defaults=defaults_of(
+        "gpt_bigcode",
+        num_key_value_heads=lambda settings: 1 if settings["multi_query"] else settings.size("num_attention_heads"),
+    ),
+    keys=GPT2.keys,
+    derived=(*GPT2.derived, "transformer.bias"),
+    traits=GPT2.traits,
+    # From the second line on, they are the settings of BigCode's own inference code.
+    harmless=(
+        *GPT2.harmless, "attention_softmax_in_fp32", "multi_query", "scale_attention_softmax_in_fp32",
+        "inference_runner", "max_batch_size", "max_sequence_length", "pad_key_length", "pre_allocate_kv_cache",
+        "validate_runner_input",
+    ),
+    order=(),
+)  # fmt: skip
+
+STARCODER2 = Family(
+    "starcoder2", "Starcoder2ForCausalLM",
+    rows=with_biases((*ENDS, *attention("use_bias", "use_bias"), *plain_mlp("c_fc", "c_proj", "use_bias"), *NORMS)),
+    defaults=defaults_of("starcoder2"),
+    keys={"rms_norm_eps": "norm_epsilon"},
+    traits=GPT2.traits,
+    # The releases keep these from the code that trained them.
+    harmless=(
+        "activation_function", "attention_softmax_in_fp32", "layer_norm_epsilon", "mlp_type", "norm_type",
+        "scale_attention_softmax_in_fp32",
+    ),
+    order=(),
+)  # fmt: skip
+
+FAMILIES = (GPT2, GPT_BIGCODE, STARCODER2)

@@ -1,4 +1,4 @@
-"""Llama, and the models that differ from it in little but their settings."""
+"""Meta's Llama."""
 
 from __future__ import annotations
 
@@ -58,5 +58,6 @@ LLAMA4 = Family(
     harmless=("attn_scale", "floor_scale", "for_llm_compressor"),
     order=ROUTER_LAST,
 )  # fmt: skip
+
 
 FAMILIES = (LLAMA, LLAMA4)

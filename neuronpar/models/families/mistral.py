@@ -5,8 +5,8 @@ from __future__ import annotations
 from neuronpar.models.families.blocks import (
     ENDS,
     FUSED_EXPERTS,
-    LAYER,
     LOCAL_EXPERTS,
+    MIXTRAL_EXPERTS,
     NORMS,
     attention,
     every_layer,
@@ -14,7 +14,7 @@ from neuronpar.models.families.blocks import (
 )
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Role
-from neuronpar.models.table import Family, Row
+from neuronpar.models.table import Family
 
 MISTRAL = Family(
     "mistral", "MistralForCausalLM",
@@ -25,15 +25,7 @@ MISTRAL = Family(
 
 MIXTRAL = Family(
     "mixtral", "MixtralForCausalLM",
-    rows=(
-        *ENDS,
-        *attention(False, False),
-        Row(LAYER + "block_sparse_moe.gate.weight", Role.ROUTER),
-        Row(LAYER + "block_sparse_moe.experts.{expert}.w1.weight", Role.EXPERT_GATE),
-        Row(LAYER + "block_sparse_moe.experts.{expert}.w3.weight", Role.EXPERT_UP),
-        Row(LAYER + "block_sparse_moe.experts.{expert}.w2.weight", Role.EXPERT_DOWN),
-        *NORMS,
-    ),
+    rows=(*ENDS, *attention(False, False), *MIXTRAL_EXPERTS, *NORMS),
     defaults=defaults_of("mixtral"),
     keys=LOCAL_EXPERTS,
     sparse=every_layer,
@@ -42,4 +34,18 @@ MIXTRAL = Family(
     order=(Role.EXPERT_DOWN, Role.EXPERT_UP),
 )  # fmt: skip
 
-FAMILIES = (MISTRAL, MIXTRAL)
+MINISTRAL = Family(
+    "ministral", "MinistralForCausalLM",
+    rows=MISTRAL.rows,
+    defaults=defaults_of("ministral", head_dim=None),
+    order=(),
+)  # fmt: skip
+
+MINISTRAL3 = Family(
+    "ministral3", "Ministral3ForCausalLM",
+    rows=MISTRAL.rows,
+    defaults=defaults_of("ministral3"),
+    order=(),
+)  # fmt: skip
+
+FAMILIES = (MISTRAL, MIXTRAL, MINISTRAL, MINISTRAL3)

@@ -6,25 +6,20 @@ from neuronpar.models.families.blocks import (
     ENDS,
     EXPERTS,
     FUSED_EXPERTS,
-    LAYER,
     NORMS,
+    NORMS_AFTER,
     attention,
     every_layer,
+    layer_types,
+    mlp,
+    wide_norms,
 )
 from neuronpar.models.families.defaults import defaults_of
-from neuronpar.models.roles import Role
-from neuronpar.models.table import Family, Row
+from neuronpar.models.table import Family
 
 OLMOE = Family(
     "olmoe", "OlmoeForCausalLM",
-    rows=(
-        *ENDS,
-        *attention(),
-        Row(LAYER + "self_attn.q_norm.weight", Role.Q_NORM, shape=Role.Q.shape[:1]),
-        Row(LAYER + "self_attn.k_norm.weight", Role.K_NORM, shape=Role.K.shape[:1]),
-        *EXPERTS,
-        *NORMS,
-    ),
+    rows=(*ENDS, *attention(), *wide_norms(), *EXPERTS, *NORMS),
     defaults=defaults_of("olmoe"),
     keys={"moe_intermediate_size": "intermediate_size"},
     sparse=every_layer,
@@ -32,4 +27,18 @@ OLMOE = Family(
     order=(),
 )  # fmt: skip
 
-FAMILIES = (OLMOE,)
+OLMO2 = Family(
+    "olmo2", "Olmo2ForCausalLM",
+    rows=(*ENDS, *attention(), *wide_norms(), *mlp(), *NORMS_AFTER),
+    defaults=defaults_of("olmo2"),
+    order=(),
+)  # fmt: skip
+
+OLMO3 = Family(
+    "olmo3", "Olmo3ForCausalLM",
+    rows=OLMO2.rows,
+    defaults=defaults_of("olmo3", layer_types=layer_types(lambda settings, layer: (layer + 1) % 4)),
+    order=(),
+)  # fmt: skip
+
+FAMILIES = (OLMOE, OLMO2, OLMO3)

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3."""
+"""Qwen2 and Qwen3, and the models that are built like them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from neuronpar.models.families.blocks import (
     ROUTER_LAST,
     SHARED,
     attention,
+    by_mlp_types,
     by_step,
     gated,
     head_norms,
+    layer_types,
     mlp,
 )
 from neuronpar.models.families.defaults import defaults_of
@@ -57,4 +59,16 @@ QWEN3_MOE = Family(
     fused_order=ROUTER_LAST,
 )  # fmt: skip
 
-FAMILIES = (QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE)
+MELLUM = Family(
+    "mellum", "MellumForCausalLM",
+    rows=QWEN3_MOE.rows,
+    defaults=defaults_of(
+        "mellum", layer_types=layer_types(lambda settings, layer: False), partial_rotary_factor=1.0
+    ),
+    sparse=lambda settings, layer: not settings["mlp_layer_types"] or by_mlp_types(settings, layer),
+    fused_experts=FUSED_EXPERTS,
+    harmless=("mlp_layer_types", "mtp_layer_types", "mtp_mlp_layer_types"),
+    fused_order=ROUTER_LAST,
+)  # fmt: skip
+
+FAMILIES = (QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, MELLUM)

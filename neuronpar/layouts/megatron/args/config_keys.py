@@ -26,30 +26,32 @@ _EXPRESSED_IF_OWN = """
     full_attention_interval index_head_dim index_n_heads index_topk linear_conv_kernel_dim linear_key_head_dim
     linear_num_key_heads linear_num_value_heads linear_value_head_dim mamba_d_conv mamba_d_state mamba_head_dim
     mamba_n_groups mamba_n_heads mamba_num_heads moe_latent_size ssm_state_size
-    qk_rope_head_dim rope_interleave swiglu_limit use_qk_norm
+    qk_rope_head_dim rope_interleave swiglu_limit topk_method use_parallel_residual use_qk_norm
 """
 # In any family: bookkeeping, training, what a call returns, and the generation settings of transformers 4.
 _HARMLESS = """
     attention_dropout attn_implementation attn_pdrop auto_map bad_words_ids begin_suppress_tokens
-    cache_implementation chunk_size_feed_forward classifier_dropout diversity_penalty do_sample dtype
-    early_stopping embd_pdrop encoder_no_repeat_ngram_size exponential_decay_length_penalty finetuning_task
-    gradient_checkpointing id2label initializer_range is_decoder label2id length_penalty max_length min_length
-    no_repeat_ngram_size num_beam_groups num_beams num_labels num_return_sequences output_attentions
+    cache_implementation chunk_size_feed_forward classifier_dropout diversity_penalty do_sample dtype early_stopping
+    embd_pdrop embedding_dropout encoder_no_repeat_ngram_size exponential_decay_length_penalty finetuning_task
+    gradient_checkpointing hidden_dropout id2label initializer_range is_decoder label2id length_penalty max_length
+    min_length no_repeat_ngram_size num_beam_groups num_beams num_labels num_return_sequences output_attentions
     output_hidden_states output_past output_router_logits output_scores prefix pretraining_tp problem_type
-    quantization_config remove_invalid_values repetition_penalty resid_pdrop return_dict return_dict_in_generate
-    router_aux_loss_coef router_jitter_noise suppress_tokens task_specific_params temperature tf_legacy_loss
-    tokenizer_class top_k top_p torch_dtype torchscript transformers.js_config transformers_weights typical_p
-    unsloth_fixed use_bfloat16 use_cache
+    quantization_config remove_invalid_values repetition_penalty resid_pdrop residual_dropout return_dict
+    return_dict_in_generate router_aux_loss_coef router_jitter_noise suppress_tokens task_specific_params
+    temperature tf_legacy_loss tokenizer_class top_k top_p torch_dtype torchscript transformers.js_config
+    transformers_weights typical_p unsloth_fixed use_bfloat16 use_cache
 """
 _HARMLESS_STARTS = ("_", "neuronpar_")
 _HARMLESS_ENDS = ("_token_id", "_token_index", "_version")
 # Keys at the one value that Megatron computes, for the families that have them.
 _FIXED = {"is_causal": True, "swiglu_alpha": 1.702, "moe_layer_freq": 1}
-_SIGMOID_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_SIGMOID_ROUTER = {"scoring_func": "sigmoid", "score_function": "sigmoid", "topk_method": "noaux_tc"}
+_SOFTMAX_ROUTER = {"scoring_func": "softmax"}
 # Those of other kinds of RoPE need no entry, since such a kind is itself left to the provider.
 ROPE = frozenset({
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
     "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
+    "max_position_embeddings",
 })  # fmt: skip
 
 
@@ -78,7 +80,7 @@ def known(family: Family) -> set[str]:
 
 def unaccounted(family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
     keys = known(family)
-    fixed = {**_FIXED, **(_SIGMOID_ROUTER if "sigmoid_router" in family.traits else {})}
+    fixed = {**_FIXED, **(_SIGMOID_ROUTER if "sigmoid_router" in family.traits else _SOFTMAX_ROUTER)}
     return {
         key: value
         for key, value in config.items()

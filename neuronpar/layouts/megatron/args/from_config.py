@@ -93,6 +93,10 @@ class Architecture:
             self.needs.append(f"the effect of {key}={value}, if it has any in this family")
         return known
 
+    def _own(self, key: str) -> Any:
+        """A setting that only the families with a default for it act on."""
+        return self._settings[key] if key in self._model.family.defaults else None
+
     def _size_if_any(self, key: str) -> int | None:
         return None if self._settings[key] is None else self._settings.size(key)
 
@@ -118,6 +122,10 @@ class Architecture:
         for role, module in ((Role.POST_ATTENTION_NORM, "linear_proj"), (Role.POST_MLP_NORM, "linear_fc2")):
             if role in self._roles:
                 self.needs.append(f"a norm on the output of {module}, named {module}.post_layernorm")
+        if Role.POST_ATTENTION_NORM in self._roles and Role.ATTENTION_NORM not in self._roles:
+            self.needs.append("no norms before attention and the MLP")
+        if self._own("use_parallel_residual"):
+            self.needs.append("attention and the MLP side by side, both on the layer's input")
         for key, what in (
             ("attn_logit_softcapping", "attention scores"),
             ("final_logit_softcapping", "logits"),
@@ -127,7 +135,7 @@ class Architecture:
         for key in ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"):
             self.provided[key] = settings[key]
         for row in model.family.rows:
-            if row.shape and row.role in self._roles and not self._has_latent_experts(row):
+            if row.shape and row.role in self._roles - {Role.ROUTER_CORRECTION} and not self._has_latent_experts(row):
                 sizes = settings.explain(*row.shape)
                 self.needs.append(f"a module for {row.name} of its own shape{f' ({sizes})' if sizes else ''}")
         if len({kind.name for kind in model.kinds}) > 1 and not self._roles & {Role.DELTA_Q, Role.MAMBA_IN}:
@@ -145,6 +153,8 @@ class Architecture:
 
     def _activation(self) -> None:
         name = self._settings["hidden_act"]
+        if name == "gelu" and "gelu_is_tanh" in self._traits:
+            name = "gelu_pytorch_tanh"
         gated = bool(self._roles & {Role.GATE, Role.EXPERT_GATE})
         if "clamped_swiglu" in self._traits:
             limit = float(self._settings["swiglu_limit"])
@@ -185,6 +195,8 @@ class Architecture:
             self.provided["softmax_scale"] = 1.0
         if "softmax_scale" in self.provided:
             self.needs.append(f"softmax_scale={self.provided['softmax_scale']}")
+        if "qk_norm_after_rope" in self._traits:
+            self.needs.append("q_layernorm and k_layernorm after RoPE")
         if settings["scale_attn_by_inverse_layer_idx"]:
             self.needs.append("attention scores divided by the layer's number")
 
@@ -225,9 +237,15 @@ class Architecture:
         if "full_attention" in rope:
             local = rope.get("sliding_attention", {}).get("rope_theta", local)
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta"), **rope["full_attention"]}
-        if local:
+        if rope["rope_type"] == "deepseek_yarn":  # Sarvam's name for it
+            rope["rope_type"] = "yarn"
+        if local and (local, "default") != (rope.get("rope_theta"), rope["rope_type"]):
             self.needs.append(f"unscaled RoPE with the base {local} in the sliding-window layers")
+        if local:
             self.provided["rope_local_base_freq"] = local
+        if beta := rope.pop("llama_4_scaling_beta", None):
+            span = rope.get("original_max_position_embeddings")
+            self.needs.append(f"queries multiplied by 1 + {beta} * log(1 + position // {span})")
         base, part = rope.get("rope_theta"), rope.get("partial_rotary_factor", 1.0)
         self._set(
             position_embedding_type="rope",
@@ -250,7 +268,7 @@ class Architecture:
             self._unaccounted({key: value for key, value in stated.items() if key not in config_keys.ROPE})
         if stated["rope_type"] == "yarn":
             self._provide_yarn(stated)
-        if settings["no_rope_layer_interval"]:
+        if settings["no_rope_layer_interval"] or self._own("no_rope_layers"):
             self._layers_without_rope()
 
     def _provide_yarn(self, rope: Mapping[str, Any]) -> None:
@@ -313,13 +331,15 @@ class Architecture:
         )
 
     def _layers_without_rope(self) -> None:
-        """Llama 4's attention. Its `no_rope_layers` has a 1 for each layer that does use RoPE."""
+        """`no_rope_layers` has a 1 for each layer that does use RoPE."""
         settings, layers = self._settings, range(self._model.layers)
-        interval = settings.size("no_rope_layer_interval")
-        uses = settings["no_rope_layers"] or [(layer + 1) % interval for layer in layers]
+        uses = settings["no_rope_layers"] or [
+            (layer + 1) % settings.size("no_rope_layer_interval") for layer in layers
+        ]
+        normed = bool(self._own("use_qk_norm"))
         skips = [int(not use) for use in uses[: len(layers)]]
-        self._set(no_rope_freq=skips if any(skips) else None, qk_l2_norm=bool(settings["use_qk_norm"]))
-        if any(skips) and settings["use_qk_norm"]:
+        self._set(no_rope_freq=skips if any(skips) else None, qk_l2_norm=normed)
+        if any(skips) and normed:
             self.needs.append("no L2 norm of Q and K in the layers without RoPE")
         if any(skips) and settings["attn_temperature_tuning"]:
             self.needs.append(
@@ -333,7 +353,9 @@ class Architecture:
     def _experts(self) -> None:
         model, settings = self._model, self._settings
         top, sigmoid = settings.size("num_experts_per_tok"), "sigmoid_router" in self._traits
-        normalized = bool(settings["norm_topk_prob"]) or "softmax_after_top_k" in self._traits
+        normalized = bool(self._traits & {"softmax_after_top_k", "normalized_router"}) or (
+            bool(settings["norm_topk_prob"]) and "unnormalized_router" not in self._traits
+        )
         scale = settings["routed_scaling_factor"]
         self._set(
             num_experts=model.experts,
@@ -357,10 +379,15 @@ class Architecture:
             self.needs.append(
                 f"router weights applied to the inputs of {top} experts, where Megatron allows 1"
             )
-        if (settings["n_group"] or 1) > 1 and settings["topk_group"] != settings["n_group"]:
-            groups = settings.size("topk_group")
+        if Role.ROUTER_CORRECTION in self._roles and not sigmoid:
+            self.needs.append(
+                "a router that adds expert_bias to softmax scores, which Megatron's own refuses"
+            )
+        grouped = (settings["n_group"] or 1) > 1 and self._own("topk_method") != "greedy"
+        if grouped and settings["topk_group"] != settings["n_group"]:
+            groups, best = settings.size("topk_group"), 2 if sigmoid else 1
             self._set(moe_router_num_groups=settings.size("n_group"), moe_router_group_topk=groups)
-            if top // groups != 2:
+            if top // groups != best:
                 self.needs.append(
-                    f"expert groups ranked by their best 2 scores, where Megatron sums {top // groups}"
+                    f"expert groups ranked by their best {best} scores, where Megatron sums {top // groups}"
                 )

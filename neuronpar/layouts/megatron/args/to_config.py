@@ -16,8 +16,14 @@ from neuronpar.layouts.megatron.args.from_config import LLAMA3_ROPE, NEEDS, YARN
 from neuronpar.layouts.megatron.args.known import FORWARD, OTHER_BEHAVIOUR
 from neuronpar.layouts.megatron.args.saved import Args, count, effective
 from neuronpar.models import Family, Model, Role, families
+from neuronpar.models.families import BUILT_IN
 from neuronpar.models.settings import older_rope_spelling
 
+# The types that are tried, in order. Others compute the same as one of these, or ignore a key that is set here.
+_DERIVED = """
+    llama mistral qwen2 qwen3 granite phi3 gpt2 mixtral qwen2_moe qwen3_moe deepseek_v3 glm4_moe gpt_oss llama4_text
+    deepseek_v2 nemotron starcoder2 arcee jais2 ernie4_5 glm youtu
+"""
 _REQUIRED = (
     "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "group_query_attention",
     "max_position_embeddings", "position_embedding_type", "normalization", "layernorm_epsilon", "swiglu",
@@ -35,7 +41,7 @@ _IF_KNOWN = {
     "q_lora_rank": "q_lora_rank", "kv_lora_rank": "kv_lora_rank", "qk_nope_head_dim": "qk_head_dim",
     "qk_rope_head_dim": "qk_pos_emb_head_dim", "v_head_dim": "v_head_dim",
     "swiglu_limit": "activation_func_clamp_value", "attention_bias": "add_qkv_bias", "qkv_bias": "add_qkv_bias",
-    "mlp_bias": "add_bias_linear", "use_qk_norm": "qk_layernorm",
+    "mlp_bias": "add_bias_linear", "use_bias": "add_bias_linear", "use_qk_norm": "qk_layernorm",
 }  # fmt: skip
 
 
@@ -60,7 +66,8 @@ def model_of(args: Args, root: str) -> Model:
     if unusual:
         stated = listing(f"{name}={shown(values[name])}" for name in unusual)
         raise unsettled(f"none can be derived from args that have {stated}")
-    for family in families().values():
+    registered = (name for name, family in families().items() if family is not BUILT_IN.get(name))
+    for family in map(families().__getitem__, dict.fromkeys((*_DERIVED.split(), *registered))):
         try:
             model = Model(_config(family, values, vocab, args.get("params_dtype")))
             architecture = Architecture(model)
