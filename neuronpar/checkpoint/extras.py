@@ -92,7 +92,7 @@ def is_prediction_layer(name: str, model: Model) -> bool:
     count = model.settings[PREDICTION_LAYERS]
     layer = layer_of(name)
     past_the_last = layer is not None and type(count) is int and 0 <= layer - model.layers < count
-    return past_the_last or name.startswith(("mtp.", "model.mtp."))
+    return past_the_last or name.startswith(("mtp.", "model.mtp.", "model.mtp_"))
 
 
 def is_aside(name: str, model: Model) -> bool:

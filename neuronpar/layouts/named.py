@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import listing
+from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.layouts import diagnosis, names, quantized, wrappers
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.binder import Binder
@@ -15,7 +15,7 @@ from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.room import require_room
 from neuronpar.models import Model, Role, quantization
-from neuronpar.models.config import labels
+from neuronpar.models.config import is_borrowed, labels
 from neuronpar.plan.chunked import Stored
 
 _QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -56,9 +56,18 @@ def identified(
         hints = hints._replace(config=config)
     if not place.adapter and hints.config and wrappers.holds_lora(views):
         views = hints.fold(*wrappers.base_and_adapter(views), lora)
-    if not place.adapter:
+    table = not place.adapter and not _is_packed(place, hints, views)
+    if table and is_borrowed(hints.config):
+        table = _fits(hints.config, views, place.root)
+        kind, (named,) = plain(repr(hints.config["model_type"])), hints.config["architectures"]
+        notes.append(
+            f"the model_type {kind} has no table, so it is read as {named}, which the config names"
+            if table
+            else f"the model_type {kind} has other tensors than {named}, which the config names, so they go by name"
+        )
+    elif not place.adapter:
         require_room(hints.config, (view.shape for view in views.values()), place.root)
-    model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
+    model = Model(hints.config, table=table)
     prefix = _wrapper_around(model, views)
     if nested and not model.has_table and "model_type" in hints.config:
         prefix = _only_child(views, warnings)
@@ -101,6 +110,15 @@ def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
         return False
     described = (storage.exists(storage.join(place.root, name)) for name in _QUANTIZERS_FILES)
     return bool(quantization.stated(hints.config)) or any(described)
+
+
+def _fits(config: Mapping[str, Any], views: Mapping[str, Stored], root: str) -> bool:
+    try:
+        require_room(config, (view.shape for view in views.values()), root)
+        model = names.spelled(Model(config), views)
+    except CheckpointError:
+        return False
+    return model.has_table and all(views[one.name].shape == one.shape for one in names.tensors(model))
 
 
 def _wrapper_around(model: Model, views: Mapping[str, Stored]) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from neuronpar.models import Group, Model, Role, Spelling
+from neuronpar.models import Group, Model, Role, Spelling, quantization
+from neuronpar.models.config import is_borrowed
 from neuronpar.models.model import WRAPPER
 from neuronpar.plan import Tensor, whole
 from neuronpar.plan.compose import in_turns, rows, stack, transpose
@@ -32,17 +33,25 @@ def spelling_of(model: Model, names: Collection[str]) -> Spelling | None:
         found = model.usual_spelling
     if found is None:
         return None
-    fused = (row.name for row in model.family.fused_experts if row.roles[0].scope == "expert")
-    probes = (name.replace("{layer}", str(i)) for name in fused for i in model.sparse_layers)
-    found = found._replace(
-        fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes)
-    )
+    found = found._replace(fused_experts=any(name in names for name in _only_in_memory(model, found)))
     return found._replace(endings=tuple(_replaced_endings(model.having(spelling=found), names)))
+
+
+def _only_in_memory(model: Model, spelling: Spelling) -> Iterator[str]:
+    """Names that show the form of `fused_experts`, in which a family may rename its head too."""
+    for row in model.family.fused_experts:
+        if row.role is Role.HEAD:
+            yield spelling.head + row.name
+        elif row.roles[0].scope == "expert":
+            name = spelling.body + row.name.removeprefix(model.body)
+            yield from (name.replace("{layer}", str(layer)) for layer in model.sparse_layers)
 
 
 def has_embedding(model: Model, spelling: Spelling, names: Collection[str]) -> bool:
     own = model.embedding.name.removeprefix(model.body)
-    return spelling.body + own in names or spelling.body + model.family.other_endings.get(own, own) in names
+    in_memory = (row.name for row in model.family.fused_experts if row.role is Role.EMBEDDING)
+    every = (own, model.family.other_endings.get(own, own), *in_memory)
+    return any(spelling.body + name.removeprefix(model.body) in names for name in every)
 
 
 def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:
@@ -64,7 +73,22 @@ def spelled(model: Model, names: Collection[str]) -> Model:
     if model.multimodal and not (spelling and has_layers(found, names)):
         # The table is its language model's, which this wrapper keeps under names that are not known here.
         return Model(model.config, table=False)
+    if is_borrowed(model.config) and not _are_its_own(found, names):
+        return Model(model.config, table=False)
     return found
+
+
+def _are_its_own(model: Model, names: Collection[str]) -> bool:
+    """Whether they are all of the table's, and the body has no others but buffers, scales and prediction layers."""
+    own = {tensor.name for tensor in tensors(model)}
+    count = model.settings["num_nextn_predict_layers"]
+    after = range(model.layers, model.layers + min(count, len(names)) if type(count) is int else 0)
+    predicting = tuple(f"{model.spelling.body}layers.{layer}." for layer in after)
+    others = (name for name in names if name not in own and name.startswith(model.spelling.body))
+    return all(name in names for name in own) and all(
+        name.endswith(model.family.derived) or quantization.is_scale(name) or name.startswith(predicting)
+        for name in others
+    )
 
 
 def has_layers(model: Model, names: Collection[str]) -> bool:

@@ -19,7 +19,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 PREDICTION_LAYERS = "num_nextn_predict_layers"
 WEIGHTS_KEY = "transformers_weights"  # names the file that transformers loads
 DTYPE_KEYS = ("dtype", "torch_dtype")  # the second is the older name
-_ALIASES = {"kimi_k2": "deepseek_v3"}  # one architecture under two types
+_ALIASES = {"kimi_k2": "deepseek_v3"}  # whatever class its config names
+_MAIN_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 ConfigLike = Any  # a mapping, a transformers config, or a path or Hub id
 
 
@@ -45,6 +46,27 @@ def load_config(config: ConfigLike) -> ConfigSource:
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     """The family or NO_TABLE, and the part of the config that describes the language model."""
+    family, text = _by_type(config)
+    return (_by_class(config), config) if family is NO_TABLE else (family, text)
+
+
+def is_borrowed(config: Mapping[str, Any]) -> bool:
+    """Whether its type has no table, and it takes that of the class that it names."""
+    return _by_type(config)[0] is NO_TABLE and _by_class(config) is not NO_TABLE
+
+
+def _by_class(config: Mapping[str, Any]) -> Family:
+    """The family's defaults may not be those of another type, so the config must state its main sizes."""
+    if isinstance(config.get("model_type"), str):
+        for family in families().values():
+            if config.get("architectures") == [family.architecture] and all(
+                type(config.get(family.keys.get(key, key))) is int for key in _MAIN_SIZES
+            ):
+                return family
+    return NO_TABLE
+
+
+def _by_type(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     known = {**WITHIN, **families()}
     nested = config.get("text_config")
     candidates = [(config.get("model_type"), config)]
@@ -71,12 +93,10 @@ def with_true_type(config: Mapping[str, Any]) -> dict[str, Any]:
 
     optimum-neuron's Granite has Llama's config class, so it saves "llama" beside Granite's multipliers.
     """
-    stated = families().get(str(config.get("model_type")))
-    if stated and (saved_by := config.get("architectures")) != [stated.architecture]:
-        for family in (family for family in families().values() if family.rows == stated.rows):
-            own = family.defaults.keys() - stated.defaults.keys()
-            if saved_by == [family.architecture] and any(config.get(key) is not None for key in own):
-                return {**config, "model_type": family.model_type}
+    if (config.get("model_type"), config.get("architectures")) == ("llama", ["GraniteForCausalLM"]):
+        own = families()["granite"].defaults.keys() - families()["llama"].defaults.keys()
+        if any(config.get(key) is not None for key in own):
+            return {**config, "model_type": "granite"}
     return dict(config)
 
 

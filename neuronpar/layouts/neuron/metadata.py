@@ -143,7 +143,7 @@ def _fused_specs(cutter: NeuronCutter, layer: int, name: str, roles: Sequence[Ro
     fields = {
         "fused_linear_name": name,
         "linear_names": [f"{param.role.name.lower()}_proj" for param in params],
-        "bias": cutter.model.find(roles[0], layer, bias=True) is not None,
+        "bias": any(cutter.model.find(role, layer, bias=True) for role in roles),
         "fuse_axis": 0,
         "original_dims": [param.shape[0] for param in params],
         "tp_size": cutter.layout.tp,
