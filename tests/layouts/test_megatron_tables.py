@@ -15,7 +15,7 @@ pytest.importorskip("transformers")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")]
 
 from tests.layouts import test_megatron_core as core  # noqa: E402
-from tests.support import megatron_cpu, megatron_provider  # noqa: E402
+from tests.support import megatron_cpu, megatron_provider, tables  # noqa: E402
 
 WINDOW = {"sliding_window": 4, "num_hidden_layers": 4}  # with no layer_types, so that its default counts
 BIASES = {"attention_bias": True, "mlp_bias": True}

@@ -383,6 +383,7 @@ class Architecture:
             self.needs.append(
                 "a router that adds expert_bias to softmax scores, which Megatron's own refuses"
             )
+            self.provided["moe_router_score_function"] = "sigmoid"  # under which that router has the bias
         grouped = (settings["n_group"] or 1) > 1 and self._own("topk_method") != "greedy"
         if grouped and settings["topk_group"] != settings["n_group"]:
             groups, best = settings.size("topk_group"), 2 if sigmoid else 1
