@@ -161,7 +161,8 @@ class _Sheet:
         """The base's rows, or those of the tensor that the adapter saved in its place."""
         saved, piece = self._change.parts.get("saved"), self._piece
         if not saved:
-            return _rows(self._base, piece.name, self._lead, rows)
+            top = piece.offset[len(self._lead)]  # not 0 where the roles of a stored tensor take turns
+            return _rows(self._base, piece.name, self._lead, range(top + rows.start, top + rows.stop))
         if len(piece.extent) == len(self._change.tensor.shape) and self._upright and self._step == 1:
             return _rows(
                 self._adapter, saved, self._lead, range(self._first + rows.start, self._first + rows.stop)
