@@ -57,12 +57,14 @@ def is_borrowed(config: Mapping[str, Any]) -> bool:
 
 def _by_class(config: Mapping[str, Any]) -> Family:
     """The family's defaults may not be those of another type, so the config must state its main sizes."""
-    if isinstance(config.get("model_type"), str):
-        for family in families().values():
-            if config.get("architectures") == [family.architecture] and all(
-                type(config.get(family.keys.get(key, key))) is int for key in _MAIN_SIZES
-            ):
-                return family
+    classes, code = config.get("architectures"), config.get("auto_map")
+    if isinstance(code, Mapping) and any(str(key).startswith("AutoModel") for key in code):
+        loaded = str(code.get("AutoModelForCausalLM")).rpartition(".")[2]
+        classes = classes if classes == [loaded] else None
+    for family in families().values() if isinstance(config.get("model_type"), str) else ():
+        sizes = (config.get(family.keys.get(key, key)) for key in _MAIN_SIZES)
+        if classes == [family.architecture] and all(type(size) is int for size in sizes):
+            return family
     return NO_TABLE
 
 

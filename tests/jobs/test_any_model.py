@@ -18,7 +18,12 @@ from safetensors.torch import save_file  # noqa: E402
 from tests.support.any_model import CAUSAL, OTHERS, assert_equal, build, reloaded, scrambled, stored  # noqa: E402
 
 
-CORRECTIONS = {"hy_v3": "mlp.expert_bias", "deepseek_v4": "ffn.gate.bias"}
+CORRECTIONS = {
+    "hy_v3": "mlp.expert_bias",
+    "deepseek_v4": "ffn.gate.bias",
+    "param2moe": "gate.expert_bias",
+    "sarvam_moe": "gate.expert_bias",
+}
 
 
 def as_bf16(tensors, model_type=None):
@@ -317,7 +322,7 @@ def test_a_variants_index_is_not_called_another_copy(tmp_path, out):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "name", [*OTHERS, "gemma", "opt", "gpt_neox", "phimoe", "granitemoe", "granitemoe_swa", "jamba", "vit"]
+    "name", [*OTHERS, "cohere", "opt", "gpt_neox", "phimoe", "granitemoe", "granitemoe_swa", "jamba", "vit"]
 )
 def test_a_model_with_no_table_gets_its_names_in_memory_for_fsdp(tmp_path, out, name):
     model = build(name, {**OTHERS, "vit": "AutoModel"}.get(name, "AutoModelForCausalLM"))
@@ -331,7 +336,7 @@ def test_a_model_with_no_table_gets_its_names_in_memory_for_fsdp(tmp_path, out, 
 
 
 def test_verify_compares_a_tied_name_that_one_side_stores(tmp_path, out):
-    model = build("gemma")
+    model = build("cohere")
     model.save_pretrained(tmp_path / "saved")
     model.config.save_pretrained(out)
     torch.save(model.state_dict() | {"lm_head.weight": model.lm_head.weight * 2}, out / "pytorch_model.bin")

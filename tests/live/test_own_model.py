@@ -126,7 +126,7 @@ def test_sync_sends_a_head_that_was_untied_after_loading():
 
 
 def test_a_tie_that_transformers_would_not_restore_keeps_both_names(out):
-    model = build("gemma", tie_word_embeddings=False)
+    model = build("cohere", tie_word_embeddings=False)
     model.lm_head.weight = model.model.embed_tokens.weight
     npar.save_shard(model, out, fsync=False)
     assert_equal(reloaded(model, out).state_dict(), model.state_dict())

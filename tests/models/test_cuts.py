@@ -5,13 +5,15 @@ from fnmatch import fnmatchcase
 import pytest
 
 from neuronpar.layouts.optimizer import modules
-from neuronpar.models import Model, Role, families
+from neuronpar.models import Model, families
 from neuronpar.testing.generate import tiny_config
 from tests.support import tables
 
 pytestmark = pytest.mark.torch
 
 AXES = {"colwise": 0, "rowwise": 1}  # the other styles leave a layer's weight whole, or are about its inputs
+# transformers cuts these to store them, and gathers the result at once. Megatron has its own way with them.
+ONLY_STORED = ("linear_attn.out_proj", "index_qk_proj", "input_mix_weight_down")
 
 
 def compared(model_type, plan):
@@ -23,8 +25,7 @@ def compared(model_type, plan):
             axis = next((axis for word, axis in AXES.items() if word in style), None)
             if axis is None or not (fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".weight")):
                 continue
-            # transformers runs a delta net whole on each rank, and cuts its matrices only to store them.
-            if group.params[0].layer is not None and group.row.role is not Role.DELTA_OUT:
+            if group.params[0].layer is not None and not pattern.endswith(ONLY_STORED):
                 for param in group.params:
                     yield f"{model_type} {pattern}", param.axis, 1 - axis if group.row.transposed else axis
 

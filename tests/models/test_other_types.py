@@ -5,6 +5,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar.errors import NoTable
+from neuronpar.models import families
 from tests.support.folders import assert_same, edit_json, load, read_json, save_file, snapshot
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -16,7 +17,8 @@ NORM = "model.layers.1.input_layernorm.weight"
 def test_it_is_cut_like_that_class_and_keeps_its_type(tiny_checkpoint, tmp_path, out, family, layout):
     source = tiny_checkpoint(family)
     usual = npar.convert(source, tmp_path / "usual", layout, fsync=False).path
-    edit_json(source / "config.json", model_type="renamed")
+    code = {"AutoModelForCausalLM": f"own.{families()[family].architecture}"}
+    edit_json(source / "config.json", model_type="renamed", auto_map=code)
     report = npar.convert(source, tmp_path / "cut", layout, fsync=False)
     assert any("'renamed' has no table, so it is read as" in note for note in report.notes)
     (weights,) = {"release", "shards"} & {path.name for path in (tmp_path / "cut").iterdir()}

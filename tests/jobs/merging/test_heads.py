@@ -53,7 +53,7 @@ def test_a_reward_model_with_a_token_added(base, trained, merges):
     assert not merges(trained(model, **SEQ_CLS), CLASSIFIER).warnings
 
 
-@pytest.mark.parametrize("name", ["llama", "nemotron"])
+@pytest.mark.parametrize("name", ["llama", "diffllama"])
 def test_a_class_that_has_the_body_under_another_name(base, trained, merges, name):
     source, auto = base(small(name)), auto_for("ForQuestionAnswering")
     model = auto.from_pretrained(source)
@@ -87,7 +87,7 @@ def test_a_head_that_was_not_saved(base, trained, tmp_path, out):
 
 
 @pytest.mark.parametrize("labels", [1, 3])
-@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("qwen3", True), ("olmo2", False)])
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("qwen3", True), ("olmo", False)])
 def test_a_reward_or_classification_head(base, trained, merges, out, family, tied, labels):
     config = tiny_config("llama", tie_word_embeddings=tied, pad_token_id=0, head_dim=8)
     source = base(config | {"model_type": family, "architectures": None})

@@ -25,7 +25,7 @@ def generated_after(folder, token):
 
 @pytest.mark.parametrize(
     ("family", "ends", "has_file"),
-    [("llama", 2, True), ("llama", [2, 3], True), ("llama", 2, False), ("olmo2", 2, True)],
+    [("llama", 2, True), ("llama", [2, 3], True), ("llama", 2, False), ("olmo", 2, True)],
 )
 def test_generation_stops_at_the_end_token_that_training_chose(
     base, trained, merges, tmp_path, out, family, ends, has_file
@@ -59,7 +59,7 @@ def test_generation_stops_at_the_end_token_of_a_megatron_run(base, tmp_path, out
     assert [generated_after(out, token) for token in (7, 2, 8)] == [1, 1, 3]
 
 
-@pytest.mark.parametrize(("family", "pad"), [("llama", None), ("llama", 0), ("olmo2", None)])
+@pytest.mark.parametrize(("family", "pad"), [("llama", None), ("llama", 0), ("olmo", None)])
 def test_a_reward_model_scores_batches_padded_as_in_training(base, trained, merges, tmp_path, family, pad):
     source = base(tiny_config("llama", pad_token_id=pad) | {"model_type": family, "architectures": None})
     model = CLASSIFIER.from_pretrained(source, num_labels=1, pad_token_id=4)

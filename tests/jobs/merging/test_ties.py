@@ -43,7 +43,7 @@ def test_a_tie_is_as_in_training(base, trained, merges, options, ensure):
 
 def test_a_resized_vocabulary_with_no_table(base, trained, merges):
     model = CAUSAL.from_pretrained(
-        base(tiny_config("llama") | {"model_type": "olmo2", "architectures": None})
+        base(tiny_config("llama") | {"model_type": "olmo", "architectures": None})
     )
     model.resize_token_embeddings(99, mean_resizing=False)
     merges(trained(model, **QV))
@@ -58,11 +58,11 @@ def as_torch_file(source, auto):
 @pytest.mark.parametrize(
     ("name", "task", "options", "how"),
     [
-        ("gemma", "ForCausalLM", whole("embed_tokens"), "unstated"),
-        ("gemma", "ForCausalLM", whole("embed_tokens"), "torch"),
-        ("gemma", "ForCausalLM", whole("lm_head"), "resized"),
-        ("gemma", "ForCausalLM", {"target_modules": ["lm_head"]}, "torch"),
-        ("gemma", "ForCausalLM", {"target_modules": ["embed_tokens"]}, "resized"),
+        ("cohere", "ForCausalLM", whole("embed_tokens"), "unstated"),
+        ("cohere", "ForCausalLM", whole("embed_tokens"), "torch"),
+        ("cohere", "ForCausalLM", whole("lm_head"), "resized"),
+        ("cohere", "ForCausalLM", {"target_modules": ["lm_head"]}, "torch"),
+        ("cohere", "ForCausalLM", {"target_modules": ["embed_tokens"]}, "resized"),
         ("qwen2", "ForCausalLM", {"target_modules": ["embed_tokens"]}, "resized"),
         ("opt", "ForCausalLM", {"target_modules": ["embed_tokens"], "task_type": "CAUSAL_LM"}, "bare"),
         ("gpt_neox", "ForCausalLM", whole("embed_in"), ""),
@@ -93,8 +93,8 @@ def test_a_tie_that_training_undid_with_no_table(base, trained, merges, name, ta
 @pytest.mark.parametrize(
     ("name", "task", "options"),
     [
-        ("gemma", "ForCausalLM", {**QV, "trainable_token_indices": [5, 70]}),
-        ("gemma", "ForCausalLM", {**QV, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("cohere", "ForCausalLM", {**QV, "trainable_token_indices": [5, 70]}),
+        ("cohere", "ForCausalLM", {**QV, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("bert", "ForMaskedLM", {"target_modules": ["query"]}),
     ],
 )
@@ -113,7 +113,7 @@ def test_a_tie_that_training_kept_with_no_table(
 
 
 def test_a_tied_head_whose_name_is_not_known(cli, base, trained, tmp_path, out):
-    source = base(small("gemma"))
+    source = base(small("cohere"))
     trained(CAUSAL.from_pretrained(source), **whole("embed_tokens"))
     edit_json(source / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
     cli.refuses(source, out, "--merge-adapter", tmp_path / "adapter", naming=["tied", "is not known"])
