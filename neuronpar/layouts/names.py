@@ -49,9 +49,7 @@ def _only_in_memory(model: Model, spelling: Spelling) -> Iterator[str]:
 
 def has_embedding(model: Model, spelling: Spelling, names: Collection[str]) -> bool:
     own = model.embedding.name.removeprefix(model.body)
-    in_memory = (row.name for row in model.family.fused_experts if row.role is Role.EMBEDDING)
-    every = (own, model.family.other_endings.get(own, own), *in_memory)
-    return any(spelling.body + name.removeprefix(model.body) in names for name in every)
+    return spelling.body + own in names or spelling.body + model.family.other_endings.get(own, own) in names
 
 
 def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:

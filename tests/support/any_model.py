@@ -32,6 +32,7 @@ _SIZES = {
     64: "max_position_embeddings n_positions mamba_d_ssm",
     96: "vocab_size vocab_size_per_layer_input shape_vocab_size pronunciation_vocab_size",
 }  # fmt: skip
+UNSET = {"dots1": {"n_routed_experts": 4, "n_shared_experts": 1}}  # what a class needs, and has no default for
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 
 
@@ -58,7 +59,7 @@ def shrunk(values):
 
 def build(model_type, auto="AutoModelForCausalLM", seed=0, **changes):
     default = transformers.AutoConfig.for_model(model_type)
-    config = type(default).from_dict(shrunk(default.to_dict()) | changes)
+    config = type(default).from_dict(shrunk(default.to_dict()) | UNSET.get(model_type, {}) | changes)
     with torch.device("meta"):
         count = getattr(transformers, auto).from_config(config).num_parameters()
     if count > _MOST_PARAMETERS:

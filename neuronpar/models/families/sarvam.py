@@ -79,6 +79,7 @@ SARVAM_MOE = Family(
     ),
     traits=DEEPSEEK_V3.traits,
     harmless=(*_HARMLESS, "moe_shared_expert_intermediate_size", "use_qkv_bias", "use_rmsnorm"),
+    other_endings={"word_embeddings.weight": "embed_tokens.weight"},  # as the model is saved with no head
     fused_order=ROUTER_LAST,
 )  # fmt: skip
 
