@@ -73,7 +73,7 @@ class Settings:
 
     def rope(self) -> dict[str, Any]:
         """The rotary settings in the form of transformers 5, from either version's spelling."""
-        stated = self._config.get("rope_parameters") or self["rope_scaling"] or {}
+        stated = self["rope_parameters"] or self["rope_scaling"] or {}
         if not isinstance(stated, Mapping):
             raise CheckpointError(f"the config's rotary settings must be an object, not {stated!r}")
         older = {key: self[key] for key in ("rope_theta", "partial_rotary_factor") if self[key] is not None}

@@ -118,7 +118,8 @@ class Family:
     `other_endings` has, for the end of a row's name, what some checkpoints have in its place. With `{part}` in that,
     they store the tensor in as many runs of rows as the config key `parts` says. `released_as` is the spelling of a
     checkpoint that has no other, if that is not the table's. `unused` lists the endings of tensors that releases
-    store in layers that have no row for them, and that transformers passes over.
+    store in layers that have no row for them, and that transformers passes over. `needs` says in words what else
+    the forward pass does that no trait names, for the warning of what a trainer's flags leave out.
     """
 
     model_type: str
@@ -140,6 +141,7 @@ class Family:
     parts: Size = 1
     released_as: Spelling | None = None
     unused: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):

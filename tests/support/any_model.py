@@ -32,7 +32,9 @@ _SIZES = {
     64: "max_position_embeddings n_positions mamba_d_ssm",
     96: "vocab_size vocab_size_per_layer_input shape_vocab_size pronunciation_vocab_size",
 }  # fmt: skip
-UNSET = {"dots1": {"n_routed_experts": 4, "n_shared_experts": 1}}  # what a class needs, and has no default for
+UNSET = {
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1}
+}  # what a class needs, and has no default for
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 
 

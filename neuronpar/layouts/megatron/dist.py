@@ -45,7 +45,9 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     common = _common(index)
     args = args_of(common)
     reading.require_room(hints, args, (index.tensors[name].shape for name in present), place.root)
-    model, args, warnings = reading.find_run(place, hints, args, prefix + names.HEAD in present)
+    model, args, warnings = reading.find_run(
+        place, hints, args, prefix + names.HEAD in present, megatron(format="bridge")
+    )
     _, shape, boxes = index.tensors[prefix + names.EMBEDDING]
     rows, tp = (*shape, 0)[0], count(args, "tensor_model_parallel_size") or len(boxes) or 1
     model, resized = vocabulary.fitted(model, rows, tp, args, place, hints)

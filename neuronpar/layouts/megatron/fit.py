@@ -9,9 +9,10 @@ from neuronpar import arithmetic
 from neuronpar.arithmetic import choices, divisors
 from neuronpar.errors import LayoutError
 from neuronpar.layouts.megatron.cut import MegatronCutter
-from neuronpar.layouts.megatron.options import MegatronOptions
+from neuronpar.layouts.megatron.options import SPLIT_BY_BRIDGE, MegatronOptions
 from neuronpar.layouts.rules import undivided
 from neuronpar.models import AnyRole, Model, Role
+from neuronpar.models.roles import BY_HEADS
 
 # Megatron has one switch for the biases of all of these, one for those of Q, K and V, and one for norms'.
 _LINEAR = {
@@ -43,7 +44,7 @@ def inexpressible(model: Model) -> str | None:
     required = always.union(*(group for group in _TOGETHER if group & roles))
     if roles >= _POST_NORMS and not roles & _PRE_NORMS:
         required -= _PRE_NORMS
-    if absent := required - roles:
+    if (absent := required - roles) and not model.family.needs:  # such a family has roles of its own for them
         return f"its layers always have {_words(absent)} tensors"
     if Role.POST_MLP_NORM in roles and model.experts:
         return "it has no norm after the experts"
@@ -114,6 +115,8 @@ def check(layout: MegatronOptions, model: Model) -> None:
 def _can_split(model: Model) -> bool:
     """It has no layer for latent attention without an indexer, and no norms after its layers."""
     unindexed = Role.KV_UP in model.roles and Role.INDEX_Q not in model.roles
+    if model.family.needs:  # its layers are its own class's
+        return model.model_type in SPLIT_BY_BRIDGE
     return not (unindexed or model.roles & {Role.MAMBA_IN, *_POST_NORMS})
 
 
@@ -187,13 +190,19 @@ def _tp_problem(model: Model, tp: int) -> str | None:
         return problem
     if Role.MAMBA_IN in model.roles and model.settings.size("mamba_n_groups") % tp:
         return f"{model.settings.explain('mamba_n_groups')} does not divide over tp={tp}"
-    if Role.K in model.roles:
-        if model.kv_heads % tp and tp % model.kv_heads:
-            return (
-                f"{model.kv_heads} KV heads (num_key_value_heads) neither divide over tp={tp} nor divide it"
-            )
-        if (
-            rows := ((1 + (Role.Q_GATE in model.roles)) * model.heads + 2 * model.kv_heads) * model.head_dim
-        ) % tp:
-            return f"the {rows} rows of the fused Q, K and V do not divide over tp={tp}"
-    return None
+    if tp > 1 and not model.roles & {*BY_HEADS, Role.DELTA_Q, Role.MAMBA_IN}:
+        return f"Megatron does not cut the attention of {model.model_type} over tp={tp}"
+    layers = map(model.kinds.index, dict.fromkeys(model.kinds)) if Role.K in model.roles else ()
+    return next(filter(None, (_qkv_problem(model, layer, tp) for layer in layers)), None)
+
+
+def _qkv_problem(model: Model, layer: int, tp: int) -> str | None:
+    groups, width, v_width = map(
+        model.settings_in(layer).size, ("num_key_value_heads", "head_dim", "v_head_dim")
+    )
+    if groups % tp and tp % groups:
+        return f"{groups} KV heads (num_key_value_heads) neither divide over tp={tp} nor divide it"
+    if groups < tp and width != v_width:
+        return f"{groups} KV heads (num_key_value_heads) with values of another width cannot be shared by tp={tp}"
+    rows = (1 + (Role.Q_GATE in model.roles)) * model.heads * width + groups * (width + v_width)
+    return f"the {rows} rows of the fused Q, K and V do not divide over tp={tp}" if rows % tp else None

@@ -10,7 +10,7 @@ from neuronpar import arithmetic
 from neuronpar.layouts.base import Layout, Rank, option
 from neuronpar.models import Model, Role
 
-_SPLIT_BY_BRIDGE = ("qwen3_5_text", "qwen3_5_moe_text", "glm_moe_dsa", "beam", "deepseek_v4")
+SPLIT_BY_BRIDGE = ("qwen3_5_text", "qwen3_5_moe_text", "glm_moe_dsa", "beam", "deepseek_v4")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class MegatronOptions(Layout):
 
     def splits(self, model: Model) -> bool:
         if self.split_layers is None:
-            return self.format == "bridge" and model.model_type in _SPLIT_BY_BRIDGE
+            return self.format == "bridge" and model.model_type in SPLIT_BY_BRIDGE
         return self.split_layers
 
     def is_hybrid(self, model: Model) -> bool:

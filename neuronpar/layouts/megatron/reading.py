@@ -15,9 +15,10 @@ from neuronpar.layouts import room
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents, renamed, without
 from neuronpar.layouts.disk import Hints, Place
-from neuronpar.layouts.megatron import folder, names, prediction, spare, towers
+from neuronpar.layouts.megatron import bridge, folder, names, prediction, spare, towers
 from neuronpar.layouts.megatron.args import compare, mixers, nemo_config, run_config, to_config
 from neuronpar.layouts.megatron.args.saved import Args, count
+from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.prediction import Steps
 from neuronpar.layouts.megatron.towers import Tower
 from neuronpar.models import Model, Role
@@ -49,16 +50,25 @@ def require_room(hints: Hints, args: Args, shapes: Iterable[Shape], root: str) -
     room.require_within(room.room_in(shapes), least, claim, root)
 
 
-def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
-    """The model is the config's, checked against the saved settings, or else the one that `args` describe."""
+def find_run(
+    place: Place, hints: Hints, args: Args, has_head: bool, layout: MegatronOptions | None = None
+) -> Run:
+    """The model is the config's, checked against the saved settings, or else the one that `args` describe.
+
+    `layout` is Megatron-Bridge's, if the files may be.
+    """
     path, described, warnings = _described(place.weights)
     sources = {f"the checkpoint in {place.root}": args, path: described}
     saved = {where: settings for where, settings in sources.items() if settings}
     model = Model(hints.config) if hints.config else None
+    own: Args = {}
     if model:
         saved = {where: mixers.as_whole_layers(settings, model) for where, settings in saved.items()}
+        if layout and str(described.get("_target_")).startswith("megatron.bridge."):
+            written = bridge.own_terms(layout, model, count(described, "mtp_num_layers") or 0)
+            own = mixers.as_whole_layers(run_config.args_of(written), model) if written else {}
     for where, settings in saved.items():
-        compare.require_usual_weights(where, settings)
+        compare.require_usual_weights(where, {n: v for n, v in settings.items() if v != own.get(n)})
     if model:
         model.require_table("megatron")
         if has_head and not model.causal:
@@ -76,7 +86,7 @@ def find_run(place: Place, hints: Hints, args: Args, has_head: bool) -> Run:
             "no token ids, and nothing that a custom model provider did; --config gives the original"
         )
     if saved:
-        warnings += [*compare.against(model, saved), *compare.unknown(saved.values())]
+        warnings += [*compare.against(model, saved, own), *compare.unknown(saved.values(), own)]
     return Run(model, args or described, warnings)
 
 

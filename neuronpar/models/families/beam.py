@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from neuronpar.models.families.blocks import (
     ENDS,
     EXPERTS,
@@ -10,6 +12,7 @@ from neuronpar.models.families.blocks import (
     attention,
     by_mlp_types,
     head_norms,
+    layer_types,
     mlp,
     own,
 )
@@ -17,6 +20,18 @@ from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.roles import Role, Split
 from neuronpar.models.settings import Settings
 from neuronpar.models.table import Family, Row
+
+
+def _slides(settings: Settings, layer: int) -> bool:
+    return (layer + 1) % 6 != 0 and layer + 1 < settings.size("num_hidden_layers")
+
+
+def _rope(settings: Settings) -> dict[str, Any]:
+    return {"sliding_attention": {"rope_theta": settings["rope_local_base_freq"]}, "full_attention": None}
+
+
+def _rope_layers(settings: Settings) -> list[int]:
+    return [int(settings["rope_parameters"].get(kind) is not None) for kind in settings["layer_types"]]
 
 
 def _mlp_types(settings: Settings) -> list[str]:
@@ -36,10 +51,14 @@ BEAM = Family(
         Row(LAYER + "pre_feedforward_layernorm.weight", Role.MLP_NORM),
         own(LAYER + "post_feedforward_layernorm.weight", "post_mlp_layernorm.{}", "hidden_size"),
     ),
-    defaults=defaults_of("beam", mlp_layer_types=_mlp_types, sliding_window_pattern=6),
+    defaults=defaults_of(
+        "beam", mlp_layer_types=_mlp_types, layer_types=layer_types(_slides), no_rope_layers=_rope_layers,
+        rope_parameters=_rope,
+    ),
     sparse=by_mlp_types,
     fused_experts=FUSED_EXPERTS,
     traits=frozenset({"sigmoid_router"}),
+    needs=("residuals scaled by depth, and queries scaled by position in the layers without RoPE",),
     harmless=("mlp_layer_types",),
 )  # fmt: skip
 

@@ -181,6 +181,13 @@ DEEPSEEK_V4 = Family(
     other_endings={**_RELEASED, "indexer.weights_proj.weight": "indexer.scorer.weights_proj.weight"},
     released_as=Spelling("", "", endings=tuple(_RELEASED)),
     prediction=_PREDICTION,
+    traits=frozenset({"softmax_after_top_k"}),
+    needs=("DeepSeek-V4's compressed attention, hyper-connections, routers and clamped activation",),
+    harmless=(
+        "compress_rates", "compress_ratios", "compress_rope_theta", "expert_dtype", "hc_eps", "hc_sinkhorn_iters",
+        "mlp_layer_types", "num_hash_layers", "o_groups", "o_lora_rank", "qk_rope_head_dim", "scoring_func",
+        "topk_method",
+    ),
 )  # fmt: skip
 
 FAMILIES = (DEEPSEEK_V4,)

@@ -16,8 +16,11 @@ from neuronpar.models.families.blocks import (
     mlp,
 )
 from neuronpar.models.families.defaults import defaults_of
+from neuronpar.models.families.exaone import EXAONE4
 from neuronpar.models.roles import Role
 from neuronpar.models.table import Family, LayerKind, Prediction, Row
+
+_WINDOWS = {key: EXAONE4.defaults[key] for key in ("layer_types", "no_rope_layers")}
 
 EXAONE_MOE = Family(
     "exaone_moe", "ExaoneMoeForCausalLM",
@@ -27,7 +30,7 @@ EXAONE_MOE = Family(
         *gated("mlp.shared_experts", SHARED),
         *NORMS,
     ),
-    defaults=defaults_of("exaone_moe"),
+    defaults=defaults_of("exaone_moe", **_WINDOWS),
     keys={"n_shared_experts": "num_shared_experts"},
     sparse=by_mlp_types,
     fused_experts=(*FUSED_EXPERTS, Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION)),

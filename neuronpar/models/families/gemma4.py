@@ -138,6 +138,11 @@ GEMMA4 = Family(
     per_layer=_layer,
     unused=tuple(f"self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")),
     traits=frozenset({"scaled_embedding", "softmax_after_top_k"}),
+    needs=("Gemma 4's attention: unscaled scores, normalized values, and the heads and shared keys of each layer",),
+    harmless=(
+        "attention_k_eq_v", "enable_moe_block", "expert_intermediate_size", "global_head_dim",
+        "num_global_key_value_heads", "num_kv_shared_layers", "per_layer_config", "use_double_wide_mlp",
+    ),
 )  # fmt: skip
 
 FAMILIES = (GEMMA4,)

@@ -56,6 +56,7 @@ MIMO_V2_FLASH = Family(
         *NORMS,
     ),
     defaults=defaults_of("mimo_v2_flash", layer_types=_layer_types, mlp_layer_types=_mlp_types),
+    needs=("values of v_head_dim multiplied by attention_value_scale, and sinks and more KV heads only with the window",),
     keys=ROUTED_EXPERTS,
     sparse=by_mlp_types,
     kind=_kind,
@@ -63,7 +64,7 @@ MIMO_V2_FLASH = Family(
     fused_experts=(*FUSED_EXPERTS, Row(LAYER + "self_attn.sinks", Role.SINKS, kind=_SLIDING)),
     other_endings={"self_attn.attention_sink_bias": "self_attn.sinks"},
     traits=frozenset({"sigmoid_router"}),
-    harmless=("hybrid_layer_pattern", "mlp_layer_types", "moe_layer_freq", "swa_num_key_value_heads"),
+    harmless=("hybrid_layer_pattern", "mlp_layer_types", "moe_layer_freq", "swa_num_key_value_heads", "attention_value_scale"),
     prediction=Prediction(
         "model.mtp.layers.{layer}.",
         lambda settings: [LayerKind(False, _SLIDING, tuple(_sliding(settings).items()))],

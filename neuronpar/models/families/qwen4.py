@@ -127,7 +127,7 @@ QWEN4_EXP = Family(
         *_gated_residual("model.hyper_connection_mixer", "decoder.final_norm", "last"),
     ),
     defaults=defaults_of(
-        "qwen4_exp_text", full_attention_interval=4, ple_embed_dim=lambda settings: settings["hidden_size"]
+        "qwen4_exp_text", full_attention_interval=4, partial_rotary_factor=1.0, ple_embed_dim=lambda settings: settings["hidden_size"]
     ),
     sparse=every_layer,
     kind=_kind,
@@ -137,6 +137,12 @@ QWEN4_EXP = Family(
     parts="split_ngram_parts",
     released_as=Spelling("model.", "", endings=(_TABLE,)),
     traits=frozenset({"unit_offset_norm"}),
+    needs=("Qwen4-Exp's gated residual streams in place of the norms, and its indexer and n-grams if it has them",),
+    harmless=(
+        *QWEN3_5_MOE.harmless, "hc_count", "heads_per_ngram", "indexer_budget", "indexer_compress_ratio",
+        "indexer_kv_heads", "make_ngram_vocab_size_divisible_by", "ngram_vocab_size_base", "number_of_conv_states",
+        "output_gate_type", "ple_layer_ids", "seed", "split_ngram_parts",
+    ),
 )  # fmt: skip
 
 FAMILIES = (QWEN4_EXP,)

@@ -42,9 +42,7 @@ def test_a_tie_is_as_in_training(base, trained, merges, options, ensure):
 
 
 def test_a_resized_vocabulary_with_no_table(base, trained, merges):
-    model = CAUSAL.from_pretrained(
-        base(tiny_config("llama") | {"model_type": "olmo", "architectures": None})
-    )
+    model = CAUSAL.from_pretrained(base(tiny_config("llama") | {"model_type": "olmo", "architectures": None}))
     model.resize_token_embeddings(99, mean_resizing=False)
     merges(trained(model, **QV))
 

@@ -42,10 +42,10 @@ def require_usual_weights(where: str, args: Args) -> None:
     )
 
 
-def unknown(every: Iterable[Args]) -> list[str]:
+def unknown(every: Iterable[Args], own: Args = {}) -> list[str]:
     """A warning that names the settings which are switched on and not known at all."""
     found = {name: value for args in every for name, value in args.items() if not known.is_known(name)}
-    on = [f"{name[:80]}={shown(value)}" for name, value in found.items() if is_on(value)]
+    on = [f"{name[:80]}={shown(value)}" for name, value in found.items() if is_on(value) and name not in own]
     if not on:
         return []
     return [
@@ -54,11 +54,20 @@ def unknown(every: Iterable[Args]) -> list[str]:
     ]
 
 
-def against(model: Model, saved: Mapping[str, Args]) -> list[str]:
-    """Refuses a config that would misread the weights, and returns a warning about other differences."""
+def against(model: Model, saved: Mapping[str, Args], own: Args = {}) -> list[str]:
+    """Refuses a config that would misread the weights, and returns a warning about other differences.
+
+    `own` are the settings that Megatron-Bridge's class for the model has for this config.
+    """
     architecture, others = Architecture(model), {}
+    architecture.provided |= own
     for where, args in saved.items():
         found = _differences(architecture, args) | _falcon_differences(model, args)
+        found |= {
+            name: f"{name}={shown(args[name])} where the config gives {shown(value)}"
+            for name, value in own.items()
+            if name in args and not known.is_known(name) and not same(args[name], value)
+        }
         conflicts = [text for name, text in found.items() if name in known.MEANING]
         if conflicts := conflicts + mixers.conflicts(model, args):
             raise CheckpointError(

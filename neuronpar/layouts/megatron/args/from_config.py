@@ -117,6 +117,7 @@ class Architecture:
             self.needs.append("the norms' epsilon, which the config does not give as rms_norm_eps")
         else:
             self._set(layernorm_epsilon=float(settings["rms_norm_eps"]))
+        self.needs += model.family.needs
         if "scaled_embedding" in self._traits:
             self.needs.append("embeddings multiplied by the square root of hidden_size")
         for role, module in ((Role.POST_ATTENTION_NORM, "linear_proj"), (Role.POST_MLP_NORM, "linear_fc2")):
@@ -135,7 +136,11 @@ class Architecture:
         for key in ("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"):
             self.provided[key] = settings[key]
         for row in model.family.rows:
-            if row.shape and row.role in self._roles - {Role.ROUTER_CORRECTION} and not self._has_latent_experts(row):
+            if (
+                row.shape
+                and row.role in self._roles - {Role.ROUTER_CORRECTION}
+                and not self._has_latent_experts(row)
+            ):
                 sizes = settings.explain(*row.shape)
                 self.needs.append(f"a module for {row.name} of its own shape{f' ({sizes})' if sizes else ''}")
         if len({kind.name for kind in model.kinds}) > 1 and not self._roles & {Role.DELTA_Q, Role.MAMBA_IN}:
@@ -234,6 +239,8 @@ class Architecture:
             return
         settings, rope = self._settings, self._settings.rope()
         local = settings["rope_local_base_freq"]
+        if rope.get("full_attention", {}) is None:  # those layers have none
+            local, rope = None, {"rope_type": "default", **rope["sliding_attention"]}
         if "full_attention" in rope:
             local = rope.get("sliding_attention", {}).get("rope_theta", local)
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta"), **rope["full_attention"]}

@@ -1,5 +1,5 @@
 """The small files from which Megatron-Bridge builds a model and learns where its run stands."""
 
-from neuronpar.layouts.megatron.bridge.files import frames
+from neuronpar.layouts.megatron.bridge.files import frames, own_terms
 
-__all__ = ["frames"]
+__all__ = ["frames", "own_terms"]

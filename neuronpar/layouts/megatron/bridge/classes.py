@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from neuronpar.layouts.megatron.bridge import families, hybrids, towers
+from neuronpar.layouts.megatron.bridge import families, hybrids, streams, towers, windows
 from neuronpar.layouts.megatron.bridge.draft import MODELS, Draft, named
-from neuronpar.models import Role
+from neuronpar.models import Model, Role
 
 # A model config has these fields itself, and the rest in its `transformer`.
 _OUTER = (
     "vocab_size", "make_vocab_size_divisible_by", "seq_length", "share_embeddings_and_output_weights",
     "position_embedding_type", "rotary_base", "rotary_percent", "rope_scaling", "rope_scaling_factor",
     "seq_len_interpolation_factor", "transformer_layer_spec", "hybrid_layer_pattern", "hybrid_stack_spec",
-    "mamba_chunk_size", "vision_config",
+    "mamba_chunk_size", "vision_config", "vision_soft_tokens_per_image",
 )  # fmt: skip
 
 # The needs that concern a model's modules, all of which the class for its type has.
@@ -29,6 +29,9 @@ class Class(NamedTuple):
     builder: str | None = None
     transformer: str = "transformer_config.TransformerConfig"
     amendments: tuple[Callable[[Draft], None], ...] = ()
+    inner: tuple[
+        str, ...
+    ] = ()  # the fields that its `transformer` has, though other classes have them outside
 
     def having(self, *amendments: Callable[[Draft], None]) -> Class:
         return self._replace(amendments=(*self.amendments, *amendments))
@@ -64,6 +67,37 @@ _GLM5 = Class(
     "glm_moe_dsa.glm5_config.GLM5ModelConfig", "glm_moe_dsa.glm5_config.GLM5ModelBuilder", _MLA
 ).having(hybrids.indexer)
 
+_QWEN4 = Class(
+    "qwen.modeling_qwen4_exp.model_config.Qwen4ExpModelConfig",
+    "qwen.modeling_qwen4_exp.Qwen4ExpModelBuilder",
+    "qwen.modeling_qwen4_exp.model_config.Qwen4ExpTransformerConfig",
+    (streams.qwen4,),
+    inner=("ple_eos_token_id",),
+)
+# These say in fields of their own what no argument does, so a run's are held against what would be written.
+_OWN_TERMS = {
+    "beam": Class(
+        "beam.beam_config.BeamModelConfig", "beam.BeamModelBuilder", "beam.beam_config.BeamTransformerConfig"
+    ).having(windows.beam),
+    "deepseek_v4": Class(
+        "deepseek.deepseek_v4_config.DeepSeekV4ModelConfig",
+        "deepseek.deepseek_v4_config.DeepSeekV4ModelBuilder",
+        "deepseek.deepseek_v4_config.DeepSeekV4TransformerConfig",
+    ).having(
+        _spec("hybrid.hybrid_provider.transformer_engine_hybrid_stack_spec", field="hybrid_stack_spec"),
+        streams.deepseek_v4,
+    ),
+    "exaone_moe": Class(
+        "exaone.exaone_moe.exaone_moe_config.ExaoneMoeModelConfig",
+        _GPT.builder,
+        "exaone.exaone_moe.exaone_moe_config.ExaoneMoeTransformerConfig",
+    ).having(_spec("exaone.exaone_moe.exaone_moe_provider.build_exaone_moe_layer_spec"), windows.exaone),
+    "mimo_v2_flash": Class("mimo_v2_flash.mimo_v2_flash_provider.MiMoV2FlashModelProvider").having(
+        windows.mimo
+    ),
+    "qwen4_exp_text": _QWEN4,
+}
+
 # By the type of the language model. Any other gets the plainest class that has its layers.
 _TEXT = {
     "ernie4_5_moe": _GPT.having(_spec("ernie.ernie_router.ernie45_decoder_block_spec"), families.ernie),
@@ -77,6 +111,7 @@ _TEXT = {
     "qwen3_next": _GPT.having(_float32_router),
     "qwen3_5_moe_text": _QWEN3_5.having(_float32_router),
     "qwen3_5_text": _QWEN3_5,
+    **_OWN_TERMS,
 }
 # By the type of the whole, where the tower is part of the checkpoint.
 _MULTIMODAL = {
@@ -87,6 +122,10 @@ _MULTIMODAL = {
     "qwen3_5": _QWEN3_5_VL,
     "qwen3_5_moe": _QWEN3_5_VL.having(_float32_router),
     "qwen3_vl": Class("qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider").having(towers.qwen),
+    "qwen4_exp": _QWEN4._replace(
+        name="qwen.modeling_qwen4_exp.vl_model.Qwen4ExpVLModelConfig",
+        builder="qwen.modeling_qwen4_exp.vl_model.Qwen4ExpVLModelBuilder",
+    ).having(towers.qwen4),
 }
 
 
@@ -98,7 +137,8 @@ def section(draft: Draft) -> dict[str, Any]:
     if not chosen.builder:
         return {"_target_": MODELS + chosen.name, **draft.fields}
     inner = dict(draft.fields)
-    outer = {name: inner.pop(name) for name in draft.fields if name in _OUTER or name.endswith("_token_id")}
+    outside = (name for name in draft.fields if name in _OUTER or name.endswith("_token_id"))
+    outer = {name: inner.pop(name) for name in outside if name not in chosen.inner}
     return {
         "_target_": MODELS + chosen.name,
         "_builder_": MODELS + chosen.builder,
@@ -107,12 +147,33 @@ def section(draft: Draft) -> dict[str, Any]:
     }
 
 
+def has_own_terms(model: Model) -> bool:
+    return model.family.model_type in (*_OWN_TERMS, "gemma4_text")
+
+
+def _gemma4(model: Model) -> Class | None:
+    """There are four, with and without experts and towers."""
+    if model.family.model_type != "gemma4_text":
+        return None
+    whole = model.config.get("model_type") == "gemma4"
+    module = "gemma_vl.gemma4_vl" if whole else "gemma.gemma4"
+    name = f"Gemma4{'' if model.experts else 'Dense'}{'VL' if whole else ''}"
+    chosen = Class(
+        f"{module}_config.{name}ModelConfig",
+        f"{module}_builder.{name}ModelBuilder",
+        f"{module}_config.{name}TransformerConfig",
+        (windows.gemma4, towers.gemma4) if whole else (windows.gemma4,),
+        inner=("vision_config", "image_token_id", "audio_token_id"),
+    )
+    return chosen.having(_spec("gemma.gemma4_builder.gemma4_moe_layer_spec")) if model.experts else chosen
+
+
 def _class_of(draft: Draft) -> Class:
     layout, model = draft.layout, draft.model
     whole = model.multimodal and _MULTIMODAL.get(str(model.config.get("model_type")))
-    if own := whole or _TEXT.get(model.family.model_type):
+    if own := whole or _TEXT.get(model.family.model_type) or _gemma4(model):
         if layout.splits(model) == replace(layout, split_layers=None).splits(model):
-            draft.meets(*_MODULES)
+            draft.meets(*_MODULES, *model.family.needs)
             return own
         draft.needs.append("a class for these layers, which Bridge's own for the type splits otherwise")
     if layout.is_hybrid(model):

@@ -52,6 +52,13 @@ def frames(layout: MegatronOptions, model: Model, dtype: DType, predicting: int,
     return Output(files, markers=[], warnings=[warning] if needs else [])
 
 
+def own_terms(layout: MegatronOptions, model: Model, predicting: int) -> dict[str, Any]:
+    """The run config's part on the model, if its class has fields that no argument stands for."""
+    if not classes.has_own_terms(model):
+        return {}
+    return {"model": classes.section(Draft(layout, model, dtypes.BFLOAT16, predicting, False))}
+
+
 def _train_state() -> dict[str, Any]:
     """Of a run that has not begun."""
     counts = ("step", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuronpar.layouts.megatron.bridge.draft import MODELS, Draft, is_numeric, numeric
+from neuronpar.models.families.defaults import defaults_of
 
 _CONFIGS = {
     "gemma3": ("siglip", "Siglip"),
@@ -15,6 +16,8 @@ _CONFIGS = {
     "qwen3_vl": ("qwen3_vl", "Qwen3VL"),
 }
 _TOKENS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+_QWEN4_TOKENS = (248056, 248057, 248053, 248054)  # its class has no defaults, and transformers has these
+_WORDS = ("hidden_act", "hidden_activation", "rope_type", "use_bidirectional_attention")
 # The fields of Gemma's projector, and the keys of the tower's config that give them, with SigLIP's defaults.
 _PROJECTOR = {
     "input_size": ("hidden_size", 768), "image_size": ("image_size", 224), "patch_dim": ("patch_size", 16),
@@ -29,7 +32,7 @@ def _plain(config: object) -> dict[str, Any]:
         key: value
         for key, value in entries
         if key.isidentifier() and not key.startswith("_")
-        if is_numeric(value) or (key in ("hidden_act", "rope_type") and str(value).isidentifier())
+        if is_numeric(value) or (key in _WORDS and str(value).isidentifier())
     }
 
 
@@ -78,3 +81,31 @@ def gemma3(draft: Draft) -> None:
         vision_start_token_id="boi_token_index",
         vision_end_token_id="eoi_token_index",
     )
+
+
+def qwen4(draft: Draft) -> None:
+    """Its class takes the tower's settings as they are, with none left out."""
+    draft.set(
+        vision_config=_plain(defaults_of("qwen4_exp_vision"))
+        | _plain(draft.model.config.get("vision_config"))
+    )
+    draft.set(
+        mrope_section=numeric("mrope_section", draft.model.settings.rope().get("mrope_section"))
+        or [11, 11, 10]
+    )
+    draft.set(**dict(zip(_TOKENS, _QWEN4_TOKENS, strict=True)))
+    _tokens(draft, **{key: key for key in _TOKENS})
+
+
+def gemma4(draft: Draft) -> None:
+    for part in ("text", "vision", "audio"):
+        if isinstance(stated := draft.model.config.get(f"{part}_config"), Mapping):
+            rope = _plain(stated.get("rope_parameters"))
+            draft.fields[f"{part}_config"] = {
+                "_target_": f"transformers.models.gemma4.configuration_gemma4.Gemma4{part.title()}Config",
+                **_plain(stated),
+                **({"rope_parameters": rope} if rope else {}),
+                "dtype": draft.fields["params_dtype"],
+            }
+    keys = ("image_token_id", "video_token_id", "audio_token_id", "bos_token_id", "eos_token_id")
+    _tokens(draft, **{key: key for key in (*keys, "vision_soft_tokens_per_image")})
