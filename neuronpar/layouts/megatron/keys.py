@@ -76,9 +76,9 @@ def can_stack(cutter: MegatronCutter) -> bool:
     """A GPTModel stacks the layers on one axis if they are all of one kind, or differ only by their attention's span."""
     model = cutter.model
     if spans := _by_span(model):
-        alike = len({tuple((one.key, one.shape) for one in block.weights) for block in cutter.blocks}) == len(
-            spans
-        )
+        alike = len(
+            {frozenset((one.key, one.shape) for one in block.weights) for block in cutter.blocks}
+        ) == len(spans)
     else:
         alike = len(set(model.kinds)) == 1
     return alike and not cutter.layout.is_hybrid(model)

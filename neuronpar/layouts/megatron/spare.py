@@ -6,7 +6,7 @@ They hold the source's own unused tensors if it has any, or else a copy of the l
 from __future__ import annotations
 
 
-from neuronpar.models import Model, Param, Role
+from neuronpar.models import AnyRole, Model, Role
 from neuronpar.plan import Piece, Shape, Tensor, whole
 from neuronpar.plan.compose import put
 
@@ -24,14 +24,16 @@ def tensor(model: Model, role: Role, layer: int | None, name: str | None = None)
     return whole(role.name, tuple(map(model.settings_in(layer).size, role.shape)), name)
 
 
-def located(model: Model, piece: Piece, beside: Param, copying: bool) -> Piece:
-    """Rows past the end of the tensor `beside` it are padding. Training leaves a copy behind, so none is read."""
-    role = ROLES[piece.name]
-    name = _name(model, role, beside.layer)
-    if model.extras.get(name) == tensor(model, role, beside.layer).shape:
+def located(model: Model, piece: Piece, role: AnyRole, layer: int | None, copying: bool) -> Piece:
+    """Training leaves a copy behind, so it is written and not read."""
+    assert isinstance(role, Role)
+    name = _name(model, role, layer)
+    if model.extras.get(name) == tensor(model, role, layer).shape:
         return piece._replace(name=name)
-    if copying and role is Role.V and (keys := model.find(Role.K, beside.layer)):
+    if copying and role is Role.V and (keys := model.find(Role.K, layer)):
         return piece._replace(name=keys.name)
+    beside = model.find(Role.Q_NORM if role is Role.K_NORM else Role.Q, layer)
+    assert beside  # what lies past its end is padding
     return piece._replace(name=beside.name, offset=put(piece.offset, 0, piece.offset[0] + beside.shape[0]))
 
 

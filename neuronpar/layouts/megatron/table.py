@@ -90,15 +90,14 @@ class Weights:
 
     def _weight(self, placed: Placed) -> Weight:
         find, homes, params = self._model.find, self._homes, placed.params
-        roles, bias = {param.name: param.role for param in params}, params[0].bias
+        roles, bias = {**spare.ROLES, **{param.name: param.role for param in params}}, params[0].bias
 
         def locate(pieces: Sequence[Piece], layer: int | None, expert: int | None) -> list[Piece]:
             found = [
                 Piece(param.name, *piece[1:])
-                if piece.name in roles
-                else spare.located(self._model, piece, param, self._writing)
+                if (param := find(roles[piece.name], layer, expert, bias))
+                else spare.located(self._model, piece, roles[piece.name], layer, self._writing)
                 for piece in pieces
-                if (param := find(roles.get(piece.name, params[0].role), layer, expert, bias))
             ]
             return [one for piece in found for one in rebased(piece, *homes[piece.name])] if homes else found
 

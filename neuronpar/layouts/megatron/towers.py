@@ -74,7 +74,7 @@ class Tower(NamedTuple):
 def spelling(model: Model) -> Spelling:
     """Of the language model, as transformers saves it."""
     form = _form(model)
-    return form.spelling if form else model.usual_spelling
+    return form.spelling._replace(endings=model.usual_spelling.endings) if form else model.usual_spelling
 
 
 def among_extras(model: Model) -> Tower | None:

@@ -131,7 +131,8 @@ def _distributed(
     wrapper = towers.LANGUAGE if tower else ""
     every = [*keys.every(cutter, _is_stacked(cutter), wrapper=wrapper), *keys.of_tower(tower)]
     objects: dict[str, list[object]] = {key: [None] for key in _object_keys(every)}
-    if cutter.layout.is_hybrid(cutter.model):  # only a GPTModel does not ask for this one
+    # Only a GPTModel does not ask for this one, and a family's own class may not be one.
+    if cutter.layout.is_hybrid(cutter.model) or cutter.model.family.needs:
         objects[f"{wrapper}output_layer._extra_state/shard_0_1"] = [None]
     # With a file of its own for the common state, those of tensors do not depend on it, and a resume can keep them.
     apart = {f"__0_{2 * _FILES_PER_RANK + 1}.distcp": (folder.COMMON_STATE, [common])}

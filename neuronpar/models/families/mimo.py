@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from neuronpar.models.families.blocks import (
@@ -37,6 +38,11 @@ def _mlp_types(settings: Settings) -> list[str]:
     return ["sparse" if one else "dense" for one in sparse]
 
 
+def _or_older(key: str, older: str) -> Callable[[Settings], Any]:
+    """The release has keys of its own."""
+    return lambda settings: settings[older] or defaults_of("mimo_v2_flash")[key]
+
+
 def _kind(settings: Settings, layer: int) -> str:
     return of_layer(settings, "layer_types", layer, {_SLIDING: _SLIDING, _FULL: _FULL})
 
@@ -55,7 +61,11 @@ MIMO_V2_FLASH = Family(
         Row(LAYER + "mlp.gate.e_score_correction_bias", Role.ROUTER_CORRECTION),
         *NORMS,
     ),
-    defaults=defaults_of("mimo_v2_flash", layer_types=_layer_types, mlp_layer_types=_mlp_types),
+    defaults=defaults_of(
+        "mimo_v2_flash", layer_types=_layer_types, mlp_layer_types=_mlp_types,
+        rms_norm_eps=_or_older("rms_norm_eps", "layernorm_epsilon"),
+        rope_local_base_freq=_or_older("rope_local_base_freq", "swa_rope_theta"),
+    ),
     needs=("values of v_head_dim multiplied by attention_value_scale, and sinks and more KV heads only with the window",),
     keys=ROUTED_EXPERTS,
     sparse=by_mlp_types,
@@ -64,7 +74,11 @@ MIMO_V2_FLASH = Family(
     fused_experts=(*FUSED_EXPERTS, Row(LAYER + "self_attn.sinks", Role.SINKS, kind=_SLIDING)),
     other_endings={"self_attn.attention_sink_bias": "self_attn.sinks"},
     traits=frozenset({"sigmoid_router"}),
-    harmless=("hybrid_layer_pattern", "mlp_layer_types", "moe_layer_freq", "swa_num_key_value_heads", "attention_value_scale"),
+    harmless=(
+        "add_swa_attention_sink_bias", "attention_chunk_size", "attention_value_scale", "hybrid_layer_pattern",
+        "layernorm_epsilon", "mlp_layer_types", "moe_layer_freq", "sliding_window_size", "swa_head_dim",
+        "swa_num_attention_heads", "swa_num_key_value_heads", "swa_rope_theta", "swa_v_head_dim",
+    ),
     prediction=Prediction(
         "model.mtp.layers.{layer}.",
         lambda settings: [LayerKind(False, _SLIDING, tuple(_sliding(settings).items()))],

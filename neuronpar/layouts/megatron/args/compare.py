@@ -15,6 +15,7 @@ from neuronpar.layouts.megatron.args.to_config import rope_of
 from neuronpar.models import Model
 
 _MOST_NAMED = 40
+_STREAMS = ("csa_", "mhc_")  # harmless only in a model that has no such parts
 _ROPE = {"rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor"}
 
 
@@ -66,7 +67,8 @@ def against(model: Model, saved: Mapping[str, Args], own: Args = {}) -> list[str
         found |= {
             name: f"{name}={shown(args[name])} where the config gives {shown(value)}"
             for name, value in own.items()
-            if name in args and not known.is_known(name) and not same(args[name], value)
+            if name in args and not same(args[name], value)
+            if name.startswith(_STREAMS) or not known.is_known(name)
         }
         conflicts = [text for name, text in found.items() if name in known.MEANING]
         if conflicts := conflicts + mixers.conflicts(model, args):

@@ -156,10 +156,11 @@ _RUNNING = """
     verify_integrity virtual_pipeline_model_parallel_size vocab_file warmup wd_incr_steps weight_decay
     weight_decay_incr_style wgrad_deferral_limit world_size wsd_decay_steps yaml_cfg
 """
-# The same in Megatron-Bridge's providers for Falcon-H1 and Qwen's multimodal models.
+# The same in Megatron-Bridge's providers for Falcon-H1, DeepSeek-V4 and Qwen's newer models.
 _PROVIDERS = """
     A_init_dist A_init_range apply_rotary_pos_emb_in_fp32 chunk_size conv_init dist_train dt_init dt_init_floor
     dt_max dt_min dt_scale language_max_sequence_length max_vision_cuda_graph_seq_length use_hf_vision_model
+    cp_partition_mode ple_embedding_sharding ple_freeze_ngram_embeddings qsa_force_sparse
 """
 
 _GROUPS = ("_", *f"{_RUNNING_GROUPS} {_PART_GROUPS}".split())

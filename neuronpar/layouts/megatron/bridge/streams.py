@@ -17,13 +17,18 @@ def deepseek_v4(draft: Draft) -> None:
     rates = {one.shape[0] for name, one in model.params.items() if name.endswith(".ape")}
     if rates - {*_RATIOS.values()} or settings["hc_eps"] != 1e-6 or settings["scoring_func"] not in _SCORES:
         draft.needs.append(settings.explain("compress_rates", "hc_eps", "scoring_func"))
-    part, rotated = settings["partial_rotary_factor"], settings["qk_rope_head_dim"]
+    part = numeric("partial_rotary_factor", settings["partial_rotary_factor"])
+    rotated = (
+        int(model.head_dim * part)
+        if part
+        else settings.size(settings["qk_rope_head_dim"] or model.head_dim // 8)
+    )
     letters = draft.fields["hybrid_layer_pattern"].replace("/", "")
     draft.meets("a router that adds expert_bias", "the effect of partial_rotary_factor")
-    draft.drop("rotary_percent", "window_size", "window_attn_skip_freq", "moe_layer_freq")
+    draft.set(rotary_percent=1.0, window_size=None, window_attn_skip_freq=None, moe_layer_freq=1)
     draft.set(
         experimental_attention_variant="dsv4_hybrid", multi_latent_attention=True, qk_layernorm=True,
-        qk_pos_emb_head_dim=int(model.head_dim * part) if part else rotated or model.head_dim // 8,
+        qk_pos_emb_head_dim=rotated, qk_head_dim=model.head_dim - rotated,
         csa_compress_ratios=[_RATIOS.get(letter, 0) for letter in letters], dsa_kernel_backend="none",
         enable_mhc_connections=True, mhc_norm_eps_inside_sqrt=True, moe_num_hash_layers=sum(hashed),
         moe_router_score_function=settings["scoring_func"] if settings["scoring_func"] in _SCORES else _SCORES[0],
@@ -74,6 +79,7 @@ def qwen4(draft: Draft) -> None:
     gate = settings["output_gate_type"] or settings["hidden_act"]
     draft.set(
         linear_attention_output_gate_activation="sigmoid" if gate == "sigmoid" else "silu",
+        hybrid_layer_pattern="".join("G" if net else "*" for net in draft.fields["linear_attention_freq"]),
         moe_router_dtype="fp32",
         ffn_hidden_size=settings.size("moe_intermediate_size"),
         pipeline_model_parallel_size=1,  # the class has no pipeline, and the files fit any layout

@@ -95,6 +95,7 @@ def qwen4(draft: Draft) -> None:
     )
     draft.set(**dict(zip(_TOKENS, _QWEN4_TOKENS, strict=True)))
     _tokens(draft, **{key: key for key in _TOKENS})
+    draft.set(qwen4_mrope=True)
 
 
 def gemma4(draft: Draft) -> None:

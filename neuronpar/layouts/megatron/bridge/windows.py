@@ -50,11 +50,11 @@ def exaone(draft: Draft) -> None:
 def mimo(draft: Draft) -> None:
     model, slides = draft.model, _slides(draft.model)
     sliding = model.settings_in(slides.index(True) if any(slides) else None)
-    draft.drop("window_attn_skip_freq", "softmax_type")
+    draft.set(window_attn_skip_freq=None, softmax_type="vanilla")  # the class sets both in each layer
     draft.copy("v_head_dim", "attention_value_scale")
     draft.set(
         hybrid_attention_pattern=list(map(int, slides)),
-        window_size=model.settings.size("sliding_window"),
+        window_size=model.settings.size(model.settings["sliding_window_size"] or "sliding_window"),
         rotary_base=_bases(draft),
         full_attn_num_query_groups=model.kv_heads,
         swa_num_query_groups=sliding.size("num_key_value_heads"),
@@ -69,6 +69,7 @@ def beam(draft: Draft) -> None:
         post_mlp_layernorm=True,
         depth_scaled_residual=True,
         moe_router_fp32_params=bool(draft.model.experts),
+        expert_weight_format="bf16",  # as against packed
         ssmax="no_rope_freq" in draft.fields,
     )
     draft.copy("final_logit_softcapping")
@@ -98,8 +99,9 @@ def gemma4(draft: Draft) -> None:
     if settings["use_bidirectional_attention"] == "vision":
         draft.accounts_for("use_bidirectional_attention")
     draft.meets("embeddings multiplied", "logits capped")
-    draft.drop("rotary_base", "rotary_percent", "window_attn_skip_freq")
+    draft.drop("window_attn_skip_freq")
     draft.set(
+        rotary_percent=1.0,
         attention_k_eq_v=bool(settings["attention_k_eq_v"]),
         final_logit_softcapping=numeric("final_logit_softcapping", settings["final_logit_softcapping"]),
     )
@@ -116,7 +118,8 @@ def gemma4(draft: Draft) -> None:
     draft.set(
         window_attn_skip_freq=slides, window_size=[window - 1, 0], sliding_window_rope_base=bases[0],
         full_attention_rope_base=bases[1], full_attention_rope_partial_factor=part, global_kv_channels=width,
-        num_global_query_groups=groups, num_kv_shared_layers=0, per_layer_embed_dim=0,
+        num_global_query_groups=groups, num_kv_shared_layers=0, rotary_base=bases[0], scale_embeddings_by_hidden_size=True,
+        per_layer_embed_dim=0,
         use_double_wide_mlp=bool(settings["use_double_wide_mlp"] and settings["num_kv_shared_layers"]),
     )  # fmt: skip
     draft.copy(
