@@ -31,6 +31,7 @@ def cast(contents: Contents, dtype: object) -> Contents:
     for name, stored in contents.weights.dtypes.items():
         param = model.params.get(name)
         spared = param.role is Role.ROUTER_CORRECTION if param else name.endswith("e_score_correction_bias")
+        spared = spared or name.partition("[")[0].endswith(model.family.precise)
         # Elsewhere such a name is a weight's, as `layer_scale`.
         if (quantized or model.has_table) and not param:
             spared = spared or name.endswith("_scale") or quantization.is_scale(name)

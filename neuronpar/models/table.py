@@ -119,7 +119,8 @@ class Family:
     they store the tensor in as many runs of rows as the config key `parts` says. `released_as` is the spelling of a
     checkpoint that has no other, if that is not the table's. `unused` lists the endings of tensors that releases
     store in layers that have no row for them, and that transformers passes over. `needs` says in words what else
-    the forward pass does that no trait names, for the warning of what a trainer's flags leave out.
+    the forward pass does that no trait names, for the warning of what a trainer's flags leave out. `precise` lists
+    the endings of tensors that the model computes with in float32 whatever its type, and that a cast spares.
     """
 
     model_type: str
@@ -142,6 +143,7 @@ class Family:
     released_as: Spelling | None = None
     unused: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
+    precise: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):

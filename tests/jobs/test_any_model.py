@@ -18,9 +18,9 @@ from safetensors.torch import save_file  # noqa: E402
 from tests.support.any_model import CAUSAL, OTHERS, assert_equal, build, reloaded, scrambled, stored  # noqa: E402
 
 
-CORRECTIONS = {
+SPARED = {
     "hy_v3": "mlp.expert_bias",
-    "deepseek_v4": "ffn.gate.bias",
+    "deepseek_v4": (".gate.bias", "_fn", "_base", "_scale", "_sink", ".ape"),
     "param2moe": "gate.expert_bias",
     "sarvam_moe": "gate.expert_bias",
 }
@@ -29,7 +29,7 @@ CORRECTIONS = {
 def as_bf16(tensors, model_type=None):
     def spared(name):
         return (
-            name.endswith(CORRECTIONS.get(model_type, "e_score_correction_bias"))
+            name.endswith(SPARED.get(model_type, "e_score_correction_bias"))
             or not tensors[name].is_floating_point()
         )
 

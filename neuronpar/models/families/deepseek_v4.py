@@ -181,6 +181,7 @@ DEEPSEEK_V4 = Family(
     other_endings={**_RELEASED, "indexer.weights_proj.weight": "indexer.scorer.weights_proj.weight"},
     released_as=Spelling("", "", endings=tuple(_RELEASED)),
     prediction=_PREDICTION,
+    precise=("_fn", "_base", "_scale", ".attn_sink", ".ape", ".gate.bias"),
     traits=frozenset({"softmax_after_top_k"}),
     needs=("DeepSeek-V4's compressed attention, hyper-connections, routers and clamped activation",),
     harmless=(

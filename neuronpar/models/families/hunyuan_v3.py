@@ -38,6 +38,7 @@ HY_V3 = Family(
         Row(LAYER + "mlp.e_score_correction_bias", Role.ROUTER_CORRECTION),
         *gated("mlp.shared_experts", SHARED, "mlp_bias"),
     ),
+    precise=(".expert_bias",),
     traits=frozenset({"sigmoid_router"}),
     harmless=("enable_moe_fp32_combine", "expert_hidden_dim", "mlp_layer_types"),
     prediction=after_the_last(copies=False)._replace(final_norm="model.layers.{first}.final_layernorm.weight"),
