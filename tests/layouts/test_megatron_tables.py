@@ -109,3 +109,14 @@ def test_logits_match_transformers(tmp_path):
     checks = {name.split()[0]: "Logits" for name in (*core.MODELS, *MODELS)}
     checks |= {name.split()[0]: "Logits, with a provider" for name, (_, needs) in results.items() if needs}
     assert checks == {name: roles for name, (roles, _) in tables.documented().items() if "Logits" in roles}
+
+
+@pytest.mark.parametrize(
+    "name", ["arcee", "deepseek_v2 groups", "ernie4_5", "glm", "jais2", "nemotron", "starcoder2", "youtu"]
+)
+def test_a_derived_config_computes_the_same_logits(name, tmp_path, out):
+    source = generate(tmp_path / "hf", name.split()[0], dtype="fp32", **MODELS[name])
+    npar.convert(source, tmp_path / "megatron", npar.Megatron(), fsync=False)
+    (tmp_path / "megatron/config.json").unlink()
+    npar.convert(tmp_path / "megatron", out, fsync=False)
+    np.testing.assert_allclose(megatron_cpu.hf_logits(out), megatron_cpu.hf_logits(source), rtol=0, atol=1e-5)

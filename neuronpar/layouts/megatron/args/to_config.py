@@ -119,6 +119,7 @@ def _routing(values: Mapping[str, Any]) -> dict[str, Any]:
         "mlp_only_layers": dense,
         "norm_topk_prob": values["moe_router_topk"] > 1 if sigmoid else not values["moe_router_pre_softmax"],
         "n_group": values["moe_router_num_groups"] or 1,
+        "topk_method": "group_limited_greedy" if values["moe_router_num_groups"] else "greedy",
         "topk_group": values["moe_router_group_topk"] or 1,
         "routed_scaling_factor": values["moe_router_topk_scaling_factor"] or 1.0,
         "n_shared_experts": (values["moe_shared_expert_intermediate_size"] or 0)
