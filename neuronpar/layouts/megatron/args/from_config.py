@@ -246,7 +246,8 @@ class Architecture:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta"), **rope["full_attention"]}
         if rope["rope_type"] == "deepseek_yarn":  # Sarvam's name for it
             rope["rope_type"] = "yarn"
-        if local and (local, "default") != (rope.get("rope_theta"), rope["rope_type"]):
+        slides = not settings["layer_types"] or "sliding_attention" in settings["layer_types"]
+        if local and slides and (local, "default") != (rope.get("rope_theta"), rope["rope_type"]):
             self.needs.append(f"unscaled RoPE with the base {local} in the sliding-window layers")
         if local:
             self.provided["rope_local_base_freq"] = local
@@ -386,7 +387,7 @@ class Architecture:
             self.needs.append(
                 f"router weights applied to the inputs of {top} experts, where Megatron allows 1"
             )
-        if Role.ROUTER_CORRECTION in self._roles and not sigmoid:
+        if Role.ROUTER_CORRECTION in self._roles and "softmax_after_top_k" in self._traits:
             self.needs.append(
                 "a router that adds expert_bias to softmax scores, which Megatron's own refuses"
             )
