@@ -103,7 +103,8 @@ class Family:
     recomputes. `traits` names what the forward pass does that neither the roles nor the config show, so that a
     layout can set its trainer's flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding",
     "sigmoid_router", "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope",
-    "no_positions". `kind` names a layer's kind, in a model whose layers differ by more than their experts.
+    "no_positions", "normalized_router", "unnormalized_router", "gelu_is_tanh", "qk_norm_after_rope". `kind`
+    names a layer's kind, in a model whose layers differ by more than their experts.
     `harmless` lists the config keys of its own that a trainer need not be told of: they leave the forward pass
     alone, or only repeat what other keys or the tensors say. A layout warns of a key that is set and that it knows
     nothing about.

@@ -88,9 +88,9 @@ def test_transformers_loads_what_it_saved_once_converted(transformers, tmp_path,
 @pytest.mark.torch
 @pytest.mark.parametrize("family", families())
 def test_a_config_that_states_nothing_has_the_tensors_of_its_class(transformers, family):
-    needed = (
-        {"n_routed_experts": 4, "n_shared_experts": 1} if family == "dots1" else {}
-    )  # they have no default
+    from tests.support.any_model import UNSET
+
+    needed = UNSET.get(family, {})
     theirs = transformers.AutoConfig.for_model(family, **needed).to_dict()
     assert Model({"model_type": family, **needed}).params == Model(theirs).params
 
