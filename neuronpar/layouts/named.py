@@ -7,15 +7,15 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import listing
+from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.layouts import diagnosis, names, quantized, wrappers
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.room import require_room
-from neuronpar.models import Model, quantization
-from neuronpar.models.config import labels
+from neuronpar.models import Model, Role, quantization
+from neuronpar.models.config import is_borrowed, labels
 from neuronpar.plan.chunked import Stored
 
 _QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -50,14 +50,24 @@ def identified(
     warnings: list[str] = []
     diagnosis.refuse_unsharded_save(views)
     left_out: Mapping[str, str] = {}
+    was_quantized = bool(quantization.stated(hints.config))
     if hints.dequantize and not place.adapter:
         views, config, left_out = quantized.dequantized(views, hints.config)
         hints = hints._replace(config=config)
     if not place.adapter and hints.config and wrappers.holds_lora(views):
         views = hints.fold(*wrappers.base_and_adapter(views), lora)
-    if not place.adapter:
+    table = not place.adapter and not _is_packed(place, hints, views)
+    if table and is_borrowed(hints.config):
+        table = _fits(hints.config, views, place.root)
+        kind, (named,) = plain(repr(hints.config["model_type"])), hints.config["architectures"]
+        notes.append(
+            f"the model_type {kind} has no table, so it is read as {named}, which the config names"
+            if table
+            else f"the model_type {kind} has other tensors than {named}, which the config names, so they go by name"
+        )
+    elif not place.adapter:
         require_room(hints.config, (view.shape for view in views.values()), place.root)
-    model = Model(hints.config, table=not place.adapter and not _is_packed(place, hints, views))
+    model = Model(hints.config, table=table)
     prefix = _wrapper_around(model, views)
     if nested and not model.has_table and "model_type" in hints.config:
         prefix = _only_child(views, warnings)
@@ -72,6 +82,11 @@ def identified(
     if _has_own_code(model) and _changes_layers(model, views):
         notes.append(
             f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
+        )
+        model = Model(hints.config, table=False)
+    elif was_quantized and _has_experts_apart(model, views):
+        warnings.append(
+            f"the quantizer has taken the experts apart, so the tensors go by name; {model.model_type} has them stacked"
         )
         model = Model(hints.config, table=False)
     return Identified(model, views, notes, warnings, left_out)
@@ -90,19 +105,27 @@ def bound(known: Identified, layout: Layout) -> Contents:
 
 def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
     """Whether the weights are quantized in a way that is described, but that no table can cut."""
-    if quantization.block_scales(hints.config) or not quantization.any_quantized(
-        {n: v.dtype for n, v in views.items()}
-    ):
+    types = {name: view.dtype for name, view in views.items()}
+    if quantization.can_cut(hints.config, types) or not quantization.any_quantized(types):
         return False
     described = (storage.exists(storage.join(place.root, name)) for name in _QUANTIZERS_FILES)
     return bool(quantization.stated(hints.config)) or any(described)
 
 
+def _fits(config: Mapping[str, Any], views: Mapping[str, Stored], root: str) -> bool:
+    try:
+        require_room(config, (view.shape for view in views.values()), root)
+        model = names.spelled(Model(config), views)
+    except CheckpointError:
+        return False
+    return model.has_table and all(views[one.name].shape == one.shape for one in names.tensors(model))
+
+
 def _wrapper_around(model: Model, views: Mapping[str, Stored]) -> str:
     """The attribute under which a trainer's own module keeps the model, as in Lightning's `model.model.norm`."""
-    if not model.has_table or any(one.body + _embedding(model) in views for one in names.spellings(model)):
+    if not model.has_table or any(names.has_embedding(model, one, views) for one in names.spellings(model)):
         return ""
-    ending = model.usual_spelling.body + _embedding(model)
+    ending = model.embedding.name
     prefixes = [name.removesuffix(ending) for name in views if name.endswith("." + ending)]
     return prefixes[0] if len(prefixes) == 1 and not model.multimodal else ""
 
@@ -115,10 +138,6 @@ def _only_child(names: Collection[str], warnings: list[str]) -> str:
             "may not find them. To get the config's model alone, call its save_pretrained"
         )
     return "" if children[1:] else children[0]
-
-
-def _embedding(model: Model) -> str:
-    return model.embedding.name.removeprefix(model.body)
 
 
 def _with_its_head(model: Model, views: Mapping[str, Stored], warnings: list[str]) -> Model:
@@ -145,6 +164,12 @@ def _has_own_code(model: Model) -> bool:
     return (
         model.has_table and isinstance(classes, dict) and any(key.startswith("AutoModel") for key in classes)
     )
+
+
+def _has_experts_apart(model: Model, views: Mapping[str, Stored]) -> bool:
+    """Whether they are stored one by one in a family that has only stacks of them."""
+    stacked = model.experts and "{expert}" not in model.row(Role.EXPERT_DOWN).name
+    return bool(stacked) and any(".experts.0." in name for name in views)
 
 
 def _changes_layers(model: Model, views: Mapping[str, Stored]) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from neuronpar.models import Group, Model, Role, Spelling
+from neuronpar.models import Group, Model, Role, Spelling, quantization
+from neuronpar.models.config import is_borrowed
 from neuronpar.models.model import WRAPPER
 from neuronpar.plan import Tensor, whole
-from neuronpar.plan.compose import in_turns, stack, transpose
+from neuronpar.plan.compose import in_turns, rows, stack, transpose
 
 
 def spellings(model: Model) -> list[Spelling]:
@@ -27,15 +28,38 @@ def spellings(model: Model) -> list[Spelling]:
 
 def spelling_of(model: Model, names: Collection[str]) -> Spelling | None:
     """The spelling that a set of tensor names uses, if they are the table's at all."""
-    embedding = model.embedding.name.removeprefix(model.body)
-    found = next((one for one in spellings(model) if one.body + embedding in names), None)
+    found = next((one for one in spellings(model) if has_embedding(model, one, names)), None)
     if found is None and any(name.startswith(model.usual_spelling.body) for name in names):
         found = model.usual_spelling
     if found is None:
         return None
-    fused = (row.name for row in model.family.fused_experts if row.roles[0].scope == "expert")
-    probes = (name.replace("{layer}", str(i)) for name in fused for i in model.sparse_layers)
-    return found._replace(fused_experts=any(found.body + n.removeprefix(model.body) in names for n in probes))
+    found = found._replace(fused_experts=any(name in names for name in _only_in_memory(model, found)))
+    return found._replace(endings=tuple(_replaced_endings(model.having(spelling=found), names)))
+
+
+def _only_in_memory(model: Model, spelling: Spelling) -> Iterator[str]:
+    """Names that show the form of `fused_experts`, in which a family may rename its head too."""
+    for row in model.family.fused_experts:
+        if row.role is Role.HEAD:
+            yield spelling.head + row.name
+        elif row.roles[0].scope == "expert":
+            name = spelling.body + row.name.removeprefix(model.body)
+            yield from (name.replace("{layer}", str(layer)) for layer in model.sparse_layers)
+
+
+def has_embedding(model: Model, spelling: Spelling, names: Collection[str]) -> bool:
+    own = model.embedding.name.removeprefix(model.body)
+    return spelling.body + own in names or spelling.body + model.family.other_endings.get(own, own) in names
+
+
+def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:
+    for own, other in model.family.other_endings.items():
+        if (
+            any(row.name.endswith(own) for row in model.rows(model.spelling.fused_experts))
+            and any(name.endswith(other.format(part=0)) for name in names)
+            and not any(name.endswith(own) for name in names)
+        ):
+            yield own
 
 
 def spelled(model: Model, names: Collection[str]) -> Model:
@@ -47,7 +71,22 @@ def spelled(model: Model, names: Collection[str]) -> Model:
     if model.multimodal and not (spelling and has_layers(found, names)):
         # The table is its language model's, which this wrapper keeps under names that are not known here.
         return Model(model.config, table=False)
+    if is_borrowed(model.config) and not _are_its_own(found, names):
+        return Model(model.config, table=False)
     return found
+
+
+def _are_its_own(model: Model, names: Collection[str]) -> bool:
+    """Whether they are all of the table's, and the body has no others but buffers, scales and prediction layers."""
+    own = {tensor.name for tensor in tensors(model)}
+    count = model.settings["num_nextn_predict_layers"]
+    after = range(model.layers, model.layers + min(count, len(names)) if type(count) is int else 0)
+    predicting = tuple(f"{model.spelling.body}layers.{layer}." for layer in after)
+    others = (name for name in names if name not in own and name.startswith(model.spelling.body))
+    return all(name in names for name in own) and all(
+        name.endswith(model.family.derived) or quantization.is_scale(name) or name.startswith(predicting)
+        for name in others
+    )
 
 
 def has_layers(model: Model, names: Collection[str]) -> bool:
@@ -58,7 +97,9 @@ def has_layers(model: Model, names: Collection[str]) -> bool:
 
 
 def head_name(model: Model) -> str:
-    return model.spelling.head + model.row(Role.HEAD).name
+    return model.spelling.head + next(
+        row.name for row in model.rows(model.spelling.fused_experts) if row.role is Role.HEAD
+    )
 
 
 def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
@@ -71,10 +112,25 @@ def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
 
 def tensors(model: Model) -> Iterator[Tensor]:
     """Those of the table. A tied head is not among them."""
-    body, (own_body, own_head, _) = model.body, model.spelling
+    body, (own_body, own_head, _, endings) = model.body, model.spelling
     for group in model.groups():
         name = own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name
-        yield tensor_of(name, group)
+        if not name.endswith(endings):
+            yield tensor_of(name, group)
+            continue
+        own = next(filter(name.endswith, endings))
+        tensor = tensor_of(name.removesuffix(own) + model.family.other_endings[own], group)
+        yield from (
+            _parts(tensor, model.settings.size(model.family.parts)) if "{part}" in tensor.name else [tensor]
+        )
+
+
+def _parts(tensor: Tensor, count: int) -> Iterator[Tensor]:
+    """As `torch.chunk` makes them: the last may be shorter, and there may be fewer than `count`."""
+    size, step = tensor.shape[0], -(-tensor.shape[0] // count)
+    for number, start in enumerate(range(0, size, step)):
+        run = rows(tensor, start, min(step, size - start))
+        yield run._replace(name=tensor.name.replace("{part}", str(number)))
 
 
 def tensor_of(name: str, group: Group) -> Tensor:

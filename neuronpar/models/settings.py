@@ -42,6 +42,10 @@ class Settings:
             value = default(self)
         return _DERIVED[key](self) if value is None and key in _DERIVED else value
 
+    def having(self, values: Mapping[str, Any]) -> Settings:
+        own = {self.spelling(key): value for key, value in values.items()}
+        return Settings({**self._config, **own}, self._keys, self._defaults) if own else self
+
     def spelling(self, key: str) -> str:
         """The name under which this config holds `key`."""
         stated = {k: self._config[k] for k in _SYNONYMS.get(key, ()) if self._config.get(k) is not None}
@@ -69,7 +73,7 @@ class Settings:
 
     def rope(self) -> dict[str, Any]:
         """The rotary settings in the form of transformers 5, from either version's spelling."""
-        stated = self._config.get("rope_parameters") or self["rope_scaling"] or {}
+        stated = self["rope_parameters"] or self["rope_scaling"] or {}
         if not isinstance(stated, Mapping):
             raise CheckpointError(f"the config's rotary settings must be an object, not {stated!r}")
         older = {key: self[key] for key in ("rope_theta", "partial_rotary_factor") if self[key] is not None}

@@ -11,6 +11,7 @@ from neuronpar.models.roles import BY_HEADS, BY_TOKENS, AnyRole, Custom, Role, S
 from neuronpar.models.settings import Settings, Size
 
 Condition = bool | str | Callable[[Settings], Any]
+SPAN = "attention_span"  # a layer's own setting, where its attention is one of several that differ in shape
 _TOGETHER = (
     (Role.Q, Role.K, Role.V),
     (Role.UP, Role.DOWN),
@@ -57,6 +58,7 @@ class LayerKind(NamedTuple):
 
     sparse: bool
     name: str | None = None
+    own: tuple[tuple[str, Any], ...] = ()  # the settings in which they differ from the model
 
 
 class Prediction(NamedTuple):
@@ -65,16 +67,29 @@ class Prediction(NamedTuple):
     `layer` stands in for the start of the names of the table's layers. They are numbered from 0, or with `follows`
     after the model's last. `kinds` gives those of one step, whose numbers are `{first}` and `{last}` in the other
     names. `copies` are the step's names for the embedding and the head, which it shares with the model.
+    `other_endings` are for the names of its layers' tensors. `others` are further tensors of a step, each with a shape
+    and a Custom role, which may take the place of the `projection`.
     """
 
     layer: str
     kinds: Callable[[Settings], Sequence[LayerKind]]
     embedding_norm: str
     hidden_norm: str
-    projection: str
+    projection: str | None
     final_norm: str
     follows: bool = False
     copies: tuple[str, ...] = ()
+    other_endings: Mapping[str, str] = {}
+    others: Sequence[Row] = ()
+
+
+class Spelling(NamedTuple):
+    """The ways in which Hugging Face checkpoints of one table differ in naming."""
+
+    body: str  # stands in for the first part of the table's names, "model." in most families
+    head: str  # goes in front of the head's name
+    fused_experts: bool = False
+    endings: tuple[str, ...] = ()  # those that give way to the family's `other_endings`
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,8 @@ class Family:
     recomputes. `traits` names what the forward pass does that neither the roles nor the config show, so that a
     layout can set its trainer's flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding",
     "sigmoid_router", "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope",
-    "no_positions". `kind` names a layer's kind, in a model whose layers differ by more than their experts.
+    "no_positions", "normalized_router", "unnormalized_router", "gelu_is_tanh", "qk_norm_after_rope". `kind`
+    names a layer's kind, in a model whose layers differ by more than their experts.
     `harmless` lists the config keys of its own that a trainer need not be told of: they leave the forward pass
     alone, or only repeat what other keys or the tensors say. A layout warns of a key that is set and that it knows
     nothing about.
@@ -98,6 +114,14 @@ class Family:
     is not known. `fused_order` is for the form of `fused_experts`, if that differs.
 
     `prediction` describes the multi-token prediction layers that a checkpoint may have beside the model.
+
+    `per_layer` gives the settings in which a layer differs from the config, for its rows' shapes and conditions.
+    `other_endings` has, for the end of a row's name, what some checkpoints have in its place. With `{part}` in that,
+    they store the tensor in as many runs of rows as the config key `parts` says. `released_as` is the spelling of a
+    checkpoint that has no other, if that is not the table's. `unused` lists the endings of tensors that releases
+    store in layers that have no row for them, and that transformers passes over. `needs` says in words what else
+    the forward pass does that no trait names, for the warning of what a trainer's flags leave out. `precise` lists
+    the endings of tensors that the model computes with in float32 whatever its type, and that a cast spares.
     """
 
     model_type: str
@@ -114,6 +138,13 @@ class Family:
     order: tuple[AnyRole, ...] | None = None
     fused_order: tuple[AnyRole, ...] | None = None
     prediction: Prediction | None = None
+    per_layer: Callable[[Settings, int], Mapping[str, Any]] = lambda settings, layer: {}
+    other_endings: Mapping[str, str] = field(default_factory=dict)
+    parts: Size = 1
+    released_as: Spelling | None = None
+    unused: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    precise: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):
@@ -162,7 +193,9 @@ def _check_shape(row: Row) -> None:
     if row.shape is None:
         if row.cut or any(isinstance(role, Custom) for role in row.roles):
             raise ValueError(f"{row.name}: a row with a cut or a Custom role needs a shape")
-    elif row.roles[1:] or row.role in BY_HEADS | BY_TOKENS:
+    elif row.role in BY_HEADS | BY_TOKENS or (
+        row.roles[1:] and any(isinstance(one, Role) for one in row.roles)
+    ):
         raise ValueError(
             f"{row.name}: a row with a shape has one role, and not one that is cut by heads or tokens; use a Custom"
         )

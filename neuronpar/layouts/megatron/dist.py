@@ -23,7 +23,7 @@ from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Expected, Key
 from neuronpar.layouts.megatron.optimizer import dist as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
-from neuronpar.models import Model
+from neuronpar.models import Model, Role
 from neuronpar.plan import Shape, Tensor
 from neuronpar.plan.boxes import Box
 
@@ -45,7 +45,9 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     common = _common(index)
     args = args_of(common)
     reading.require_room(hints, args, (index.tensors[name].shape for name in present), place.root)
-    model, args, warnings = reading.find_run(place, hints, args, prefix + names.HEAD in present)
+    model, args, warnings = reading.find_run(
+        place, hints, args, prefix + names.HEAD in present, megatron(format="bridge")
+    )
     _, shape, boxes = index.tensors[prefix + names.EMBEDDING]
     rows, tp = (*shape, 0)[0], count(args, "tensor_model_parallel_size") or len(boxes) or 1
     model, resized = vocabulary.fitted(model, rows, tp, args, place, hints)
@@ -95,7 +97,7 @@ def _layout(
     """The layout that saved the checkpoint, as far as it says. Reading depends on the vocabulary's alone."""
     tp, etp = count(args, "tensor_model_parallel_size") or 1, count(args, "expert_tensor_parallel_size")
     local = args.get("transformer_impl") == "local"
-    if model.experts:
+    if model.experts and Role.MLP_NORM in model.roles:
         local = not any(name.endswith("pre_mlp_layernorm.weight") for name in present)
     return megatron(
         tp=tp,

@@ -14,7 +14,7 @@ from neuronpar.formats.pickles import Global, Record
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Output
-from neuronpar.layouts.megatron import bridge, folder, keys, names, prediction, reading, towers
+from neuronpar.layouts.megatron import bridge, folder, keys, names, prediction, reading, spare, towers
 from neuronpar.layouts.megatron.args import flags, mixers
 from neuronpar.layouts.megatron.args.from_config import Architecture
 from neuronpar.layouts.megatron.cut import MegatronCutter
@@ -43,7 +43,7 @@ def output(
     """With the optimizer of `trained`, it is an iteration that a run goes on from."""
     wanted = layout.format != "torch" if layout.prediction_layers is None else layout.prediction_layers
     steps = prediction.among_extras(model) if wanted else None
-    cutter = MegatronCutter(layout, model, steps)
+    cutter = MegatronCutter(layout, model, steps, writing=True)
     dtype = entries_of(whole(model.embedding.name, model.embedding.shape))[0].dtype
     run = optimizer.resumed(layout, trained) if trained else None
     iteration = run.common["iteration"] if run else 0 if layout.format == "bridge" else None
@@ -62,6 +62,8 @@ def output(
     result.markers = [*result.markers, *trackers]
     if steps:
         result.recorded = {**result.recorded, reading.PREDICTION: {"in": top, "fused": steps.fused}}
+    if model.family.unused:
+        result.recorded = {**result.recorded, reading.SPARE: spare.among_extras(model)}
     return result
 
 
@@ -114,7 +116,7 @@ def _for_bridge(cutter: MegatronCutter, entries_of: EntriesOf, dtype: DType, pre
         return [entries[0]._replace(dtype=FLOAT32)] if tensor.pieces[0].name in wide else entries
 
     files = _distributed(cutter, widened if wide else entries_of, _BRIDGE_COMMON, tower, None)
-    own = bridge.frames(replace(cutter.layout, prediction_layers=bool(predicting)), model, dtype, 0)
+    own = bridge.frames(cutter.layout, model, dtype, predicting, _is_stacked(cutter))
     recorded: dict[str, Any] = {reading.TOWER: tower.prefixes} if tower else {}
     return replace(own, files=files | own.files, markers=[folder.BACKENDS], recorded=recorded)
 
@@ -129,6 +131,9 @@ def _distributed(
     wrapper = towers.LANGUAGE if tower else ""
     every = [*keys.every(cutter, _is_stacked(cutter), wrapper=wrapper), *keys.of_tower(tower)]
     objects: dict[str, list[object]] = {key: [None] for key in _object_keys(every)}
+    # Only a GPTModel does not ask for this one, and a family's own class may not be one.
+    if cutter.layout.is_hybrid(cutter.model) or cutter.model.family.needs:
+        objects[f"{wrapper}output_layer._extra_state/shard_0_1"] = [None]
     # With a file of its own for the common state, those of tensors do not depend on it, and a resume can keep them.
     apart = {f"__0_{2 * _FILES_PER_RANK + 1}.distcp": (folder.COMMON_STATE, [common])}
     chunks, aliases = _chunks(cutter, entries_of, tower), {}
@@ -198,7 +203,13 @@ def _chunks(
         weight, lead = key.weight, (0,) * len(key.lead)
         stored = key.stored(key.name, weight.endings)
         cuts = [
-            (files.setdefault((file[0] + part, file[1]), []), name, shape, put(at, 0, at[0] - start), cut)
+            (
+                files.setdefault((file[0] + part, file[1]), []),
+                name,
+                shape,
+                at and put(at, 0, at[0] - start),
+                cut,
+            )
             for part in range(parts)
             for (name, _, start, shape), (at, extent) in zip(cycle(stored), weight.boxes(parts, part))
             for cut in [weight.cut((at, extent), lead)]

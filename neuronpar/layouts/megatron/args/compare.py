@@ -15,6 +15,7 @@ from neuronpar.layouts.megatron.args.to_config import rope_of
 from neuronpar.models import Model
 
 _MOST_NAMED = 40
+_STREAMS = ("csa_", "mhc_")  # harmless only in a model that has no such parts
 _ROPE = {"rotary_base", "rotary_seq_len_interpolation_factor", "use_rope_scaling", "rope_scaling_factor"}
 
 
@@ -42,10 +43,10 @@ def require_usual_weights(where: str, args: Args) -> None:
     )
 
 
-def unknown(every: Iterable[Args]) -> list[str]:
+def unknown(every: Iterable[Args], own: Args = {}) -> list[str]:
     """A warning that names the settings which are switched on and not known at all."""
     found = {name: value for args in every for name, value in args.items() if not known.is_known(name)}
-    on = [f"{name[:80]}={shown(value)}" for name, value in found.items() if is_on(value)]
+    on = [f"{name[:80]}={shown(value)}" for name, value in found.items() if is_on(value) and name not in own]
     if not on:
         return []
     return [
@@ -54,11 +55,21 @@ def unknown(every: Iterable[Args]) -> list[str]:
     ]
 
 
-def against(model: Model, saved: Mapping[str, Args]) -> list[str]:
-    """Refuses a config that would misread the weights, and returns a warning about other differences."""
+def against(model: Model, saved: Mapping[str, Args], own: Args = {}) -> list[str]:
+    """Refuses a config that would misread the weights, and returns a warning about other differences.
+
+    `own` are the settings that Megatron-Bridge's class for the model has for this config.
+    """
     architecture, others = Architecture(model), {}
+    architecture.provided |= own
     for where, args in saved.items():
-        found = _differences(architecture, args)
+        found = _differences(architecture, args) | _falcon_differences(model, args)
+        found |= {
+            name: f"{name}={shown(args[name])} where the config gives {shown(value)}"
+            for name, value in own.items()
+            if name in args and not same(args[name], value)
+            if name.startswith(_STREAMS) or not known.is_known(name)
+        }
         conflicts = [text for name, text in found.items() if name in known.MEANING]
         if conflicts := conflicts + mixers.conflicts(model, args):
             raise CheckpointError(
@@ -100,6 +111,15 @@ def _differences(architecture: Architecture, args: Args) -> dict[str, str]:
         for name, value in theirs.items()
         if name in ours and name not in known.UNCOMPARED
         if not same(value, ours[name]) and not (name in by_flags and same(value, by_flags[name]))
+    }
+
+
+def _falcon_differences(model: Model, args: Args) -> dict[str, str]:
+    return {
+        name: f"{name}={shown(args[name])} where the config gives {shown(model.settings[key])}"
+        for name, key in known.FALCON.items()
+        if name in args and not same(args[name], model.settings[key])
+        if model.settings[key] is not None or args[name] not in (1, [1] * 2, [1] * 5)
     }
 
 
