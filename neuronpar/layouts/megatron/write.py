@@ -145,7 +145,8 @@ def _distributed(
 
 def _is_stacked(cutter: MegatronCutter) -> bool:
     """Megatron-Bridge lists each layer's kind where the family can have dense ones first, and so numbers them."""
-    listed = cutter.layout.format == "bridge" and "first_k_dense_replace" in cutter.model.family.defaults
+    dense_first = cutter.model.family.defaults.keys() & {"first_k_dense_replace", "moe_layer_start_index"}
+    listed = cutter.layout.format == "bridge" and bool(dense_first)
     return keys.can_stack(cutter) and not listed
 
 
