@@ -36,6 +36,7 @@ DIFFERENT_IN = {
         "vision_start_token_id", "vision_end_token_id", "vision_projector_config.image_size",
         "vision_projector_config.patch_dim", "vision_projector_config.tokens_per_image",
     },
+    "ernie45moe-tp2": {"attention_dropout"},
     "qwen25vl-tp2": {"mrope_section", "vision_config.dtype"},
 }  # fmt: skip
 
@@ -152,7 +153,13 @@ def test_what_flags_leave_to_a_provider_is_stated(family, config, fields):
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
             "RoPE scaled",
         ),
-        ("olmoe", {"clip_qkv": 8.0}, "supply: the effect, if any, of the config's clip_qkv=8.0$"),
+        (
+            "olmoe",
+            {"clip_qkv": 8.0, "num_key_value_heads": 4},
+            "supply: the effect, if any, of the config's clip_qkv=8.0$",
+        ),
+        ("olmoe", {"num_key_value_heads": 2}, "k_layernorm as wide as the KV heads"),
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": True}, "norm before its gate"),
         ("nemotron_h", {"time_step_limit": [0.0, 5.0]}, "time_step_limit"),
         ("glm_moe_dsa", {"num_hidden_layers": 5, "index_topk_pattern": "FSFFS"}, "no period"),
     ],
@@ -160,6 +167,30 @@ def test_what_flags_leave_to_a_provider_is_stated(family, config, fields):
 def test_what_bridge_cannot_compute_is_a_warning(family, config, need):
     (warning,) = written(tiny_config(family, **config)).warnings
     assert re.search(need, warning)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "field"),
+    [
+        ("deepseek_v2", {"topk_method": "greedy", "n_group": 2, "topk_group": 1}, "moe_router_num_groups"),
+        ("falcon_h1", {"mamba_rms_norm": False, "mamba_norm_before_gate": True}, "norm_before_gate"),
+    ],
+)
+def test_a_key_that_the_model_ignores_is_not_stated(family, config, field):
+    assert field not in flat(document(written(tiny_config(family, **config)))["model"])
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "note"),
+    [
+        ("llama", {}, None),
+        ("phi3", {}, "no mapping"),
+        ("glm4_moe", {"num_nextn_predict_layers": 1}, "mtp_num_layers=None"),
+    ],
+)
+def test_notes_say_what_bridge_cannot_do_with_it(family, config, note):
+    _, *notes = written(tiny_config(family, **config)).notes
+    assert [note in one for one in notes] == ([True] if note else [])
 
 
 def test_a_configs_text_never_reaches_what_bridge_evaluates():

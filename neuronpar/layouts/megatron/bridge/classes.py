@@ -29,9 +29,7 @@ class Class(NamedTuple):
     builder: str | None = None
     transformer: str = "transformer_config.TransformerConfig"
     amendments: tuple[Callable[[Draft], None], ...] = ()
-    inner: tuple[
-        str, ...
-    ] = ()  # the fields that its `transformer` has, though other classes have them outside
+    inner: tuple[str, ...] = ()  # fields of its `transformer` that other classes have outside
 
     def having(self, *amendments: Callable[[Draft], None]) -> Class:
         return self._replace(amendments=(*self.amendments, *amendments))
@@ -107,12 +105,17 @@ _TEXT = {
     "glm_moe_dsa": _GLM5,
     "minimax_m2": _GPT.having(_spec("minimax_m2.minimax_m2_provider.minimax_m2_layer_spec")),
     "nemotron_h": _HYBRID.having(hybrids.nemotron),
-    "olmoe": _GPT.having(_spec("olmoe.olmoe_provider.olmoe_layer_spec"), _float32_router),
+    "olmoe": _GPT.having(_spec("olmoe.olmoe_provider.olmoe_layer_spec"), families.olmoe),
     "qwen3_next": _GPT.having(_float32_router),
     "qwen3_5_moe_text": _QWEN3_5.having(_float32_router),
     "qwen3_5_text": _QWEN3_5,
     **_OWN_TERMS,
 }
+# Bridge has a mapping to transformers' names for these too, though no class of their own.
+_PLAIN = (
+    "deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "hy_v3", "llama", "mistral", "qwen2", "qwen3",
+    "qwen3_moe", "sarvam_mla", "sarvam_moe",
+)  # fmt: skip
 # By the type of the whole, where the tower is part of the checkpoint.
 _MULTIMODAL = {
     "gemma3": Class("gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider").having(
@@ -176,6 +179,12 @@ def _class_of(draft: Draft) -> Class:
             draft.meets(*_MODULES, *model.family.needs)
             return own
         draft.needs.append("a class for these layers, which Bridge's own for the type splits otherwise")
+    elif model.multimodal or model.family.model_type not in _PLAIN:
+        what = "the language model alone" if model.multimodal else f"a {model.model_type} model"
+        draft.notes.append(
+            f"Megatron-Bridge 0.8 builds {what} from run_config.yaml with load_megatron_model, but its AutoBridge "
+            "has no mapping for that. neuronpar converts the run's checkpoints back"
+        )
     if layout.is_hybrid(model):
         return _GLM5 if Role.INDEX_Q in model.roles else _HYBRID
     return _INDEXED if Role.INDEX_Q in model.roles else _LATENT if Role.KV_UP in model.roles else _GPT

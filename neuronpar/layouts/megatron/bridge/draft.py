@@ -15,6 +15,7 @@ from neuronpar.layouts.megatron.args.from_config import DEFAULTS, Architecture, 
 from neuronpar.layouts.megatron.args.known import RENAMED
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model, Role
+from neuronpar.models.config import PREDICTION_LAYERS
 
 MODELS = "megatron.bridge.models."
 # Arguments whose defaults differ between Bridge's classes, or from those of Megatron's parser.
@@ -37,12 +38,6 @@ _PROVIDED = (
     "softmax_scale", "attn_logit_softcapping", "rotary_seq_len_interpolation_factor", "yarn_", "beta_",
     "original_max_position_embeddings",
 )  # fmt: skip
-# Bridge's export writes these back into the config, so they are stated even where they change nothing.
-_REPEATED = {"init_method_std": "initializer_range"}
-_REPEATED_WITH_EXPERTS = {
-    "moe_router_num_groups": "n_group", "moe_router_group_topk": "topk_group",
-    "moe_router_topk_scaling_factor": "routed_scaling_factor", "moe_aux_loss_coeff": "router_aux_loss_coef",
-}  # fmt: skip
 _ACTIVATIONS = {
     "silu": "torch.nn.functional.silu", "swish": "torch.nn.functional.silu", "relu": "torch.nn.functional.relu",
     "gelu": "torch.nn.functional.gelu", "relu2": "megatron.core.activations.squared_relu",
@@ -77,6 +72,7 @@ class Draft:
         self.layout, self.model, self.architecture = layout, model, Architecture(model)
         self.fields: dict[str, Any] = {}
         self.needs = list(self.architecture.needs)
+        self.notes: list[str] = []
         self._unaccounted = dict(self.architecture.unaccounted)
         self.meets("the effect, if any,")
         self._arguments()
@@ -132,16 +128,30 @@ class Draft:
             kv_channels=values["qk_pos_emb_head_dim" if latent else "kv_channels"],
             share_embeddings_and_output_weights=model.tied,
         )
-        self.copy(**_REPEATED, seq_length="max_position_embeddings")
+        self.copy(init_method_std="initializer_range", seq_length="max_position_embeddings")
         if model.experts:
-            self.copy(**_REPEATED_WITH_EXPERTS)
-            if values["moe_router_score_function"] == "sigmoid":
-                self.set(moe_router_dtype="fp32")
+            self._router()
+
+    def _router(self) -> None:
+        """Bridge's export writes these back into the config, so they are stated also where they change nothing."""
+        settings = self.model.settings
+        self.copy(moe_aux_loss_coeff="router_aux_loss_coef")
+        if settings["n_group"] == settings["topk_group"]:
+            self.copy(moe_router_num_groups="n_group", moe_router_group_topk="topk_group")
+        if settings["routed_scaling_factor"] == 1:
+            self.set(moe_router_topk_scaling_factor=1.0)
+        if self.architecture.values["moe_router_score_function"] == "sigmoid":
+            self.set(moe_router_dtype="fp32")
 
     def _layers(self, predicting: int, stacked: bool) -> None:
         model = self.model
         self.fields |= mixers.of_layout(self.layout, model, predicting)
         self.drop("spec")
+        if model.family.prediction and not predicting and model.settings[PREDICTION_LAYERS]:
+            self.notes.append(
+                f"the config has {model.settings.explain(PREDICTION_LAYERS)}, but no prediction layers are written. "
+                "A recipe that builds its model from that config needs mtp_num_layers=None"
+            )
         if Role.DELTA_Q in model.roles:
             self.set(experimental_attention_variant="gdn")  # its name from Megatron-Core 0.21 on
         if not stacked:

@@ -23,6 +23,12 @@ def ernie(draft: Draft) -> None:
     draft.meets("a router that adds expert_bias")
 
 
+def olmoe(draft: Draft) -> None:
+    draft.set(moe_router_dtype="fp32")
+    if draft.model.kv_heads != draft.model.heads:
+        draft.needs.append("a k_layernorm as wide as the KV heads, where Bridge's is as wide as the queries")
+
+
 def gemma3(draft: Draft) -> None:
     model, fields = draft.model, draft.fields
     local = numeric("rope_local_base_freq", draft.architecture.provided.get("rope_local_base_freq"))

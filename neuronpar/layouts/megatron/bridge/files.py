@@ -15,6 +15,7 @@ from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Frame
 
+_USE = "Megatron-Bridge starts a run from this folder with checkpoint.pretrained_checkpoint"
 _TRAINING = "megatron.bridge.training."
 
 
@@ -49,7 +50,7 @@ def frames(layout: MegatronOptions, model: Model, dtype: DType, predicting: int,
         f"the weights are exact, but from its {folder.RUN_CONFIG} Megatron-Bridge builds a different model than "
         f"this {model.model_type}. Your model provider must supply: {'; '.join(needs)}"
     )
-    return Output(files, markers=[], warnings=[warning] if needs else [])
+    return Output(files, markers=[], notes=[_USE, *draft.notes], warnings=[warning] if needs else [])
 
 
 def own_terms(layout: MegatronOptions, model: Model, predicting: int) -> dict[str, Any]:

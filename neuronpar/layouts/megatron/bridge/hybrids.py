@@ -61,3 +61,7 @@ def falcon(draft: Draft) -> None:
         **FALCON, expand="mamba_expand", d_conv="mamba_d_conv",
         conv_bias="mamba_conv_bias", chunk_size="mamba_chunk_size", rmsnorm="mamba_rms_norm",
     )  # fmt: skip
+    if not draft.fields.get("rmsnorm"):
+        draft.drop("norm_before_gate")  # Megatron refuses it even without the norm
+    elif draft.fields.get("norm_before_gate"):
+        draft.needs.append("Mamba's norm before its gate")
