@@ -40,7 +40,10 @@ HY_V3 = Family(
     ),
     precise=(".expert_bias",),
     traits=frozenset({"sigmoid_router"}),
-    harmless=("enable_moe_fp32_combine", "expert_hidden_dim", "mlp_layer_types"),
+    harmless=(
+        "enable_attention_fp32_softmax", "enable_lm_head_fp32", "enable_moe_fp32_combine", "expert_hidden_dim",
+        "mlp_layer_types", "moe_router_enable_expert_bias", "moe_router_use_sigmoid", "qk_norm", "route_norm",
+    ),
     prediction=after_the_last(copies=False)._replace(final_norm="model.layers.{first}.final_layernorm.weight"),
 )  # fmt: skip
 

@@ -102,6 +102,7 @@ def gemma4(draft: Draft) -> None:
     draft.drop("window_attn_skip_freq")
     draft.set(
         rotary_percent=1.0,
+        rope_scaling_factor=1.0,
         attention_k_eq_v=bool(settings["attention_k_eq_v"]),
         final_logit_softcapping=numeric("final_logit_softcapping", settings["final_logit_softcapping"]),
     )
