@@ -26,6 +26,14 @@ typedef struct {
     uint64_t sum_before[NPAR_BLOCK_WORDS + 1];
 } npar_block_keys;
 
+/* Matrices of float32 with dense rows, `rank` wide on the left and `rank` high on the right. A pitch counts
+ * elements. */
+typedef struct {
+    const float *left, *right;
+    int64_t left_pitch, right_pitch, rank;
+    float scale;
+} npar_product_of;
+
 enum { NPAR_LINE_BYTES = 64 };
 
 /* `stream` asks for stores that bypass the cache; each destination row must then be whole cache lines. */
@@ -41,6 +49,8 @@ typedef struct {
     /* The sum of word i times key `slot + i`, over `count` unsigned bytes or signed 16-bit words. */
     uint64_t (*weigh)(const char *src, int64_t count, int64_t size, const npar_block_keys *keys,
                       int64_t slot);
+    /* Adds the scaled product to a tile. Each sum runs over the rank in order. A NaN's bits may differ. */
+    void (*add_product)(float *tile, int64_t pitch, int64_t rows, int64_t cols, npar_product_of product);
     /* Orders earlier streaming stores before every later store. */
     void (*fence)(void);
 } npar_kernels;

@@ -68,6 +68,18 @@ static uint64_t weigh(const char *src, int64_t count, int64_t size, const npar_b
     return sum;
 }
 
+static void add_product(float *tile, int64_t pitch, int64_t rows, int64_t cols, npar_product_of product) {
+    for (int64_t row = 0; row < rows; row++) {
+        const float *left = product.left + row * product.left_pitch;
+        for (int64_t col = 0; col < cols; col++) {
+            float sum = 0;
+            for (int64_t k = 0; k < product.rank; k++)
+                sum += left[k] * product.right[k * product.right_pitch + col];
+            tile[row * pitch + col] += sum * product.scale;
+        }
+    }
+}
+
 static void fence(void) {}
 
-const npar_kernels npar_kernels_portable = {move, cast, transpose, stride, weigh, fence};
+const npar_kernels npar_kernels_portable = {move, cast, transpose, stride, weigh, add_product, fence};

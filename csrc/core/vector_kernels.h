@@ -314,6 +314,38 @@ TARGET static uint64_t weigh(const char *src, int64_t count, int64_t size, const
            (size == 1 ? weigh_vectors(1, src, whole, keys, slot) : weigh_vectors(2, src, whole, keys, slot));
 }
 
-#define VECTOR_KERNELS {move, cast, transpose, stride, weigh, fence}
+/* ---- Low-rank products ---- */
+
+enum { PRODUCT_ROWS = 4, PRODUCT_VECTORS = 2 };
+
+VECTOR_INLINE void add_product_block(int64_t height, float *tile, int64_t pitch, npar_product_of product) {
+    vf32 sums[PRODUCT_ROWS][PRODUCT_VECTORS] = {0};
+    for (int64_t k = 0; k < product.rank; k++)
+        for (int64_t row = 0; row < height; row++)
+            for (int64_t i = 0; i < PRODUCT_VECTORS; i++)
+                sums[row][i] += product.left[row * product.left_pitch + k] *
+                                (vf32)load_full(product.right + k * product.right_pitch + i * LANES);
+    for (int64_t row = 0; row < height; row++)
+        for (int64_t i = 0; i < PRODUCT_VECTORS; i++) {
+            float *at = tile + row * pitch + i * LANES;
+            store_full((char *)at, (vu32)((vf32)load_full(at) + sums[row][i] * product.scale), false);
+        }
+}
+
+TARGET static void add_product(float *tile, int64_t pitch, int64_t rows, int64_t cols,
+                               npar_product_of product) {
+    const int64_t width = (int64_t)PRODUCT_VECTORS * LANES, done = cols - cols % width;
+    for (int64_t col = 0; col < done; col += width, product.right += width) {
+        npar_product_of part = product;
+        int64_t row = 0;
+        for (; row + PRODUCT_ROWS <= rows; row += PRODUCT_ROWS, part.left += PRODUCT_ROWS * part.left_pitch)
+            add_product_block(PRODUCT_ROWS, tile + row * pitch + col, pitch, part);
+        for (; row < rows; row++, part.left += part.left_pitch)
+            add_product_block(1, tile + row * pitch + col, pitch, part);
+    }
+    npar_kernels_portable.add_product(tile + done, pitch, rows, cols - done, product);
+}
+
+#define VECTOR_KERNELS {move, cast, transpose, stride, weigh, add_product, fence}
 
 #endif

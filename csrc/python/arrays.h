@@ -40,5 +40,6 @@ int npar_run_copies(npar_pair *pairs, Py_ssize_t count);
 int npar_add_settings(PyObject *module);
 int npar_add_tensors(PyObject *module);
 int npar_add_shards(PyObject *module);
+int npar_add_lowrank(PyObject *module);
 
 #endif

@@ -1,6 +1,6 @@
 /* Every table of kernels against one-element-at-a-time references. */
 #include "core/kernels.h"
-#include "core/matrix.h"
+#include "core/lowrank.h"
 #include "tests/fixtures.h"
 
 enum { ARENA_BYTES = 1 << 21, MARGIN = 64, ROUNDS = 700, PATTERNS = 1 << 16 };
@@ -83,6 +83,33 @@ static void check_dequantize(int64_t rows, int64_t cols) {
     check_transfer(rows, cols, any_float(), any_float(), &scale);
 }
 
+/* Small whole numbers and a power of two make every sum exact, in whatever order it is taken. */
+static void check_product(int64_t rows, int64_t cols) {
+    int64_t rank = below(20), spare = below(3);
+    float *left = malloc(sizeof(float) * (size_t)(rows * (rank + spare) + 1));
+    float *right = malloc(sizeof(float) * (size_t)(rank * (cols + spare) + 1));
+    REQUIRE(left && right);
+    for (int64_t i = 0; i < rows * (rank + spare); i++) left[i] = (float)(below(9) - 4);
+    for (int64_t i = 0; i < rank * (cols + spare); i++) right[i] = (float)(below(9) - 4);
+    npar_matrix src = place(sources, any_float(), rows, cols, true).matrix;
+    npar_matrix dst = place(targets, any_float(), rows, cols, false).matrix;
+    npar_matrix_add_product(&dst, &src, rows, cols,
+                            (npar_product_of){left, right, rank + spare, cols + spare, rank, 0.25f});
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t col = 0; col < cols; col++) {
+            float sum = 0, value = npar_load_float(element(src, row, col), src.dtype);
+            for (int64_t k = rank - 1; k >= 0; k--)
+                sum += left[row * (rank + spare) + k] * right[k * (cols + spare) + col];
+            char expected[8];
+            npar_store_float(expected, dst.dtype, value + sum / 4);
+            REQUIRE(value != value ||
+                    memcmp(expected, element(dst, row, col), (size_t)npar_dtype_size(dst.dtype)) == 0);
+        }
+    }
+    free(left);
+    free(right);
+}
+
 static uint64_t splitmix(uint64_t index) {
     uint64_t z = (index + 1) * 0x9E3779B97F4A7C15u;
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
@@ -142,6 +169,7 @@ int main(void) {
             if (round % 2) continue;
             check_dequantize(rows, cols);
             check_fingerprint(rows, cols);
+            if (round % 8 == 0) check_product(rows, cols);
         }
         check_all_patterns();
         printf("matrix kernels: %s passed\n", npar_cpu_name(level));

@@ -10,18 +10,21 @@ from neuronpar.checkpoint import crc, less_one
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.extras import is_prediction_layer
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.open import open_model
+from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.optimizer import promoted, prove
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.errors import LayoutError, listing, plain, warn
 from neuronpar.layouts import Layout, Rank, as_layout
 from neuronpar.layouts.contents import Contents, Policy, renamed
+from neuronpar.live.adapter import Adapter
 from neuronpar.live.bind import Binding
+from neuronpar.live.bind_adapter import to_checkpoint
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
 from neuronpar.live.optimizer import Loading, bound, follow
 from neuronpar.live.state_dict import State, matcher, own_config, own_position, places
 from neuronpar.live.tensor import Part
+from neuronpar.live.under_adapter import UnderAdapter
 from neuronpar.models import quantization
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Limits, Source
@@ -52,13 +55,15 @@ def load_into(
     other tensor is missing, unexpected or misshapen, one LayoutError lists them and nothing is written.
     A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
 
+    Of a PEFT model, a model's checkpoint fills the base, and an adapter's fills the active adapter.
+
     A torch `optimizer` over these tensors gets its moments, step and settings, also if it has no state yet. Each
     value in `extra` is loaded with its `load_state_dict` if it has one, and otherwise replaced in that dict.
     """
     if extra and optimizer is None:
         raise TypeError("extra= is loaded with an optimizer; pass optimizer= too")
     limits = make_limits(threads)
-    contents = opened = open_model(
+    contents = opened = open_contents(
         src,
         config,
         fallback_config=own_config(module_or_dict),
@@ -81,8 +86,10 @@ def load_into(
 
     layout, rank = own_position(module_or_dict, layout, rank)
     contents = less_one.for_layout(contents, as_layout(layout or "hf"))
-    binding = Binding(contents.weights.model, layout, rank, written=True, ignore=ignore, stored=True)
+    binding = to_checkpoint(contents, module_or_dict, layout, rank, config, written=True, ignore=ignore)
     binding.bind(module_or_dict, objection)
+    adapter = None if contents.model.is_adapter else Adapter.of(module_or_dict)
+    under = adapter and UnderAdapter(adapter, binding.pairs)
     _require_tied(contents, binding.twins, limits)
     warnings = [
         *contents.warnings,
@@ -114,6 +121,8 @@ def load_into(
     )
     pieces = [piece for part in binding.parts for piece in part.pieces]
     crc.check_loaded(opened, read, pieces, limits, check_crc, binding.skipped)
+    if under:
+        warnings += under.finish(device)
     if loading:
         warnings += loading.finish({} if extra is None else extra)
     warn(warnings)
@@ -129,6 +138,9 @@ def _require_tied(contents: Contents, twins: Mapping[str, str], limits: Limits) 
             raise LayoutError(
                 f"the model ties {plain(twin)} to {plain(name)}, but the two differ in {contents.root}. Untie "
                 "them in the model, or leave one out with drop="
+                if not contents.model.is_adapter
+                else f"the model has one tensor for {plain(twin)} and {plain(name)}, but the two differ in "
+                f"{contents.root}. Merge that adapter into its base with convert's --merge-adapter"
             )
 
 

@@ -6,18 +6,21 @@ import logging
 import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 from neuronpar import dtypes
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.write import Target
-from neuronpar.errors import LayoutError, listing, require_choice, warn
-from neuronpar.layouts import Layout, Rank, as_layout, on_disk
+from neuronpar.errors import LayoutError, listing, plain, require_choice, warn
+from neuronpar.layouts import Layout, Neuron, Rank, as_layout, on_disk
 from neuronpar.layouts.contents import NO_DRIFT, Drift, Policy
 from neuronpar.live import less_one, own_model, small_state
 from neuronpar.live import optimizer as live
+from neuronpar.live.adapter import Adapter
 from neuronpar.live.bind import Binding
+from neuronpar.live.bind_adapter import AdapterBinding
 from neuronpar.live.save_alone import save_alone
 from neuronpar.live.save_together import save_together
 from neuronpar.live.saving import Save, Saved
@@ -61,6 +64,7 @@ def save_shard(
     save_id: int | str | None = None,
     optimizer: Any = None,
     extra: Mapping[str, Any] | None = None,
+    merge_adapter: bool = False,
 ) -> Saved | Future[Saved]:
     """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
 
@@ -74,10 +78,12 @@ def save_shard(
     With a torch `optimizer` over these tensors it is what `convert` writes with its own. `extra` has small state
     that goes with that, alike on all ranks: plain values, and objects that have a `state_dict`, such as a scheduler.
 
+    Of a PEFT model it writes the active adapter, or with `merge_adapter` the merged model.
+
     With `async_save` it returns a Future as soon as the tensors are copied to host memory.
     """
 
-    def prepare() -> Save:
+    def prepare() -> tuple[Binding, Save]:
         given = own_config(module_or_dict) if config is None else config
         values, folder = load_config({} if given is None else given)
         position = own_position(module_or_dict, layout, rank)
@@ -85,10 +91,21 @@ def save_shard(
         described = own_model.saved_config(values, module_or_dict, whole, given=config is not None)
         described, code = own_model.own_code(described, module_or_dict)
         model = Model(described)
-        if whole and own_model.head_is_apart(model, module_or_dict):
+        adapter = Adapter.of(module_or_dict)
+        if merge_adapter and (not adapter or optimizer is not None):
+            raise ValueError("merge_adapter= is for a PEFT model, and is saved without an optimizer")
+        alone = adapter is not None and not merge_adapter
+        if adapter and adapter.others:
+            warn(
+                [
+                    f"only the active adapter, {plain(adapter.name)}, is saved, and not {listing(adapter.others)}"
+                ]
+            )
+        if not alone and own_model.head_is_apart(model, module_or_dict, whole):
             model = own_model.untied(model)
             warn(["the model's head is no longer its embedding, so tie_word_embeddings is saved as false"])
-        binding = Binding(model, *position, written=False, ignore=ignore, saving=True).bind(module_or_dict)
+        kind = AdapterBinding if alone else Binding
+        binding = kind(model, *position, written=False, ignore=ignore, saving=True).bind(module_or_dict)
         model, target = binding.model, on_disk(binding.layout if to is None else to)
         if binding.skipped:
             raise LayoutError(
@@ -99,7 +116,8 @@ def save_shard(
                 "with collective=False, pass a save_id, such as the step; without one, a restarted job could "
                 "complete an abandoned save with weights from two steps"
             )
-        target.check(model)
+        if not (alone and isinstance(target, Neuron)):  # which checks the base when it cuts an adapter
+            target.check(model)
         if any(True for _ in modules(module_or_dict)):  # transformers fuses experts in memory, not in files
             model = model.having(spelling=model.spelling._replace(fused_experts=False))
         require_choice("replicas", replicas, (None, "first", "strict"))
@@ -113,11 +131,11 @@ def save_shard(
             run = live.take(live.bound(optimizer, binding, bool(ignore)), binding)
             model = model.having(states=dict.fromkeys(MOMENTS, model.shapes))
             parts, tolerated = [*parts, *run.parts], tolerated.with_state()
-        return Save(
+        return binding, Save(
             model=model,
-            layout=binding.layout,
+            layout=binding.cut,
             rank=binding.rank,
-            parts=snapshot(parts) if async_save else parts,
+            parts=parts,
             empty=binding.empty,
             target=Target(
                 path=os.fspath(dst),
@@ -126,7 +144,7 @@ def save_shard(
                 fsync=fsync,
                 limits=make_limits(threads),
             ),
-            side_files={**_side_files(module_or_dict, folder), **code},
+            side_files=_tokenizer(folder) if alone else {**_side_files(module_or_dict, folder), **code},
             dtype=None if dtype is None else dtypes.parse(dtype),
             check_replicas=check_replicas or replicas is not None,
             replicas=replicas,
@@ -143,7 +161,11 @@ def save_shard(
         raise ValueError("a save with collective=False uses no group; leave one of the two out")
     team = join(group, timeout) if collective else Team()
     try:
-        save = team.run(prepare)
+        binding, save = team.run(prepare)
+        if merge_adapter:  # its factors may have to be gathered, which no rank begins unless all will
+            team.run(binding.fetch)
+        if async_save:
+            save = team.run(lambda: replace(save, parts=snapshot(save.parts)))
     except BaseException:
         team.close()
         raise
@@ -165,6 +187,12 @@ def save_shard(
     saved = finish()
     warn(saved.warnings)
     return saved
+
+
+def _tokenizer(folder: str | None) -> dict[str, str | bytes]:
+    """An adapter takes no more than that from its base's folder."""
+    files = side_files.in_folder(folder) if folder else {}
+    return {name: path for name, path in files.items() if side_files.is_tokenizer(name)}
 
 
 def _side_files(state: State, folder: str | None) -> dict[str, str | bytes]:

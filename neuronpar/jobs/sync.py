@@ -13,7 +13,9 @@ from neuronpar.errors import SyncError, overflow_warning, warn
 from neuronpar.formats import jsonfile
 from neuronpar.layouts import Layout
 from neuronpar.live import aliasing, own_model, survey
+from neuronpar.live.adapter import Adapter
 from neuronpar.live.bind import Binding
+from neuronpar.live.bind_adapter import AdapterBinding, described, require_alike
 from neuronpar.live.catalog import Catalog, Holding
 from neuronpar.live.delivery import Delivery
 from neuronpar.live.less_one import StandIns
@@ -50,10 +52,12 @@ class Synced(Report):
 class _End:
     """This rank's source or target. Plans refer to `parts`, which are pointed at the tensors for each call."""
 
-    def __init__(self, side: _Side, model: Model, ignore: Collection[str], *, written: bool) -> None:
+    def __init__(
+        self, side: _Side, model: Model, ignore: Collection[str], kind: type[Binding], *, written: bool
+    ) -> None:
         self.state, self._place = side[0], side[1:]
         self.binding = (
-            None if self.state is None else Binding(model, *self._place, written=written, ignore=ignore)
+            None if self.state is None else kind(model, *self._place, written=written, ignore=ignore)
         )
         self.parts: list[Part] = []
         self.stand_ins: StandIns | None = None
@@ -82,6 +86,8 @@ class _End:
 
     def release(self) -> None:
         self.stand_ins = None
+        if self.binding:
+            self.binding.release()
         for part in self.parts:
             part.attach(None)
 
@@ -91,6 +97,8 @@ class _Greeting(NamedTuple):
     head_is_apart: bool
     sends: bool
     streams: bool
+    sends_adapter: bool
+    takes_adapter: bool | None  # None with no target
 
 
 class Sync:
@@ -103,6 +111,8 @@ class Sync:
 
     With `address`, as "host:port", the sources are one job's and the targets another's. Rank 0 of the first
     listens there, and admits a job that has the same `secret`, by default that in NEURONPAR_SYNC_SECRET.
+
+    From a PEFT model, a target that has an adapter gets only the adapter, and any other the merged weights.
 
     With `delta`, senders keep a copy of what they sent, and send only the elements that have changed since.
     """
@@ -139,8 +149,7 @@ class Sync:
             self._bucket = max(parse_size(bucket_size), _SMALLEST_BUCKET)
             sides = _unpacked(source), _unpacked(None if self._consumer else target)
             self._model = model_of(config, sides[0][0], sides[1][0])
-            self._source = _End(sides[0], self._model, ignore, written=False)
-            self._target = _End(sides[1], self._model, ignore, written=True)
+            self._make_ends(*sides, Binding)
 
         self._other_job = (
             None if address is None else Rendezvous(address, secret, source is not None, group, timeout)
@@ -226,10 +235,22 @@ class Sync:
             meanings = [one.meaning for one in everyone if one.meaning]
             for other in meanings[1:]:
                 require_same_meaning(meanings[0], other)
-            if any(
-                one.head_is_apart for one in everyone
-            ):  # then the embedding cannot serve any target as its head
-                team.run(self._untie)
+            from_peft, taking = (
+                any(one.sends_adapter for one in everyone),
+                {one.takes_adapter for one in everyone},
+            )
+            if from_peft and {True, False} <= taking:
+                raise SyncError(
+                    "some targets have an adapter and others have none; give each kind a Sync of its own"
+                )
+            self._adapters = from_peft and True in taking
+            self._merging = from_peft and not self._adapters
+            if not self._adapters and any(one.head_is_apart for one in everyone):
+                self._model = own_model.untied(
+                    self._model
+                )  # the embedding cannot serve any target as its head
+            kind = AdapterBinding if self._adapters else Binding
+            team.run(lambda: self._make_ends(self._source.side, self._target.side, kind))
             if any(one.streams for one in everyone) and any(one.sends for one in everyone):
                 self._open_stream([one.sends for one in everyone].index(True))
             self._get_ready()
@@ -238,17 +259,19 @@ class Sync:
 
     def _greeting(self) -> _Greeting:
         model, binding = self._model, self._source.binding
-        apart = bool(
-            binding and binding.layout.by_name and own_model.head_is_apart(model, self._source.state)
-        )
+        source, target = self._source.state, self._target.state
         return _Greeting(
-            meaning(model) if model.has_table else None, apart, bool(binding), bool(self._consumer)
+            meaning(model) if model.has_table else None,
+            bool(binding and own_model.head_is_apart(model, source, binding.layout.by_name)),
+            bool(binding),
+            bool(self._consumer),
+            bool(Adapter.of(source)),
+            None if target is None and not self._consumer else bool(Adapter.of(target)),
         )
 
-    def _untie(self) -> None:
-        self._model = model = own_model.untied(self._model)
-        self._source = _End(self._source.side, model, self._ignore, written=False)
-        self._target = _End(self._target.side, model, self._ignore, written=True)
+    def _make_ends(self, source: _Side, target: _Side, kind: type[Binding]) -> None:
+        self._source = _End(source, self._model, self._ignore, kind, written=False)
+        self._target = _End(target, self._model, self._ignore, kind, written=True)
 
     def _open_stream(self, sender: int) -> None:
         """A function gets the tensors of the model as the first sender knows it."""
@@ -259,9 +282,9 @@ class Sync:
             model = self._source.binding.bind(self._source.state).model
             return jsonfile.dumps(model.config), model.has_table, model.spelling._replace(fused_experts=False)
 
-        described = self._team.collect(describe)[sender]
-        if self._consumer and described:
-            model = Model(json.loads(described[0]), table=described[1]).having(spelling=described[2])
+        told = self._team.collect(describe)[sender]
+        if self._consumer and told:
+            model = Model(json.loads(told[0]), table=told[1]).having(spelling=told[2])
             self._stream = Stream(self._consumer, model)
 
     def _in_touch(self, step: Callable[[], T]) -> T:
@@ -320,7 +343,10 @@ class Sync:
             return self._delivery is not None
 
         try:
-            if not all(self._team.collect(find)):
+            planned = all(self._team.collect(find))
+            if self._merging:  # its factors may have to be gathered, which no rank begins unless all will
+                self._team.run(lambda: self._source.binding and self._source.binding.fetch())
+            if not planned:
                 self._delivery = None
                 self._delivery = self._plan()
         except SyncError as error:
@@ -341,6 +367,8 @@ class Sync:
     def _plan(self) -> Delivery:
         team, source, target = self._team, self._source.binding, self._target.binding
         bindings = [binding for binding in (source, target) if binding]
+        if self._adapters:
+            require_alike(team.gather([described(source), described(target)]))
         spare = {name for binding in bindings for name in (*binding.twins, *binding.skipped, *binding.placed)}
         offers = list(map(Offer.of, self._source.parts))
         holding = Holding(offers, source.model if source else None, target.model.shapes if target else None)

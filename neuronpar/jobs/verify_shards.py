@@ -12,13 +12,14 @@ from neuronpar import dtypes
 from neuronpar.checkpoint import less_one
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.open import open_model
+from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Verification
 from neuronpar.errors import warn
 from neuronpar.layouts import Layout, Rank
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.live.bind import Binding
+from neuronpar.live.bind_adapter import to_checkpoint
 from neuronpar.live.state_dict import State, model_of, own_config, own_position
 from neuronpar.live.survey import LIVE, Side, compare, survey, with_twins
 from neuronpar.models.config import ConfigLike
@@ -47,7 +48,8 @@ def verify_shards(
     """Compares the model that the ranks of `group` hold between them with the checkpoint at `src`.
 
     Every rank calls it and gets the same report, which is true if `load_into` would change nothing. It names
-    the tensors that differ and the replicas that have drifted apart; with no `src`, only the latter.
+    the tensors that differ and the replicas that have drifted apart; with no `src`, only the latter. A PEFT
+    model's adapter is compared with an adapter, and its merged weights with a model.
     """
     started = time.perf_counter()
 
@@ -55,7 +57,7 @@ def verify_shards(
         limits, own = make_limits(threads), own_config(module_or_dict)
         contents = None
         if src is not None:
-            contents = open_model(
+            contents = open_contents(
                 src,
                 config,
                 fallback_config=own,
@@ -64,14 +66,17 @@ def verify_shards(
                 replicas=replicas,
             )
             contents = settled(contents, limits)
-        model = contents.model if contents else model_of(config, module_or_dict)
         position = own_position(module_or_dict, layout, rank)
-        binding = Binding(model, *position, written=False, ignore=ignore, stored=contents is not None)
+        if contents:
+            binding = to_checkpoint(contents, module_or_dict, *position, config, written=False, ignore=ignore)
+        else:
+            binding = Binding(model_of(config, module_or_dict), *position, written=False, ignore=ignore)
         contents = contents and less_one.for_layout(contents, binding.layout)
         return limits, contents, binding.bind(module_or_dict)
 
     with join(group, timeout) as team:
         limits, contents, binding = team.run(prepare)
+        team.run(binding.fetch)
         held = [part.held() for part in binding.parts]
         offered = contents.model.shapes if contents else ()
         shapes, held = with_twins(binding.model.shapes, held, binding.twins, offered)

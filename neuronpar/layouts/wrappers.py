@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 # torch.compile, FSDP and activation checkpointing may wrap any module. DDP and its like wrap a whole model.
 ANYWHERE = r"\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
-_PEFT = "base_model.model."
+PEFT = "base_model.model."
+_WRAPPED = re.compile(r"\b(?:base_layer|original_module|token_adapter)\.")
 _ADAPTER_NAME = re.compile(
     r"\.(?:lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)"
     r"(?P<name>\.(?!weight$|bias$|weight_[qkv]+$)[^.]+)"
@@ -50,7 +51,7 @@ def as_peft_saves(tensors: Mapping[str, T]) -> tuple[dict[str, T], list[str]]:
         name[: match.start("name")] + name[match.end("name") :] if match else name
         for name, match in zip(tensors, matches, strict=True)
     ]
-    names = [name.replace(_PEFT + "module.", _PEFT) for name in names]
+    names = [name.replace(PEFT + "module.", PEFT) for name in names]
     plain_names = set(names)
     names = [n if (short := n.replace(".modules_to_save.", ".")) in plain_names else short for n in names]
     names = [name.removesuffix(".weight") if "lora_magnitude_vector" in name else name for name in names]
@@ -80,8 +81,24 @@ def base_and_adapter(tensors: Mapping[str, T]) -> tuple[dict[str, T], dict[str, 
     """A whole PEFT model's tensors as the base and the adapter would each be saved."""
     adapter = {name: one for name, one in tensors.items() if is_adapters(name)}
     base = {name: one for name, one in tensors.items() if name not in adapter}
-    inner = r"^base_model\.model\.|\b(base_layer|original_module|token_adapter)\."
-    return _renamed(base, [re.sub(inner, "", name) for name in base]), as_peft_saves(adapter)[0]
+    return _renamed(base, [in_base(name.removeprefix(PEFT)) for name in base]), as_peft_saves(adapter)[0]
+
+
+def in_base(name: str) -> str:
+    """Without what PEFT's layers add."""
+    return _WRAPPED.sub("", name)
+
+
+def base_names(names: Collection[str], prefix: str) -> dict[str, str]:
+    """For the base's tensors among those of a PEFT model of any kind, the names that they had before."""
+    layers = {name[: match.start()] for name in names for match in _WRAPPED.finditer(name)}
+
+    def is_adapters(name: str) -> bool:
+        starts = (dot.end() for dot in re.finditer(r"\.", name))
+        return any(name[:start] in layers and not _WRAPPED.match(name, start) for start in starts)
+
+    own = (name for name in names if name.startswith(prefix) and not is_adapters(name))
+    return {name: in_base(name.removeprefix(prefix)) for name in own}
 
 
 def _renamed(tensors: Mapping[str, T], names: list[str]) -> dict[str, T]:

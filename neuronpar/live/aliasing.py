@@ -15,6 +15,8 @@ def identity(part: Part) -> Hashable:
     if part.addressable:
         return part.address, part.dtype, part.shape, part.view.strides
     tensor = part.tensor
+    if part.in_memory is not part:
+        return id(tensor)
     try:
         storage = tensor.untyped_storage()._cdata
     except RuntimeError:  # some devices do not show their storage
@@ -37,11 +39,11 @@ def overlaps(parts: Iterable[Part]) -> Iterator[tuple[Part, Part]]:
     seen: dict[Hashable, Part] = {}
     spans = []
     for part in parts:
-        if part.addressable:
-            moves = [(size - 1) * stride for size, stride in zip(part.shape, part.view.strides, strict=True)]
+        if (own := part.in_memory).addressable:
+            moves = [(size - 1) * stride for size, stride in zip(own.shape, own.view.strides, strict=True)]
             low, high = (sum(bound(move, 0) for move in moves) for bound in (min, max))
-            spans.append((part.address + low, part.address + high + part.dtype.size, part))
-        elif (first := seen.setdefault(identity(part), part)) is not part:
+            spans.append((own.address + low, own.address + high + part.dtype.size, part))
+        elif (first := seen.setdefault(identity(own), part)) is not part:
             yield first, part
     reaching: list[tuple[int, Part]] = []
     for low, high, part in sorted(spans, key=lambda span: span[0]):
@@ -51,4 +53,4 @@ def overlaps(parts: Iterable[Part]) -> Iterator[tuple[Part, Part]]:
 
 
 def _raw(part: Part) -> Any:
-    return part.array(0, part.shape, part.view.strides, part.dtype.size)
+    return part.in_memory.array(0, part.shape, part.in_memory.view.strides, part.dtype.size)

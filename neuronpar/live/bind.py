@@ -13,6 +13,8 @@ from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout
 from neuronpar.live import aliasing, by_name, dtensor, own_model
+from neuronpar.live.adapter import Adapter
+from neuronpar.live.merging import Merging
 from neuronpar.live.state_dict import (
     Home,
     State,
@@ -51,6 +53,8 @@ class Binding:
     Tensors outside the model's table are extras. With `stored`, the model is a checkpoint's, and they are those
     that it has. Otherwise they are what a Hugging Face model has besides, or a sharded one's buffers: nothing
     says how an unknown parameter of a sharded model is cut. With `saving`, they are as their library saves them.
+
+    Of a PEFT model, the base is written, and the merged weights are read once `fetch` has been called.
     """
 
     def __init__(
@@ -65,6 +69,8 @@ class Binding:
         saving: bool = False,
     ) -> None:
         self.layout, self.rank = position(layout, rank, model)
+        self.cut = self.layout  # which gives each rank's tensors of `model`
+        self._merging: Merging | None = None
         self.model = model  # as the tensors show it: with their spelling, companions and extras
         self.parts: list[Part] = []  # tied names have one between them
         self.pairs: list[tuple[Tensor, Home]] = []  # with the tensors of which this rank has nothing
@@ -102,6 +108,7 @@ class Binding:
                 elif part := self.part(tensor, value):
                     if message := objection(part):
                         raise ValueError(message)
+                    part = self._merging.part(part, value) if self._merging else part
                     parts.setdefault((aliasing.identity(part), *part.pieces), part)
             except (TypeError, ValueError) as error:
                 problems["unusable"].append(f"{tensor.name} ({error})")
@@ -119,7 +126,7 @@ class Binding:
             where = "" if self.layout.by_name else f" as {self.rank} of {self.layout}"
             if any(".lora_" in name for name in found):
                 lines.append(
-                    "This is a PEFT model: load its base before wrapping it, and merge it before saving."
+                    "These are a PEFT model's tensors; pass the model itself, which has the adapter's config."
                 )
             elif self._lacks_only_a_head(state, problems["missing"]):
                 lines.append(
@@ -130,6 +137,15 @@ class Binding:
             raise LayoutError("\n  ".join([f"these tensors do not fit the model{where}:", *lines]))
         await_devices(self.parts)
         return self
+
+    def fetch(self) -> None:
+        """Gets the factors of an adapter that is to be merged. The ranks that share its DTensors call it together."""
+        if self._merging:
+            self._merging.fetch()
+
+    def release(self) -> None:
+        """Lets go of what `bind` and `fetch` have found."""
+        self.parts, self._merging = [], None
 
     @property
     def places(self) -> list[Home]:
@@ -163,6 +179,10 @@ class Binding:
         self, state: State, found: dict[str, Home], problems: dict[str, list[str]]
     ) -> list[tuple[Tensor, Home]]:
         """Pairs tensors by name, and takes note of the model that they make."""
+        if (adapter := Adapter.of(state)) and self._written:
+            adapter.require_unmerged()
+        self._merging = Merging(adapter, found) if adapter and not self._written else None
+        found |= self._merging.replaced if self._merging else {}
         model = self.layout.spelled(self._given, found)
         on_disk = self._on_disk(state, model, found)
         if not on_disk.has_table:
@@ -221,7 +241,10 @@ class Binding:
             }
             tensors, shapes = by_name.as_its_library_saves(own, module if self._saving else None)
         self.twins = {}
-        for names in by_name.ties(homes, module):
+        changed = self._merging.changes if self._merging else ()
+        for names in by_name.ties(
+            {name: home for name, home in homes.items() if name not in changed}, module
+        ):
             if not (known := [tensors[name] for name in names if name in tensors]):
                 continue
             first, *others = known

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable, Iterable, MutableMapping
 from typing import Any
 
 from neuronpar.errors import listing
 from neuronpar.live import aliasing, dtensor
 from neuronpar.live.bind import Binding
-from neuronpar.live.state_dict import State, modules
+from neuronpar.live.state_dict import Home, State, modules
 from neuronpar.live.tensor import Part, is_meta
 from neuronpar.ops.tensors import empty
 
@@ -27,19 +27,23 @@ def materialize(state: State, binding: Binding, device: Any) -> list[str]:
     # First, while initializing a parameter costs nothing.
     left = _recompute_buffers(state, device)
     left += [name for name, place in binding.derived.items() if is_meta(place.tensor)]
-    made: dict[Hashable, Any] = {}
-    for place, old in [(place, place.tensor) for place in waiting]:
-        part = Part(place.key, dtensor.local(old), ())
-        key = aliasing.identity(part)
-        if key not in made:
-            made[key] = _like(old, part, device)
-        place.holder[place.key] = made[key]
+    replace_meta(waiting, device)
     if not left:
         return []
     return [
         f"{listing(left)} are still on the meta device, as checkpoints do not hold such buffers. Build the "
         "model under accelerate.init_empty_weights(), which computes them"
     ]
+
+
+def replace_meta(places: Iterable[Home], device: Any) -> None:
+    made: dict[Hashable, Any] = {}
+    for place, old in [(place, place.tensor) for place in places if is_meta(dtensor.local(place.tensor))]:
+        part = Part(place.key, dtensor.local(old), ())
+        key = aliasing.identity(part)
+        if key not in made:
+            made[key] = _like(old, part, device)
+        place.holder[place.key] = made[key]
 
 
 def _like(old: Any, part: Part, device: Any) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from neuronpar.live import by_name
+from neuronpar.live.adapter import Adapter
 from neuronpar.live.state_dict import State, own_class, places, transformers_model, trn_config
 from neuronpar.models import Model
 from neuronpar.models.config import amended, text_part, with_vocab_size
@@ -75,10 +76,16 @@ def with_its_head(model: Model, state: State, whole: bool) -> Model:
     return model if other.causal == model.causal else other.having(spelling=model.spelling)
 
 
-def head_is_apart(model: Model, state: State) -> bool:
-    """Whether the config ties the head to the embedding, and the module has a tensor for each."""
+def head_is_apart(model: Model, state: State, whole: bool) -> bool:
+    """Whether the config ties the head to the embedding, and the module has other values for it."""
     module = transformers_model(state)
-    if module is None or not model.tied or module.get_output_embeddings() is None:
+    if module is None or module.get_output_embeddings() is None:
+        return False
+    if (adapter := Adapter.of(state)) and adapter.parts_the_ends():
+        # In T5 and its like, the setting also scales the logits.
+        tied = model.config.get("tie_word_embeddings", True) and not model.config.get("is_encoder_decoder")
+        return bool(model.tied if model.has_table else tied)
+    if not (model.tied and whole):
         return False
     layers = module.get_input_embeddings(), module.get_output_embeddings()
     found = places(state, lambda _: False)

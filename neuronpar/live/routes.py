@@ -168,7 +168,7 @@ class Packer:
 
     @cached_property
     def _packing(self) -> Transfer:
-        source = Source(self._shapes, [part.held(pieces) for part, pieces in self._live()])
+        source = Source(self._shapes, [part.held_alone(piece) for part, (piece,) in self._live()])
         return source.prepare_fill(self._packed(), self._limits)
 
     @cached_property

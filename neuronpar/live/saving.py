@@ -100,9 +100,14 @@ class Save:
         own = {"layout": self.layout, "to": self.target.layout, "dtype": self.dtype, "save_id": self.save_id}
         if self.groups:
             own["optimizer"] = "given"
-        if self.tolerated.names:
+        if self.tolerated.names and not self.model.is_adapter:  # whose names are a stage's own
             own["tensors whose copies may differ"] = len(self.tolerated.names)
         return {"model": model} | {key: str(value) for key, value in own.items()}
+
+    def tolerates(self, name: str) -> bool:
+        """A rank knows only its own stage's tensors of an adapter, and judges the others' alike."""
+        unknown = self.model.is_adapter and name not in self.model.extras
+        return name in self.tolerated.names or bool(unknown and self.tolerated.cause)
 
     def inventory(self) -> Inventory:
         own = (Inventory({p.name: part.dtype.name for p in part.pieces}, {}) for part in self.parts)
@@ -169,7 +174,7 @@ def disagreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 def differing(save: Save, taken: Mapping[str, Sequence[fingerprints.Print]]) -> list[str]:
     """The tensors whose copies differ. Raises unless all of them may."""
     drifted, model = fingerprints.add_up(taken.items())[1], save.model
-    if refused := [one for one in drifted if one.name not in save.tolerated.names]:
+    if refused := [one for one in drifted if not save.tolerates(one.name)]:
         advice = "If they are of one step, replicas='first' saves rank 0's copy"
         if model.tied_head and any(one.name == model.embedding.name for one in refused):
             advice = "If the head is meant to differ from the embedding, set tie_word_embeddings=False in the config"

@@ -83,7 +83,7 @@ def unwrapped(module: Any) -> tuple[Any, str]:
 def own_config(state: State) -> Any:
     """The config of a transformers or diffusers model, or None. That of a part does not describe a whole."""
     chunks = state if isinstance(state, (list, tuple)) else [state]
-    for module, _ in map(unwrapped, filter(is_module, chunks)):
+    for module in (base_of(unwrapped(chunk)[0]) for chunk in chunks if is_module(chunk)):
         if hasattr(type(module), "register_to_config"):
             return json.loads(module.to_json_string()) | {"_class_name": own_class(module).__name__}
         # A body that is kept under its usual name has the names that it would have under any head.
@@ -103,8 +103,23 @@ def transformers_model(state: State) -> Any:
     """`state` less its wrappers if that is a transformers model, or else None."""
     if not is_module(state):
         return None
-    module = trainers.whole_model(unwrapped(state)[0])
+    module = base_of(trainers.whole_model(unwrapped(state)[0]))
     return module if hasattr(type(module), "base_model_prefix") else None
+
+
+def peft_model(state: State) -> Any:
+    """`state` less its wrappers if PEFT has wrapped it or put layers into it, or else None."""
+    if "peft" not in sys.modules or not is_module(state):
+        return None
+    module = trainers.whole_model(unwrapped(state)[0])
+    layer = sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer
+    injected = "peft_config" in vars(module) and any(isinstance(one, layer) for one in module.modules())
+    return module if injected or base_of(module) is not module else None
+
+
+def base_of(module: Any) -> Any:
+    """The model that a PeftModel wraps, or else `module`."""
+    return unwrapped(module.get_base_model())[0] if hasattr(type(module), "get_base_model") else module
 
 
 def trn_config(state: State) -> Any:
@@ -148,9 +163,13 @@ def matcher(patterns: Collection[str]) -> Callable[[str], bool]:
 
 
 def places(
-    state: State, ignored: Callable[[str], bool], tabled: bool = True, saving: bool = False
+    state: State,
+    ignored: Callable[[str], bool],
+    tabled: bool = True,
+    saving: bool = False,
+    with_adapter: bool = False,
 ) -> dict[str, Home]:
-    """Parameters and persistent buffers.
+    """Parameters and persistent buffers. Unless `with_adapter` is set, those of a PEFT model are its base's.
 
     No table has a name that begins with `module.`, but any other model may. It loses what wrappers add and, as
     in a file that is read, what all names share; a module that is being saved loses only the first.
@@ -162,8 +181,12 @@ def places(
         prefix = unwrapped(chunk)[1] if is_module(chunk) else ""
         if not (saving and is_module(chunk)):
             prefix = wrappers.outer_modules([name for name, _ in walked], prefix)
+        walked = [(_OUTERMOST.sub("", n) if tabled else n.removeprefix(prefix), place) for n, place in walked]
+        if not with_adapter and (peft := peft_model(chunk)) is not None:
+            path = next(path for path, module in peft.named_modules() if module is base_of(peft))
+            names = wrappers.base_names([name for name, _ in walked], _ANYWHERE.sub("", path and path + "."))
+            walked = [(names[name], place) for name, place in walked if name in names]
         for name, place in walked:
-            name = _OUTERMOST.sub("", name) if tabled else name.removeprefix(prefix)
             if len(chunks) > 1:
                 name = f"model{index}.{name}"
             if not ignored(name) and found.setdefault(name, place).tensor is not place.tensor:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
+from operator import add, mul
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy
 from neuronpar import dtypes, ops
 from neuronpar.ops.tensors import describe, empty, framework_of
 from neuronpar.plan import Held, Memory, Piece, Shape, Source, View, row_major
-from neuronpar.plan.boxes import Box, spans, split
+from neuronpar.plan.boxes import Box, read_elements, slices, split
 
 _DEVICE_LOCK = threading.Lock()  # the engine reads on several threads, which not every back end allows
 
@@ -29,7 +31,20 @@ def is_wrapper(tensor: Any) -> bool:
 
 
 def is_addressable(tensor: Any) -> bool:
+    if isinstance(tensor, Computed):
+        return False
     return isinstance(tensor, numpy.ndarray) or (tensor.is_cpu and not is_wrapper(tensor))
+
+
+class Computed(ABC):
+    """A tensor like the part `base`, whose values are worked out from that one's when they are read."""
+
+    def __init__(self, base: Part) -> None:
+        self.base, self.dtype, self.shape = base, base.dtype, base.shape
+
+    @abstractmethod
+    def write(self, box: Box, out: Any) -> None:
+        """Into an array of the box's shape. Several threads may call it at once."""
 
 
 class Part:
@@ -86,44 +101,61 @@ class Part:
     def held(self, pieces: Sequence[Piece] | None = None) -> Held:
         return Held(self.name, self.view, self.pieces if pieces is None else pieces)
 
+    def held_alone(self, piece: Piece) -> Held:
+        """One piece. If its bytes must be fetched or computed, the rest of its rows are not."""
+        if self.addressable or set(piece.steps) != {1} or len(set(piece.axes)) < len(piece.axes):
+            return self.held([piece])
+        extents = dict(zip(piece.axes, piece.extent, strict=True))
+        shape = tuple(extents.get(axis, 1) for axis in range(len(self.shape)))
+        window = Elements(self, (piece.at, shape))
+        view = View(window, 0, self.dtype, shape, row_major(shape, self.dtype.size))
+        return Held(self.name, view, [piece._replace(at=(0,) * len(shape))])
+
+    @property
+    def in_memory(self) -> Part:
+        """The part that its values come from."""
+        return self.tensor.base if isinstance(self.tensor, Computed) else self
+
 
 class Elements:
-    """A part's bytes in row-major order, copied to the reader's buffer on demand."""
+    """The bytes of a part, or of a box of it, in row-major order. They are copied to the reader on demand."""
 
     request_size = 4 << 20  # a copy from a device costs a round trip
 
-    def __init__(self, part: Part) -> None:
-        self.name = part.name
-        self.size = prod(part.shape) * part.dtype.size
-        self.owner = part.tensor
-        self._shape, self._itemsize = part.shape, part.dtype.size
+    def __init__(self, part: Part, box: Box | None = None) -> None:
+        self.name, self._dtype = part.name, part.dtype
+        self._origin, self._shape = box or ((0,) * len(part.shape), part.shape)
+        self.size = prod(self._shape) * part.dtype.size
+        self.owner = None if box else part.tensor
+        self._part = part if box else None  # which may be attached to another tensor
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        size = self._itemsize
-        first, stop = offset // size, -(-(offset + len(buffer)) // size)
-        if (stop - first) * size != len(buffer):
-            whole = memoryview(bytearray((stop - first) * size))
-            self.read_into(first * size, whole)
-            buffer[:] = whole[offset % size :][: len(buffer)]
-            return
-        for box in spans(self._shape, first, stop):
-            length = prod(box[1]) * size
-            self._copy(box, buffer[:length])
-            buffer = buffer[length:]
+        read_elements(self._shape, self._dtype.size, offset, buffer, self._copy)
 
     def _copy(self, box: Box, buffer: memoryview) -> None:
-        tensor = self.owner
-        if framework_of(tensor) == "numpy":
+        box = tuple(map(add, box[0], self._origin)), box[1]
+        tensor = self._part.tensor if self._part else self.owner
+        if isinstance(tensor, Computed):
+            tensor.write(box, numpy.frombuffer(buffer, self._dtype.numpy()).reshape(box[1]))
+        elif framework_of(tensor) == "numpy":
             ops.copy(numpy.frombuffer(buffer, tensor.dtype).reshape(box[1]), tensor[(*slices(box), ...)])
-            return
-        import torch
+        else:
+            import torch
 
-        with _DEVICE_LOCK:
-            torch.frombuffer(buffer, dtype=tensor.dtype).view(box[1]).copy_(tensor.detach()[slices(box)])
+            with _DEVICE_LOCK:
+                torch.frombuffer(buffer, dtype=tensor.dtype).view(box[1]).copy_(tensor.detach()[slices(box)])
 
 
-def slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(start, start + count) for start, count in zip(*box, strict=True))
+def box_of(part: Part, box: Box) -> Any:
+    """As a NumPy array, which is a view if the part is in host memory."""
+    if part.addressable:
+        strides = part.view.strides
+        return part.array(sum(map(mul, box[0], strides)), box[1], strides, part.dtype.size).view(
+            part.dtype.numpy()
+        )
+    array = empty(box[1], part.dtype)
+    Elements(part, box).read_into(0, array.reshape(-1).view(numpy.uint8).data)
+    return array
 
 
 def real_pieces(pieces: Iterable[Piece], shapes: Mapping[str, Shape]) -> Iterator[Piece]:
@@ -140,7 +172,7 @@ def source_of(shapes: Mapping[str, Shape], parts: Iterable[Part]) -> Source:
 
 def await_devices(parts: Iterable[Part]) -> None:
     """Lets queued work finish, since the engine's threads are not on the caller's stream."""
-    for device in {part.tensor.device for part in parts if not part.addressable}:
+    for device in {part.in_memory.tensor.device for part in parts if not part.in_memory.addressable}:
         backend = getattr(sys.modules["torch"], device.type, None)
         if hasattr(backend, "synchronize") and hasattr(backend, "Stream"):
             backend.synchronize(device)  # type: ignore[union-attr]

@@ -34,4 +34,6 @@ def stage_names(module: Any) -> Collection[str] | None:
 def known_drift(trn_config: Any, model: Model, layout: Layout) -> Drift:
     if trn_config is None or not isinstance(layout, Neuron):
         return NO_DRIFT
+    if model.is_adapter:  # PEFT makes the uncut tensors without the mark that has their gradients summed
+        return Drift({name for name in model.extras if ".lora_" in name}, drift.CAUSE)
     return Drift(drift.drifting(model, layout.tp, layout.pp, vars(trn_config), bf16=True), drift.CAUSE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple, Protocol
@@ -170,6 +170,26 @@ def spans(shape: Shape, start: int, stop: int) -> Iterator[Box]:
         for offset, extent in spans(shape[1:], within, end):
             yield (row, *offset), (1, *extent)
         start = row * inner + end
+
+
+def read_elements(
+    shape: Shape, itemsize: int, offset: int, buffer: memoryview, write: Callable[[Box, memoryview], None]
+) -> None:
+    """Fills `buffer` with a range of a row-major tensor's bytes, of which `write` gives a box at a time."""
+    first, stop = offset // itemsize, -(-(offset + len(buffer)) // itemsize)
+    if (stop - first) * itemsize != len(buffer):
+        entire = memoryview(bytearray((stop - first) * itemsize))
+        read_elements(shape, itemsize, first * itemsize, entire, write)
+        buffer[:] = entire[offset % itemsize :][: len(buffer)]
+        return
+    for box in spans(shape, first, stop):
+        length = prod(box[1]) * itemsize
+        write(box, buffer[:length])
+        buffer = buffer[length:]
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, start + count) for start, count in zip(*box, strict=True))
 
 
 def chunks(shape: Shape, most: int) -> Iterator[Box]:

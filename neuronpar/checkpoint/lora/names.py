@@ -13,12 +13,12 @@ from neuronpar.errors import CheckpointError, listing
 from neuronpar.layouts import HuggingFace, Rank
 from neuronpar.layouts.names import spellings
 from neuronpar.layouts.untabled import fused_experts
+from neuronpar.layouts.wrappers import PEFT
 from neuronpar.models import Model
 from neuronpar.models.renaming import matched, renamer
 from neuronpar.plan import Tensor
 
-_PREFIX = "base_model.model."
-_PREFIXES = re.compile(f"^({re.escape(_PREFIX)})+")
+_WRAPPINGS = re.compile(f"^({re.escape(PEFT)})+")
 _PART = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\."
     r"(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)(\.(?P<leaf>weight|bias))?"
@@ -34,7 +34,7 @@ def parts_of(adapter: Model) -> dict[str, Parts]:
     for stored in (
         n for n in adapter.shapes if ".original_module." not in n and ".modules_to_save." not in n
     ):
-        name = _PREFIXES.sub("", stored).replace(".token_adapter.", ".")
+        name = _WRAPPINGS.sub("", stored).replace(".token_adapter.", ".")
         match = _PART.fullmatch(name)
         if not match:
             target, part = name.replace(".base_layer.", "."), "saved"
@@ -51,16 +51,16 @@ def parts_of(adapter: Model) -> dict[str, Parts]:
 
 def on_wrapping(adapter: Model, targets: Mapping[str, Parts]) -> list[str]:
     """A note if the model was wrapped twice. The config is then the last call's, and says nothing of the first's."""
-    if not any(name.startswith(_PREFIX * 2) for name in adapter.shapes):
+    if not any(name.startswith(PEFT * 2) for name in adapter.shapes):
         return []
-    cause = f"get_peft_model was called on a model that had an adapter, so the names repeat {_PREFIX[:-1]}"
+    cause = f"get_peft_model was called on a model that had an adapter, so the names repeat {PEFT[:-1]}"
     targeted = _targeting(adapter.config)
     adapted = (
         name.removesuffix(".weight")
         for name, parts in targets.items()
         if name.endswith(".weight") and parts.keys() & {"lora_A", "lora_embedding_A"}
     )
-    if earlier := [one for one in adapted if not (targeted(one) or targeted(_PREFIX + one))]:
+    if earlier := [one for one in adapted if not (targeted(one) or targeted(PEFT + one))]:
         raise CheckpointError(
             f"{cause}, and the config lacks the earlier call's lora_alpha for {listing(earlier, 4)}. Add them to "
             "target_modules in adapter_config.json, and to alpha_pattern if their lora_alpha was another"

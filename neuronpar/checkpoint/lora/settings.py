@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import isfinite
 from typing import Any
 
@@ -47,26 +47,23 @@ def refuse_other_lora(given: Contents) -> None:
     )
 
 
-def require_mergeable(adapter: Contents) -> None:
-    settings = adapter.config
+def require_plain(settings: Mapping[str, Any], what: str, names: Iterable[str]) -> None:
+    """Refuses an adapter, with tensors of these names, unless it can be merged."""
     if (kind := settings.get("peft_type")) != "LORA":
         step = (
             "It changes no weights, so keep it beside its base and load it with PEFT"
             if re.search("PROMPT|PREFIX|P_TUNING|^CPT$|CARTRIDGE", str(kind))
             else BY_PEFT
         )
-        raise CheckpointError(
-            f"the adapter in {adapter.root} has peft_type {plain(repr(kind))}; only LORA is merged. {step}"
-        )
+        raise CheckpointError(f"{what} has peft_type {plain(repr(kind))}; only LORA is merged. {step}")
     unmergeable = [key for key, value in settings.items() if value and key not in HARMLESS | INITIALIZERS]
     if str(start := settings.get("init_lora_weights", True)).lower() not in PLAIN_INITIALIZATIONS:
         unmergeable.append(f"init_lora_weights={start}")
-    if settings.get("use_dora") and any("lora_embedding_A" in name for name in adapter.model.shapes):
+    if settings.get("use_dora") and any("lora_embedding_A" in name for name in names):
         unmergeable.append("DoRA on an embedding")
     if unmergeable:
         raise CheckpointError(
-            f"the adapter in {adapter.root} uses {listing(unmergeable)}, which is not known to be plain LoRA. "
-            + BY_PEFT
+            f"{what} uses {listing(unmergeable)}, which is not known to be plain LoRA. " + BY_PEFT
         )
 
 

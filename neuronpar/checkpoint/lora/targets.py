@@ -44,7 +44,7 @@ def changes_for(
         experts = tensor.shape[0] if name in stacks and "lora_A" in parts else 0
         by_input = flipped if experts else _by_input(tensor, shapes, base, adapter)
         tokens = token_indices(adapter.config, module) if "trainable_tokens_delta" in parts else []
-        expected = _expected(
+        expected = fitting_factors(
             tensor.shape[bool(experts) :], shapes, by_input, bool(adapter.config.get("use_dora"))
         )
         if "saved" in parts:
@@ -89,7 +89,9 @@ def _experts_by_input(base: Model, adapter: Model, stacks: Sequence[tuple[Shape,
     return version < [0, 19] or base.model_type == "gpt_oss"
 
 
-def _expected(shape: Shape, shapes: Mapping[str, Shape], by_input: bool, dora: bool) -> dict[str, Shape]:
+def fitting_factors(
+    shape: Shape, shapes: Mapping[str, Shape], by_input: bool, dora: bool
+) -> dict[str, Shape]:
     """The factors that would fit a matrix or a convolution's kernel, if the adapter has any for it."""
     embedding = "lora_embedding_A" in shapes
     if len(shape) < 2 or not any(part.startswith("lora_") for part in shapes):

@@ -15,10 +15,9 @@ from neuronpar.layouts.neuron import folder, metadata, specs, write
 from neuronpar.layouts.neuron.cut import NeuronCutter
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.layouts.neuron.read import Shards
+from neuronpar.layouts.wrappers import PEFT
 from neuronpar.models import Model
 from neuronpar.plan import Frame, Held, Shape, Tensor
-
-_PREFIX = "base_model.model."
 
 
 def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
@@ -105,16 +104,15 @@ def _adapted(
     adapted = set()
     for tensor in tensors:
         cut = base["parameters"].get(tensor.name)
-        module, _, leaf = (_PREFIX + tensor.name).rpartition(".")
+        module, _, leaf = (PEFT + tensor.name).rpartition(".")
         inputs = (
-            shapes.get(f"{_PREFIX}{piece.name.removesuffix('.weight')}.lora_A.weight")
-            for piece in tensor.pieces
+            shapes.get(f"{PEFT}{piece.name.removesuffix('.weight')}.lora_A.weight") for piece in tensor.pieces
         )
         rank = next((shape[0] for shape in inputs if shape), None)
         if cut is None or rank is None or len(tensor.shape) != 2:
             if cut is not None:
-                parameters[_PREFIX + tensor.name] = cut
-                stored |= {_PREFIX + tensor.name: tensor.shape} if _PREFIX + tensor.name in shapes else {}
+                parameters[PEFT + tensor.name] = cut
+                stored |= {PEFT + tensor.name: tensor.shape} if PEFT + tensor.name in shapes else {}
             continue
         adapted.add(module)
         whole_copy = {"tensor_model_parallel": False}
@@ -127,7 +125,7 @@ def _adapted(
         stored[f"{module}.lora_B.{leaf}"] = (tensor.shape[0], rank)
     modules = []
     for entry in base[metadata.SPECS]:
-        name = _PREFIX + entry["module_fully_qualified_name"]
+        name = PEFT + entry["module_fully_qualified_name"]
         kind = "lora" if {f"{name}.qkv_proj", f"{name}.gate_up_proj"} & adapted else None
         marked = [[spec, {**fields, "peft_type": kind}] for spec, fields in entry["specs"]]
         modules.append({"module_fully_qualified_name": name, "specs": marked})
