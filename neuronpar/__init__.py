@@ -31,7 +31,7 @@ _EXPORTS = {
         "copy", "shard", "shard_of", "unshard", "fuse_qkv", "split_qkv", "fuse_gate_up", "split_gate_up",
         "replicate_kv", "pad_vocab", "fingerprint", "dedup", "set_num_threads", "get_num_threads",
     ),
-    "layouts": ("HuggingFace", "Neuron", "Megatron", "DCP", "DeepSpeed", "Rank"),
+    "layouts": ("HuggingFace", "Neuron", "Megatron", "DCP", "DeepSpeed", "VLLM", "Rank"),
     "compat.config": ("TrainingNeuronConfig",),
     "compat.arguments": (
         "NeuronTrainingArgumentsMixin", "NeuronTrainingArguments", "Seq2SeqNeuronTrainingArguments",

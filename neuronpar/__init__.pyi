@@ -39,7 +39,7 @@ from neuronpar.jobs.recover import recover
 from neuronpar.jobs.sync import Sync, Synced
 from neuronpar.jobs.verify import verify
 from neuronpar.jobs.verify_shards import verify_shards
-from neuronpar.layouts import DCP, DeepSpeed, HuggingFace, Layout, Megatron, Neuron, Rank
+from neuronpar.layouts import DCP, VLLM, DeepSpeed, HuggingFace, Layout, Megatron, Neuron, Rank
 from neuronpar.layouts.contents import Policy
 from neuronpar.live.saving import Saved
 from neuronpar.live.state_dict import State
@@ -65,6 +65,7 @@ from neuronpar.ops import (
 __version__: str
 __all__ = [
     "DCP",
+    "VLLM",
     "AutocastBackend",
     "BaseSynchronizer",
     "Checkpoint",

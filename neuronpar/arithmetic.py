@@ -28,6 +28,12 @@ def block(size: int, parts: int, rank: int) -> range:
     return range(rank * (size // parts), (rank + 1) * (size // parts))
 
 
+def uneven_block(size: int, parts: int, rank: int) -> range:
+    """The `rank`-th of `parts` contiguous blocks, of which the first take one each of the remainder."""
+    each, rest = divmod(size, parts)
+    return range(rank * each + min(rank, rest), (rank + 1) * each + min(rank + 1, rest))
+
+
 def padded_vocab(vocab: int, tp: int, multiple: int = 128) -> int:
     """Megatron's vocabulary size: the next one that gives each rank a multiple of `multiple` rows."""
     return -(-vocab // (multiple * tp)) * multiple * tp
@@ -105,6 +111,14 @@ def neuron_stages(layers: int, pp: int, vpp: int = 1) -> list[list[range]]:
     return deal_layers(
         [[each + (i >= chunks - rest) for i in range(stage, chunks, pp)] for stage in range(pp)]
     )
+
+
+def vllm_stages(layers: int, pp: int) -> list[range]:
+    """Each stage's layers under vLLM, where the stages just before the last take the remainder."""
+    if pp > layers:
+        raise LayoutError(f"{layers} layers cannot fill pp={pp}; pp can be 1 to {layers}")
+    each, rest = divmod(layers, pp)
+    return [chunks[0] for chunks in deal_layers([[each + (0 < pp - 1 - i <= rest)] for i in range(pp)])]
 
 
 def megatron_stages(

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
@@ -144,11 +144,24 @@ def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str
     return views
 
 
-def frame(entries: Sequence[Entry], metadata: Mapping[str, str] = {}) -> Frame:
-    """A file of these tensors. Wider types go first, so that each tensor is aligned with no gaps."""
+class Constant(NamedTuple):
+    """A small tensor that comes from no source."""
+
+    dtype: dtypes.DType
+    shape: tuple[int, ...]
+    data: bytes
+
+
+def frame(
+    entries: Sequence[Entry], metadata: Mapping[str, str] = {}, constants: Mapping[str, Constant] = {}
+) -> Frame:
+    """A file of these tensors. After the constants, wider types go first, so that each is aligned with no gaps."""
     ordered = sorted(entries, key=lambda entry: -entry.dtype.size)
     header: dict[str, object] = {_METADATA: {**metadata, "format": "pt"}}
     end = 0
+    for name, (dtype, shape, data) in constants.items():
+        begin, end = end, end + len(data)
+        header[name] = {"dtype": dtype.tag, "shape": shape, "data_offsets": (begin, end)}
     for entry in ordered:
         if entry.name in header:
             raise ValueError(f"a safetensors file cannot hold the name {plain(entry.name)} twice")
@@ -164,5 +177,5 @@ def frame(entries: Sequence[Entry], metadata: Mapping[str, str] = {}) -> Frame:
             f"{len(ordered)} tensors need a safetensors header of {len(text)} bytes, and the format "
             f"allows {limits.HEADER_BYTES}; lower the maximum file size"
         )
-    data = len(text).to_bytes(8, "little") + text
+    data = len(text).to_bytes(8, "little") + text + b"".join(one.data for one in constants.values())
     return Frame(data, [Slot(entry, len(data)) for entry in ordered])

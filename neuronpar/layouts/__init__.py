@@ -9,15 +9,17 @@ from neuronpar.layouts.huggingface import HuggingFace
 from neuronpar.layouts.megatron import Megatron
 from neuronpar.layouts.neuron import Neuron
 from neuronpar.layouts.vendor import Vendor
+from neuronpar.layouts.vllm import VLLM
 
 # In the order in which they are tried on a folder.
 LAYOUTS: dict[str, type[OnDisk]] = {
-    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP, DeepSpeed, RankFiles, Vendor)
+    layout.name: layout for layout in (HuggingFace, Neuron, Megatron, DCP, DeepSpeed, RankFiles, Vendor, VLLM)
 }
 
 __all__ = [
     "DCP",
     "LAYOUTS",
+    "VLLM",
     "DeepSpeed",
     "HuggingFace",
     "Layout",

@@ -56,6 +56,9 @@ class Layout(ABC):
     # Whether it takes any tensor under its own name, and so needs no table. Otherwise it has no place for extras.
     by_name: ClassVar[bool] = False
     less_one: ClassVar[bool] = False  # whether it holds a delta net's norm as its difference from one
+    derived: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the endings of the names of what its ranks hold beside the weights
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -106,6 +109,14 @@ class Layout(ABC):
             size = getattr(self, axis, None) or (getattr(self, "tp", 1) if axis == "etp" else 1)
             if index is not None and index >= size:
                 raise LayoutError(f"rank {axis}={index} does not exist in {self}; it can be 0 to {size - 1}")
+
+    def located(self, rank: Rank) -> Rank:
+        """A caller's rank, checked, and with any coordinate that follows from the others."""
+        self.check_rank(rank)
+        return rank
+
+    def check_live(self, model: Model, rank: Rank, modules: Iterable[Any]) -> None:  # noqa: B027
+        """Raises LayoutError if a rank's torch modules show that their tensors are not those of `tensors`."""
 
     def require_all(self, lacking: Sequence[str]) -> None:
         if lacking:

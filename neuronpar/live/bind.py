@@ -18,6 +18,7 @@ from neuronpar.live.state_dict import (
     State,
     matcher,
     meaning,
+    modules,
     own_config,
     places,
     require_same_meaning,
@@ -41,8 +42,7 @@ def position(layout: Layout | str | None, rank: Rank | None, model: Model) -> tu
         if len(layout.ranks(model)) > 1:
             raise TypeError(f"the layout {layout} has several ranks; say which this is, as in Rank(tp=0)")
         rank = Rank()
-    layout.check_rank(rank)
-    return layout, rank
+    return layout, layout.located(rank)
 
 
 class Binding:
@@ -89,6 +89,7 @@ class Binding:
         problems: dict[str, list[str]] = {"missing": [], "unexpected": [], "misshapen": [], "unusable": []}
         parts: dict[Hashable, Part] = {}
         self.pairs = self._match(state, found, problems)
+        self.layout.check_live(self.model, self.rank, modules(state))
         for tensor, place in self.pairs:
             value = place.tensor
             try:
@@ -191,7 +192,8 @@ class Binding:
                 self.skipped.update(piece.name for piece in tensor.pieces)
             else:
                 problems["missing"].append(tensor.name)
-        self.derived = {name: home for name, home in found.items() if name.endswith(model.family.derived)}
+        derived = model.family.derived + self.layout.derived
+        self.derived = {name: home for name, home in found.items() if name.endswith(derived)}
         rest = {name: home for name, home in found.items() if name not in self.derived}
         extras, shapes = self._extras(state, model, rest)
         left = [name for name in rest if name not in extras]
