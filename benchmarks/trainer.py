@@ -22,6 +22,7 @@ from neuronpar.testing import run_on_ranks
 ROUNDS = 7
 TP, RANK = 8, 3
 HF, TP2 = (npar.HuggingFace(), npar.Rank()), npar.Neuron(tp=2)
+MEGATRON = npar.Megatron(), npar.Rank()
 Shard = dict[str, torch.Tensor]
 
 
@@ -192,36 +193,38 @@ def first_call(sync: npar.Sync, folder: Path, target: tuple | None) -> int:
 
 
 def change_two_percent(shard: Shard) -> None:
-    """One element of every 50, at random."""
+    """Each element with the same chance. Runs of 26 MB all change in the same places."""
+    places = (torch.rand(50 << 18) < 0.02).to(torch.int16)
     for tensor in set(shard.values()):
-        for words in tensor.view(-1).view(torch.int16).split(50 << 18):
-            count = len(words) // 50
-            words[torch.arange(count) * 50 + torch.randint(50, (count,))] ^= 1
+        for words in tensor.view(-1).view(torch.int16).split(len(places)):
+            words ^= places[: len(words)]
 
 
-def against_send(folder: Path, title: str, source: tuple, target: tuple, delta: bool) -> list[Figure]:
+def against_send(folder: Path, title: str, source: tuple, target: tuple) -> list[Figure]:
     ends = ends_of(folder, [source], target)
     with npar.Sync(*ends, folder) as sync:
         size = first_call(sync, folder, ends[1])
         ours, plain = in_turns(sync, plain_send(size))
-    goal = "at least 0.8x as fast", ours * 0.8 <= plain
-    figures = [Figure(f"Sync, {title}", ours, "s", "gloo send", plain, *goal)]
-    if not delta:
-        return figures
-    with npar.Sync(*ends, folder, delta=True) as sync:
-        sync()
+    goal = "at least 0.9x as fast", ours * 0.9 <= plain
+    return [Figure(f"Sync, {title}", ours, "s", "gloo send", plain, *goal)]
+
+
+def deltas(folder: Path) -> list[Figure]:
+    ends, sent = ends_of(folder, [MEGATRON], HF), []
+    with npar.Sync(*ends, folder) as full, npar.Sync(*ends, folder, delta=True) as sync:
+        size = first_call(sync, folder, ends[1])
+        _, ours, theirs = in_turns(
+            lambda: ends[0] and change_two_percent(ends[0][0]), lambda: sent.append(sync().bytes_sent), full
+        )
         if ends[0]:
             change_two_percent(ends[0][0])
-        dist.barrier()
-        report = sync()
+        sync()
         if not sync.verify():
             raise AssertionError("the delta was not exact")
-    sent, seconds = report.bytes_sent, report.seconds
-    goal = "under 0.1x", sent < size / 10
+    title, most = "Delta sync, 2% changed", max(sent)
     return [
-        *figures,
-        Figure("Delta sync, 2% changed, bytes sent", sent / 1e6, "MB", "all", size / 1e6, *goal),
-        Figure("Delta sync, 2% changed, on loopback", seconds, "s", "gloo send of all", plain),
+        Figure(f"{title}, bytes sent", most / 1e6, "MB", "all", size / 1e6, "under 0.1x", most < size / 10),
+        Figure(f"{title}, on loopback", ours, "s", "full sync", theirs, "faster", ours < theirs),
     ]
 
 
@@ -238,8 +241,10 @@ def against_gather(folder: Path) -> list[Figure]:
 
 def syncing() -> Iterator[Figure]:
     for function, *arguments in (
-        (against_send, "Megatron to Hugging Face", (npar.Megatron(), npar.Rank()), HF, True),
-        (against_send, "Hugging Face to one rank of Neuron TP 2", HF, (TP2, npar.Rank(tp=1)), False),
+        (against_send, "Megatron to Hugging Face", MEGATRON, HF),
+        (against_send, "Hugging Face to Megatron", HF, MEGATRON),
+        (against_send, "Hugging Face to one rank of Neuron TP 2", HF, (TP2, npar.Rank(tp=1))),
+        (deltas,),
         (against_gather,),
     ):
         yield from run_on_ranks(function, 2, models.llama_1b(), *arguments, timeout=600)[0]

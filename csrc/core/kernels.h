@@ -26,7 +26,7 @@ typedef struct {
     uint64_t sum_before[NPAR_BLOCK_WORDS + 1];
 } npar_block_keys;
 
-enum { NPAR_LINE_BYTES = 64 };
+enum { NPAR_LINE_BYTES = 64, NPAR_DIFFER_SLACK = 64 };
 
 /* `stream` asks for stores that bypass the cache; each destination row must then be whole cache lines. */
 typedef struct {
@@ -41,6 +41,10 @@ typedef struct {
     /* The sum of word i times key `slot + i`, over `count` unsigned bytes or signed 16-bit words. */
     uint64_t (*weigh)(const char *src, int64_t count, int64_t size, const npar_block_keys *keys,
                       int64_t slot);
+    /* Lists which of `count` words, at most 2^16, differ, and returns how many. It stops once there are more
+     * than `most`, and may write NPAR_DIFFER_SLACK positions beyond that many. */
+    int64_t (*differ)(uint16_t *positions, int64_t most, const char *a, const char *b, int64_t count,
+                      int64_t word);
     /* Orders earlier streaming stores before every later store. */
     void (*fence)(void);
 } npar_kernels;
@@ -94,6 +98,28 @@ NPAR_INLINE int64_t npar_min(int64_t a, int64_t b) { return a < b ? a : b; }
         call(16, __VA_ARGS__);                                                                               \
         break;                                                                                               \
     }
+
+#define NPAR_WITH_WORD(word, call, ...)                                                                      \
+    switch (word) {                                                                                          \
+    case 1:                                                                                                  \
+        call(1, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    case 2:                                                                                                  \
+        call(2, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    default:                                                                                                 \
+        call(4, __VA_ARGS__);                                                                                \
+        break;                                                                                               \
+    }
+
+/* `differ` from word `first` on, where `*found` have been listed already. */
+NPAR_INLINE void npar_differ_loop(int64_t word, int64_t *found, uint16_t *positions, int64_t most,
+                                  const char *a, const char *b, int64_t first, int64_t count) {
+    for (int64_t i = first; i < count && *found <= most; i++) {
+        positions[*found] = (uint16_t)i;
+        *found += memcmp(a + i * word, b + i * word, (size_t)word) != 0;
+    }
+}
 
 NPAR_INLINE void npar_stride_loop(int64_t size, npar_rows job, int64_t dst_step, int64_t src_step) {
     for (int64_t row = 0; row < job.rows; row++) {

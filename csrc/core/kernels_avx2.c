@@ -51,6 +51,14 @@ VECTOR_INLINE vu32 where_nan(vf32 value, vu32 yes, vu32 no) {
 
 VECTOR_INLINE vi32 multiply_pairs(vu32 a, vu32 b) { return (vi32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
+VECTOR_INLINE uint64_t unequal(vu32 a, vu32 b, int64_t word) {
+    if (word == 1) return ~(uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8((__m256i)a, (__m256i)b));
+    if (word == 4) return (uint32_t)_mm256_movemask_ps((vf32)(a == b)) ^ 0xFF;
+    __m256i same = _mm256_cmpeq_epi16((__m256i)a, (__m256i)b);
+    __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(same), _mm256_extracti128_si256(same, 1));
+    return (uint32_t)_mm_movemask_epi8(bytes) ^ 0xFFFF;
+}
+
 VECTOR_INLINE vu32 zip_low(vu32 a, vu32 b, int64_t size) {
     switch (size) {
     case 1:

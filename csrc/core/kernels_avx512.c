@@ -48,6 +48,17 @@ VECTOR_INLINE vu32 where_nan(vf32 value, vu32 yes, vu32 no) {
 
 VECTOR_INLINE vi32 multiply_pairs(vu32 a, vu32 b) { return (vi32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
+VECTOR_INLINE uint64_t unequal(vu32 a, vu32 b, int64_t word) {
+    switch (word) {
+    case 1:
+        return _mm512_cmpneq_epi8_mask((__m512i)a, (__m512i)b);
+    case 2:
+        return _mm512_cmpneq_epi16_mask((__m512i)a, (__m512i)b);
+    default:
+        return _mm512_cmpneq_epi32_mask((__m512i)a, (__m512i)b);
+    }
+}
+
 VECTOR_INLINE vu32 zip_low(vu32 a, vu32 b, int64_t size) {
     switch (size) {
     case 1:

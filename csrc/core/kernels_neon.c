@@ -58,6 +58,16 @@ VECTOR_INLINE vi32 multiply_pairs(vu32 a, vu32 b) {
     return (vi32)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
+VECTOR_INLINE uint64_t unequal(vu32 a, vu32 b, int64_t word) {
+    const uint16x8_t bits = {1, 2, 4, 8, 16, 32, 64, 128};
+    if (word == 4) return vaddvq_u32(vbicq_u32((uint32x4_t){1, 2, 4, 8}, (uint32x4_t)(a == b)));
+    if (word == 2) return vaddvq_u16(vbicq_u16(bits, vceqq_u16((uint16x8_t)a, (uint16x8_t)b)));
+    uint8x16_t same = vceqq_u8((uint8x16_t)a, (uint8x16_t)b);
+    uint8x8_t low = vbic_u8(vmovn_u16(bits), vget_low_u8(same)),
+              high = vbic_u8(vmovn_u16(bits), vget_high_u8(same));
+    return vaddv_u8(low) | (uint64_t)vaddv_u8(high) << 8;
+}
+
 VECTOR_INLINE vu32 zip_low(vu32 a, vu32 b, int64_t size) {
     switch (size) {
     case 1:

@@ -68,6 +68,13 @@ static uint64_t weigh(const char *src, int64_t count, int64_t size, const npar_b
     return sum;
 }
 
+static int64_t differ(uint16_t *positions, int64_t most, const char *a, const char *b, int64_t count,
+                      int64_t word) {
+    int64_t found = 0;
+    NPAR_WITH_WORD(word, npar_differ_loop, &found, positions, most, a, b, 0, count)
+    return found;
+}
+
 static void fence(void) {}
 
-const npar_kernels npar_kernels_portable = {move, cast, transpose, stride, weigh, fence};
+const npar_kernels npar_kernels_portable = {move, cast, transpose, stride, weigh, differ, fence};

@@ -7,6 +7,7 @@
  *   from_half, to_half            float16 <-> float32
  *   where_above, where_nan        choose per lane
  *   multiply_pairs                signed 16-bit products, each two neighbours added
+ *   unequal                       a bit for each word of two vectors, set where they differ
  *   zip_low, zip_high             interleave the elements of two vectors, within each 16 bytes
  *   store_squares                 each 16 bytes of a vector to an address of its own
  *   store_alternate               elements to every other place, if the instruction set can
@@ -26,7 +27,7 @@ enum { MOVE_LEAD = 512, CAST_LEAD = 2048, WEIGH_LEAD = 1536 };
 #else
 enum { MOVE_LEAD = 4096, CAST_LEAD = 4096, WEIGH_LEAD = 8192 };
 #endif
-enum { GAPPED_LEAD = 8192, TRANSPOSE_LEAD_ROWS = 16 };
+enum { GAPPED_LEAD = 8192, DIFFER_LEAD = 4096, TRANSPOSE_LEAD_ROWS = 16 };
 
 VECTOR_INLINE vu32 splat(uint32_t value) { return (vu32){0} + value; }
 
@@ -314,6 +315,43 @@ TARGET static uint64_t weigh(const char *src, int64_t count, int64_t size, const
            (size == 1 ? weigh_vectors(1, src, whole, keys, slot) : weigh_vectors(2, src, whole, keys, slot));
 }
 
-#define VECTOR_KERNELS {move, cast, transpose, stride, weigh, fence}
+/* ---- Differences ---- */
+
+/* Lists the set bits, four at a time whether or not there are that many: where few words differ, a branch for
+ * each would be mispredicted most of the time. */
+VECTOR_INLINE int64_t list_bits(uint16_t *positions, uint64_t bits, int64_t first) {
+    int64_t count = __builtin_popcountll(bits);
+    do {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++, bits &= bits - 1)
+            *positions++ = (uint16_t)(first + __builtin_ctzll(bits | 1ull << 63));
+    } while (bits);
+    return count;
+}
+
+VECTOR_INLINE void differ_sized(int64_t word, int64_t *found, uint16_t *positions, int64_t most,
+                                const char *a, const char *b, int64_t count) {
+    int64_t first = 0;
+    for (; first + 64 <= count && *found <= most; first += 64) {
+        uint64_t bits = 0;
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < 64; i += VECTOR_BYTES / word) {
+            int64_t at = (first + i) * word;
+            if (i * word % NPAR_LINE_BYTES == 0) prefetch(b + at, DIFFER_LEAD, true);
+            bits |= unequal(load_full(a + at), load_full(b + at), word) << i;
+        }
+        *found += list_bits(positions + *found, bits, first);
+    }
+    npar_differ_loop(word, found, positions, most, a, b, first, count);
+}
+
+TARGET static int64_t differ(uint16_t *positions, int64_t most, const char *a, const char *b, int64_t count,
+                             int64_t word) {
+    int64_t found = 0;
+    NPAR_WITH_WORD(word, differ_sized, &found, positions, most, a, b, count)
+    return found;
+}
+
+#define VECTOR_KERNELS {move, cast, transpose, stride, weigh, differ, fence}
 
 #endif

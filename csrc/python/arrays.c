@@ -230,7 +230,8 @@ static PyMethodDef methods[] = {
 };
 
 int npar_add_arrays(PyObject *module) {
-    if (npar_add_settings(module) < 0 || npar_add_tensors(module) < 0 || npar_add_shards(module) < 0)
+    if (npar_add_settings(module) < 0 || npar_add_tensors(module) < 0 || npar_add_shards(module) < 0 ||
+        npar_add_deltas(module) < 0)
         return -1;
     return PyModule_AddFunctions(module, methods);
 }

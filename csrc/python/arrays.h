@@ -37,6 +37,7 @@ int npar_check_transfer(const npar_tensor *dst, const npar_tensor *src);
 /* Runs checked copies, without the GIL unless they are tiny. Fails only if a signal handler raises. */
 int npar_run_copies(npar_pair *pairs, Py_ssize_t count);
 
+int npar_add_deltas(PyObject *module);
 int npar_add_settings(PyObject *module);
 int npar_add_tensors(PyObject *module);
 int npar_add_shards(PyObject *module);

@@ -6,17 +6,19 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from neuronpar import dtypes
+from neuronpar import dtypes, ops
 from neuronpar.live import delta
 from neuronpar.live.routes import Packer
-from neuronpar.live.tensor import Part, overwrite, snapshot
+from neuronpar.live.tensor import Part
 from neuronpar.ops.tensors import empty
 from neuronpar.ranks.team import Team
 
 BUCKETS = 4
 IN_FLIGHT = 16  # messages. With few, a run of short ones leaves the connection idle between handshakes
+_LINE = 64  # bytes in a cache line
 
 
 class Leg(NamedTuple):
@@ -37,6 +39,11 @@ class Traffic:
     stale: list[Leg] = field(default_factory=list)  # deltas whose base the receiver did not have
 
 
+class _Kept(NamedTuple):
+    message: Any  # as it was last sent
+    last: bool  # whether no later leg of a run needs it as it was
+
+
 class Courier:
     """All ranks take their messages in one global order, and wait only for their oldest.
 
@@ -50,21 +57,20 @@ class Courier:
             legs, key=lambda leg: (leg.place, (leg.receiver - leg.sender) % team.size, leg.sender, leg.number)
         )
         self._places = [leg.place for leg in self._legs]
-        self._sources, self._deltas = sources, deltas
-        self._copies: dict[Part, Part] = {}  # of the sources, as last sent
-        self._previous: dict[Packer, Packer] | None = None
-        size = max((leg.packer.size for leg in self._legs), default=0) + delta.HEADER
-        # Their pages cost nothing until they are used. The last two are for making and applying deltas.
-        *self._buckets, self._new, self._old = (empty((size,), dtypes.UINT8) for _ in range(BUCKETS + 2))
+        self._deltas, self._has_run = deltas, False
+        self._kept = _keep([leg.packer for leg in self._legs if deltas and leg.sender == team.rank])
+        size = delta.room(max((leg.packer.size for leg in self._legs), default=0))
+        # Their pages cost nothing until they are used. The last has the message that a delta is of or for.
+        *self._buckets, self._whole = (empty((size,), dtypes.UINT8) for _ in range(BUCKETS + 1))
 
     def run(self, traffic: Traffic) -> None:
-        if self._previous is None:
-            self._pump(self._legs, traffic, as_deltas=False)
-        else:
+        """Nothing rests on a kept copy being right: a delta from a wrong one fails its fingerprint."""
+        if self._deltas and self._has_run:
             self._pump(self._legs, traffic, as_deltas=True)
             self._pump(self._agree_on(traffic.stale), traffic, as_deltas=False)
-        if self._deltas:
-            self._remember()
+        else:
+            self._pump(self._legs, traffic, as_deltas=False)
+        self._has_run = True
 
     def run_between(self, start: float, stop: float, traffic: Traffic) -> None:
         """Part of a run, with no deltas."""
@@ -90,7 +96,11 @@ class Courier:
 
     def _send(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
         traffic.sent += leg.packer.size
-        return self._team.send(leg.packer.pack(bucket, traffic.overflowed), leg.receiver)
+        message = leg.packer.pack(bucket, traffic.overflowed)
+        wait = self._team.send(message, leg.receiver)
+        if (kept := self._kept.get(leg.packer)) and kept.last:
+            ops.copy(kept.message, message)
+        return wait
 
     def _receive(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
         wait = self._team.receive(leg.packer.room(bucket), leg.sender)
@@ -103,12 +113,11 @@ class Courier:
         return finish
 
     def _send_delta(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
-        assert self._previous is not None
-        new, old = (
-            leg.packer.pack(self._new, traffic.overflowed),
-            self._previous[leg.packer].pack(self._old, []),
+        packer, kept = leg.packer, self._kept[leg.packer]
+        new = packer.pack(self._whole, traffic.overflowed)
+        encoded = delta.encode(
+            new, kept.message, packer.dtype.size, bucket, kept.last, packer._limits.threads
         )
-        encoded = delta.encode(new, old, leg.packer.dtype.size, bucket)
         traffic.sent += len(encoded)
         return self._team.send(encoded, leg.receiver)
 
@@ -116,12 +125,12 @@ class Courier:
         wait = self._team.receive(bucket, leg.sender)
 
         def finish() -> None:
-            current = leg.packer.pack(self._new, [])
+            current = leg.packer.pack(self._whole, [])
             wait()
-            size, exact = delta.apply(bucket, current, leg.packer.dtype.size)
+            size, exact = delta.apply(bucket, current, leg.packer.dtype.size, leg.packer._limits.threads)
             traffic.received += size
             if exact:
-                leg.packer.unpack(self._new, traffic.overflowed)
+                leg.packer.unpack(self._whole, traffic.overflowed)
             else:
                 traffic.stale.append(leg)
 
@@ -140,10 +149,16 @@ class Courier:
             in (owed.get(leg.receiver, ()) if leg.sender == self._team.rank else asked.get(leg.sender, ()))
         ]
 
-    def _remember(self) -> None:
-        for part, copy in self._copies.items():
-            overwrite(copy, part)
-        if self._previous is None:
-            self._copies = dict(zip(self._sources, snapshot(self._sources), strict=True))
-            sent = (leg.packer for leg in self._legs if leg.sender == self._team.rank)
-            self._previous = {packer: packer.on(self._copies) for packer in sent}
+
+def _keep(packers: Sequence[Packer]) -> dict[Packer, _Kept]:
+    """Room for the messages, given in the order in which they are sent. Those to replicas share theirs."""
+    alike: dict[object, list[Packer]] = {}
+    for packer in packers:
+        alike.setdefault((packer.dtype, *packer._pieces), []).append(packer)
+    starts = [0, *accumulate(-(-group[0].size // _LINE) * _LINE for group in alike.values())]
+    memory = empty((starts.pop(),), dtypes.UINT8)
+    return {
+        packer: _Kept(memory[start : start + packer.size], packer is group[-1])
+        for start, group in zip(starts, alike.values(), strict=True)
+        for packer in group
+    }

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import neuronpar as npar
 from neuronpar import Megatron, Neuron, Rank
-from neuronpar.live import delta
 from neuronpar.live.tensor import Elements, Part, slices
 from neuronpar.plan.boxes import chunks
 from tests.live.helpers import NORM, K, assert_same, assert_untouched, blank
@@ -106,19 +105,3 @@ def test_any_range_of_a_strided_tensor_can_be_read(shape, data):
     buffer = bytearray(data.draw(st.integers(1, array.nbytes - start)))
     Elements(Part("x", array, ())).read_into(start, memoryview(buffer))
     assert buffer == array.tobytes()[start : start + len(buffer)]
-
-
-@pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
-@pytest.mark.parametrize("share", [0, 0.02, 1])
-def test_a_delta_is_exact_and_knows_its_base(itemsize, share):
-    random = np.random.default_rng(0)
-    old = random.integers(0, 256, 140_001 * itemsize, np.uint8)
-    new = old.copy()
-    new[::itemsize] ^= random.random(140_001) < share
-    encoded = delta.encode(new, old, itemsize, np.empty(len(new) + delta.HEADER, np.uint8))
-    assert len(encoded) <= (len(new) + delta.HEADER if share == 1 else len(new) / 10)
-    current = old.copy()
-    assert delta.apply(encoded, current, itemsize) == (len(encoded), True)
-    assert (current == new).all()
-    old[np.flatnonzero(old == new)[-1:]] ^= 1
-    assert delta.apply(encoded, old, itemsize)[1] == (share == 1)
