@@ -6,13 +6,12 @@ import platform
 import re
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
-from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import chart, models
 from benchmarks.figures import table
+from benchmarks.process import alone
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
@@ -22,6 +21,7 @@ SECTIONS = {
     "optimizer": ("optimizer", "measure"),
     "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
+    "share": ("share", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
     "adapter": ("adapter", "measure"),
@@ -72,9 +72,7 @@ def main() -> None:
     for section in sys.argv[1:] or [name for name in SECTIONS if name not in ONLY_BY_NAME]:
         module, function = SECTIONS[section]
         measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-        # A process each, so that one benchmark's threads and memory do not linger through the next.
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            figures = pool.submit(measure).result()
+        figures = alone(measure)
         print(table(figures), end="\n\n", flush=True)
         rewrite(section, table(figures))
         if section == "convert":

@@ -17,7 +17,9 @@ def with_peft(job: str, base: Path, adapter: Path, out: Path | None = None) -> N
 
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="auto")
     if job == "make":
-        settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        settings = peft.LoraConfig(
+            r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+        )
         peft.get_peft_model(model, settings).save_pretrained(adapter)
     else:
         peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(out)
@@ -36,7 +38,15 @@ def measure() -> list[Figure]:
     return [
         Figure(name, ours.seconds, "s", "PEFT", theirs.seconds, "at least 4x as fast", fast),
         Figure(name, ours.seconds, "s", "`cp -r`", copy.seconds),
-        Figure(f"{name}, memory", ours.megabytes, "MB", "PEFT", theirs.megabytes, "at most 128 MB", ours.megabytes <= 128),
+        Figure(
+            f"{name}, memory",
+            ours.megabytes,
+            "MB",
+            "PEFT",
+            theirs.megabytes,
+            "at most 128 MB",
+            ours.megabytes <= 128,
+        ),
     ]
 
 

@@ -8,9 +8,7 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
 from math import prod
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,8 +18,9 @@ import numpy
 import neuronpar as npar
 from benchmarks import models
 from benchmarks.figures import Figure, table
-from benchmarks.process import resident
+from benchmarks.process import alone, resident
 from neuronpar import dtypes
+from neuronpar.layouts import Layout
 from neuronpar.live import routes
 from neuronpar.live.catalog import Card, Catalog, Holding
 from neuronpar.live.pull import Offer
@@ -38,11 +37,11 @@ SECONDS, MEGABYTES = 10, 500
 HEARD = models.SCRATCH / "heard"
 
 
-def positions(model: Model) -> list[tuple[npar.Layout, npar.Rank]]:
+def positions(model: Model) -> list[tuple[Layout, npar.Rank]]:
     return [(layout, rank) for layout in (TRAINER, ENGINE) for rank in layout.ranks(model)]
 
 
-def tensors_of(model: Model, layout: npar.Layout, rank: npar.Rank) -> list[Tensor]:
+def tensors_of(model: Model, layout: Layout, rank: npar.Rank) -> list[Tensor]:
     """Each once, though it may have a second name."""
     firsts: dict[tuple, Tensor] = {}
     for tensor in layout.tensors(model, rank):
@@ -50,7 +49,7 @@ def tensors_of(model: Model, layout: npar.Layout, rank: npar.Rank) -> list[Tenso
     return list(firsts.values())
 
 
-def offers_of(model: Model, layout: npar.Layout, rank: npar.Rank) -> list[Offer]:
+def offers_of(model: Model, layout: Layout, rank: npar.Rank) -> list[Offer]:
     return [Offer(one.name, "bfloat16", one.shape, one.pieces) for one in tensors_of(model, layout, rank)]
 
 
@@ -110,18 +109,15 @@ def plan_as(rank: int) -> tuple[float, float]:
     """CPU seconds, and the peak MB of the whole process."""
     model = Model(CONFIG)
     layout, own = (everyone := positions(model))[rank]
-    state = {one.name: numpy.empty(one.shape, dtypes.BFLOAT16.numpy()) for one in tensors_of(model, layout, own)}
+    state = {
+        one.name: numpy.empty(one.shape, dtypes.BFLOAT16.numpy()) for one in tensors_of(model, layout, own)
+    }
     del model
     side = {"source" if layout is TRAINER else "target": (state, layout, own)}
     started = time.process_time()
     with mock.patch("neuronpar.jobs.sync.join", return_value=Simulated(rank, len(everyone))):
         npar.Sync(**side, config=CONFIG, bucket_size=BUCKET)
     return time.process_time() - started, resident("VmHWM")
-
-
-def alone(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def measure() -> list[Figure]:
@@ -137,7 +133,15 @@ def measure() -> list[Figure]:
         ]
     return [
         *figures,
-        Figure("The busiest sender sends", most / 1e6, "MB", "the mean", mean / 1e6, "at most 2x", most <= 2 * mean),
+        Figure(
+            "The busiest sender sends",
+            most / 1e6,
+            "MB",
+            "the mean",
+            mean / 1e6,
+            "at most 2x",
+            most <= 2 * mean,
+        ),
         Figure("The most peers of a sender", peers, "ranks"),
     ]
 

@@ -39,7 +39,10 @@ MOE = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
-DEEPSEEK_V3 = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}  # with its own defaults
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+}  # with its own defaults
 
 
 def cached(name: str, config: dict[str, Any]) -> Path:

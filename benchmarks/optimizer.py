@@ -13,7 +13,7 @@ from benchmarks import models
 from benchmarks.convert import OUT, SHARDS, against, side_by_side
 from benchmarks.figures import Figure, table
 from benchmarks.process import NEURONPAR, remove, run
-from benchmarks.scale import DEEPSEEK_V3, headers_only
+from benchmarks.scale import DEEPSEEK_V3, with_holes, write_sparsely
 from neuronpar.checkpoint.blueprint import draw
 from neuronpar.checkpoint.open import open_model
 from neuronpar.checkpoint.write import Target, write
@@ -121,23 +121,15 @@ def converting() -> Iterator[Figure]:
     remove(SHARDS)
 
 
-def with_holes(folder: Path, layout: npar.Megatron) -> None:
-    headers_only(OUT, DEEPSEEK_V3)
-    for name, frame in draw(trained(OUT), layout).files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with open(folder / name, "wb") as file:
-            done = 0
-            for slot in frame.slots:
-                file.write(frame.data[done : slot.position])
-                file.seek(slot.entry.nbytes, 1)
-                done = slot.position
-            file.write(frame.data[done:])
+def trained_with_holes(folder: Path, layout: npar.Megatron) -> None:
+    with_holes(OUT, DEEPSEEK_V3)
+    write_sparsely(folder, draw(trained(OUT), layout).files)
     remove(OUT, folder / "neuronpar_run")
 
 
 def planning() -> Iterator[Figure]:
     remove(SHARDS)
-    with_holes(SHARDS, npar.Megatron(tp=2, ep=32, etp=1))
+    trained_with_holes(SHARDS, npar.Megatron(tp=2, ep=32, etp=1))
     command = [
         *NEURONPAR,
         "convert",

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from benchmarks.process import NEURONPAR, Cost, remove, run
 from neuronpar import HuggingFace
 from neuronpar.dtypes import BFLOAT16
 from neuronpar.formats import jsonfile
+from neuronpar.layouts import OnDisk
 from neuronpar.models import Model
-from neuronpar.plan import Entry
+from neuronpar.plan import Entry, Frame
 
 LLAMA_405B = {
     **models.LLAMA_1B,
@@ -41,17 +42,25 @@ MEMORY = 256  # MB
 FEW_FILES = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "-"]
 
 
-def headers_only(folder: Path, config: dict[str, Any]) -> int:
-    """Writes a checkpoint whose tensors are holes, and returns their number."""
-    model = Model(config)
+def with_holes(folder: Path, config: dict[str, Any], layout: OnDisk = HuggingFace()) -> int:  # noqa: B008
+    """Writes a checkpoint whose tensors are holes, and returns the number of its files."""
     remove(folder)
-    folder.mkdir(parents=True)
-    output = HuggingFace().output(model, lambda t: [Entry(t.name, BFLOAT16, t.shape, t.pieces)])
-    for name, frame in output.files.items():
-        (folder / name).write_bytes(frame.data)
-        os.truncate(folder / name, frame.size)
-    (folder / "config.json").write_bytes(jsonfile.dumps(config))
-    return len(model.params)
+    output = layout.output(Model(config), lambda t: [Entry(t.name, BFLOAT16, t.shape, t.pieces)])
+    write_sparsely(folder, {**output.files, "config.json": Frame(jsonfile.dumps(config))})
+    return len(output.files) + 1
+
+
+def write_sparsely(folder: Path, files: Mapping[str, Frame]) -> None:
+    for name, frame in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / name, "wb") as file:
+            done = 0
+            for slot in frame.slots:
+                file.write(frame.data[done : slot.position])
+                file.seek(slot.entry.nbytes, 1)
+                done = slot.position
+            file.write(frame.data[done:])
+            file.truncate()
 
 
 def memory(name: str, cost: Cost, most: int = MEMORY) -> Figure:
@@ -64,9 +73,9 @@ def measure() -> list[Figure]:
     folder, figures = models.SCRATCH / "sparse", []
 
     def dry_run(config: dict[str, Any], options: str, rounds: int = 3) -> tuple[int, Cost]:
-        count = headers_only(folder, config)
+        with_holes(folder, config)
         command = [*FEW_FILES, *NEURONPAR, "convert", folder, OUT, "--dry-run", *options.split()]
-        return count, side_by_side(command, rounds=rounds)[0]
+        return len(Model(config).params), side_by_side(command, rounds=rounds)[0]
 
     megatron = "--to megatron --tp 2 --ep 32 --etp 1"
     for name, config, options in (

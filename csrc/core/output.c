@@ -1,4 +1,5 @@
-/* Files being written: strictly front to back, then flushed away from the threads that copy. */
+/* Files being written, front to back unless each write is slow, then flushed away from the threads that copy.
+ */
 #include <sched.h>
 #include <string.h>
 
@@ -8,6 +9,9 @@
 /* A thread that sleeps through its turn delays the next until that sleeps too, and so on for the whole file.
  */
 #define SPIN_NANOSECONDS 2000000
+/* So many writes in a row, each asleep for so long, show storage that would take several at once. */
+#define SLOW_WRITES 4
+#define SLOW_NANOSECONDS 300000
 #define WRITE_BACK ((int64_t)8 << 20)
 #define CACHED_BEHIND (4 * WRITE_BACK)
 
@@ -110,16 +114,42 @@ static bool checked(npar_runner *runner, int64_t file, int error) {
     return !error || npar_fail(runner, NPAR_WRITE_FAILED, file, error);
 }
 
+static void pass_turn(npar_runner *runner, const chunk *c) {
+    runner->outputs[c->file].written = runner->plan->extents[c->file].start + c->high;
+    pthread_mutex_lock(&runner->lock);
+    pthread_cond_broadcast(&runner->changed);
+    pthread_mutex_unlock(&runner->lock);
+}
+
+static bool append(npar_runner *runner, const chunk *c) {
+    npar_output *output = &runner->outputs[c->file];
+    int64_t sleeps = npar_sys_sleeps(), started = npar_sys_nanoseconds();
+    if (!checked(runner, c->file, npar_sys_write(output->fd, c->data, c->high - c->low, -1))) return false;
+    bool slow = npar_sys_nanoseconds() - started > SLOW_NANOSECONDS && npar_sys_sleeps() != sleeps;
+    output->slow_writes = slow ? output->slow_writes + 1 : 0;
+    if (output->slow_writes == SLOW_WRITES) output->overlaps = npar_sys_writes_anywhere(output->fd);
+    return true;
+}
+
+/* Called in the chunk's turn, which it passes on. */
 static bool send(npar_runner *runner, const chunk *c) {
     const npar_host *host = &runner->run->host;
     const char *path = runner->run->destinations[c->file].path;
-    if (!path)
-        return host->write(host->context, c->file, c->data, c->high - c->low,
-                           c->high == file_size(runner, c->file)) ||
-               npar_fail(runner, NPAR_STOPPED, 0, 0);
-    int *fd = &runner->outputs[c->file].fd;
-    return (c->low || checked(runner, c->file, npar_sys_create(path, file_size(runner, c->file), fd))) &&
-           checked(runner, c->file, npar_sys_write(*fd, c->data, c->high - c->low));
+    npar_output *output = &runner->outputs[c->file];
+    int64_t size = file_size(runner, c->file);
+    if (output->overlaps) {
+        pass_turn(runner, c);
+        return checked(runner, c->file, npar_sys_write(output->fd, c->data, c->high - c->low, c->low));
+    }
+    if (!path) {
+        if (!host->write(host->context, c->file, c->data, c->high - c->low, c->high == size))
+            return npar_fail(runner, NPAR_STOPPED, 0, 0);
+    } else if ((!c->low && !checked(runner, c->file, npar_sys_create(path, size, &output->fd))) ||
+               !append(runner, c)) {
+        return false;
+    }
+    pass_turn(runner, c);
+    return true;
 }
 
 /* Keeps the disk busy from the start, so that little is left for the flush. */
@@ -146,10 +176,6 @@ bool npar_output_append(npar_worker *worker, int64_t file, int64_t low, int64_t 
     if (!await_turn(worker, &runner->outputs[file], low, high)) return false;
     add_frame(runner, &c);
     if (!send(runner, &c)) return false;
-    runner->outputs[file].written = high;
-    pthread_mutex_lock(&runner->lock);
-    pthread_cond_broadcast(&runner->changed);
-    pthread_mutex_unlock(&runner->lock);
     runner->bytes_written += high - low;
     runner->done += high - low;
     return !settles(runner, file) || write_back(runner, &c);

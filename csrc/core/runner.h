@@ -21,6 +21,9 @@ typedef struct {
     _Atomic int64_t written; /* and up to which they are written: the tile that starts here has its turn */
     int64_t tiles;           /* handed out and not yet retired */
     bool all_issued;
+    /* Used in a turn. Once writes overlap, a tile passes the turn on before it is written. */
+    int64_t slow_writes;
+    bool overlaps;
 } npar_output;
 
 typedef struct {

@@ -107,10 +107,23 @@ int npar_sys_read(int fd, char *data, int64_t size, int64_t offset) {
     return 0;
 }
 
-int npar_sys_write(int fd, const char *data, int64_t size) {
+bool npar_sys_writes_anywhere(int fd) {
+#ifdef __linux__
+    enum { FUSE = 0x65735546 };
+    struct statfs about;
+    return !fstatfs(fd, &about) && about.f_type != FUSE;
+#else
+    (void)fd;
+    return false;
+#endif
+}
+
+int npar_sys_write(int fd, const char *data, int64_t size, int64_t offset) {
     for (int64_t at = 0; at < size;) {
         size_t wanted = (size_t)(size - at < MOST_PER_CALL ? size - at : MOST_PER_CALL);
-        ssize_t done = sized_fault(NPAR_CALL_WRITE, &wanted) ? -1 : write(fd, data + at, wanted);
+        ssize_t done = sized_fault(NPAR_CALL_WRITE, &wanted) ? -1
+                       : offset < 0                          ? write(fd, data + at, wanted)
+                                                             : pwrite(fd, data + at, wanted, offset + at);
         if (done == 0) return ENOSPC;
         if (done < 0 && errno != EINTR) return errno;
         if (done > 0) at += done;
@@ -145,6 +158,15 @@ void npar_sys_uncache(int fd, int64_t offset, int64_t size) {
 int64_t npar_sys_disk_reads(void) {
     struct rusage usage;
     return getrusage(RUSAGE_SELF, &usage) ? 0 : (int64_t)usage.ru_inblock * 512;
+}
+
+int64_t npar_sys_sleeps(void) {
+#ifdef RUSAGE_THREAD
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_nvcsw;
+#else
+    return 0;
+#endif
 }
 
 int npar_sys_flush(int fd) {

@@ -50,7 +50,12 @@ int64_t npar_sys_disk_reads(void);
 /* Makes an empty file that is to grow to `size`. Whatever had the name is unlinked, so a link is never
  * written through. */
 int npar_sys_create(const char *path, int64_t size, int *fd);
-int npar_sys_write(int fd, const char *data, int64_t size);
+/* An offset of -1 appends. */
+int npar_sys_write(int fd, const char *data, int64_t size, int64_t offset);
+/* False where a file may have to be written in order, as on a FUSE mount of object storage. */
+bool npar_sys_writes_anywhere(int fd);
+/* How often the calling thread has had to wait for something other than a processor. */
+int64_t npar_sys_sleeps(void);
 /* Starts writing a range to disk and, with `wait`, waits for that. Does nothing where there is no way to. */
 int npar_sys_write_back(int fd, int64_t offset, int64_t size, bool wait);
 void npar_sys_uncache(int fd, int64_t offset, int64_t size);

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "core/sys.h"
@@ -35,33 +36,85 @@ void npar_set_thread_count(int count) { requested = count; }
 
 void npar_set_cpu_quota(int count) { quota = count; }
 
-typedef struct {
+/* Starting a thread takes as long as copying a megabyte, and waking one a tenth of that. So a helper first
+ * watches for more work, then sleeps, and at last ends, which leaves an idle process with none. */
+enum { WATCH_NANOSECONDS = 200000, SLEEP_NANOSECONDS = 100000000 };
+
+static struct {
+    pthread_mutex_t lock; /* for sleeping */
+    pthread_cond_t posted;
+    atomic_bool taken; /* by a caller, whose job this is until `unfinished` is zero again */
     void (*work)(void *arg, int worker);
     void *arg;
-    int index;
-    pthread_t thread;
-} worker;
+    atomic_int unclaimed, unfinished, helpers, asleep;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .posted = PTHREAD_COND_INITIALIZER};
 
-static void *run_worker(void *arg) {
-    const worker *self = arg;
-    self->work(self->arg, self->index);
-    return NULL;
+static void forget_helpers(void) {
+    pthread_mutex_init(&pool.lock, NULL);
+    pthread_cond_init(&pool.posted, NULL);
+    pool.unclaimed = pool.unfinished = pool.helpers = pool.asleep = 0;
+    pool.taken = false;
 }
 
-/* Starts workers 1, 2, ... until one fails, and returns the index of the first that is not running. */
-static int start_workers(worker *workers, int count, void (*work)(void *arg, int worker), void *arg) {
-    int next = 1;
-    for (; next < count && next < NPAR_MAX_THREADS; next++) {
-        workers[next] = (worker){.work = work, .arg = arg, .index = next};
-        if (npar_sys_thread(&workers[next].thread, run_worker, &workers[next]) != 0) break;
+static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
+
+static void do_unclaimed(void) {
+    for (int index = pool.unclaimed; index > 0; index = pool.unclaimed) {
+        if (!atomic_compare_exchange_weak(&pool.unclaimed, &index, index - 1)) continue;
+        pool.work(pool.arg, index);
+        pool.unfinished--;
     }
-    return next;
+}
+
+static bool await_work(void) {
+    for (int64_t until = npar_sys_nanoseconds() + WATCH_NANOSECONDS; npar_sys_nanoseconds() < until;)
+        if (pool.unclaimed) return true;
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += SLEEP_NANOSECONDS;
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    pthread_mutex_lock(&pool.lock);
+    pool.asleep++;
+    bool woken = pool.unclaimed || pthread_cond_timedwait(&pool.posted, &pool.lock, &until) == 0;
+    pool.asleep--;
+    pthread_mutex_unlock(&pool.lock);
+    return woken;
+}
+
+static void *help(void *unused) {
+    do do_unclaimed();
+    while (await_work());
+    pool.helpers--;
+    return unused;
+}
+
+static void call_helpers(int count) {
+    if (pool.asleep) {
+        pthread_mutex_lock(&pool.lock);
+        for (int awake = pool.helpers - pool.asleep; awake < count; awake++)
+            pthread_cond_signal(&pool.posted);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    for (pthread_t thread; pool.helpers < count && npar_sys_thread(&thread, help, NULL) == 0; pool.helpers++)
+        pthread_detach(thread);
 }
 
 void npar_run_threads(int count, void (*work)(void *arg, int worker), void *arg) {
-    worker workers[NPAR_MAX_THREADS];
-    int started = start_workers(workers, count, work, arg);
-    if (count > 0) work(arg, 0);
-    for (int index = started; index < count; index++) work(arg, index);
-    for (int index = 1; index < started; index++) pthread_join(workers[index].thread, NULL);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (count < 2 || atomic_exchange(&pool.taken, true)) {
+        for (int index = 0; index < count; index++) work(arg, index);
+        return;
+    }
+    pool.work = work;
+    pool.arg = arg;
+    pool.unfinished = count - 1;
+    pool.unclaimed = count - 1;
+    call_helpers(count - 1);
+    work(arg, 0);
+    do_unclaimed();
+    for (int64_t patient = npar_sys_nanoseconds() + WATCH_NANOSECONDS; pool.unfinished;)
+        if (npar_sys_nanoseconds() > patient) sched_yield();
+    pool.taken = false;
 }

@@ -1,4 +1,5 @@
-/* Fork-join threads. None outlives the call that started it, so a forked child inherits nothing stale. */
+/* Fork-join work on a pool of threads, which end after a tenth of a second with none. A forked child starts
+ * with an empty pool. */
 #ifndef NPAR_THREADS_H
 #define NPAR_THREADS_H
 
@@ -15,8 +16,8 @@ void npar_set_thread_count(int count);
 void npar_set_cpu_quota(int count);
 
 /* Calls work(arg, i) once for each i in [0, count) and returns when all have returned. The caller is
- * worker 0; the others start with signals blocked. After its own share, the caller does that of any worker
- * whose thread cannot start, so no worker may wait for another to begin. */
+ * worker 0; the others run with signals blocked. After its own share, the caller does any that no thread has
+ * begun, and while another caller has the pool it does all, so no worker may wait for another to begin. */
 void npar_run_threads(int count, void (*work)(void *arg, int worker), void *arg);
 
 #endif

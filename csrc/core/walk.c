@@ -7,7 +7,8 @@
 #include "core/threads.h"
 
 enum {
-    CHUNK_BYTES = 4 << 20,   /* read and written; also the least that is worth starting a thread for */
+    CHUNK_BYTES = 4 << 20,   /* read and written */
+    SHARE_BYTES = 96 << 10,  /* the least of those that is worth handing to another thread */
     STREAM_BYTES = 16 << 20, /* a destination this large would only push other data out of the cache */
     CHUNKS_PER_POLL = 64,
     TRANSPOSED_ROW_GRAIN = 256, /* so that chunks do not share the source's cache lines */
@@ -175,13 +176,13 @@ static uint64_t run_alone(walk *self) {
 }
 
 static uint64_t run(walk *self, int64_t bytes) {
-    self->chunks = 1 + bytes / CHUNK_BYTES;
+    self->workers = bytes < 2 * SHARE_BYTES ? 1 : (int)npar_min(bytes / SHARE_BYTES, npar_thread_count());
+    self->chunks = self->workers * (1 + bytes / CHUNK_BYTES / self->workers);
     if (self->chunks == 1) return run_alone(self);
     for (int64_t i = 0; i < self->pair_count; i++)
         if (npar_view_count(&self->pairs[i].src) > 0) simplify(&self->pairs[i]);
     _Atomic int64_t cursors[NPAR_MAX_THREADS];
     self->cursors = cursors;
-    self->workers = (int)npar_min(self->chunks, npar_thread_count());
     for (int i = 0; i < self->workers; i++)
         atomic_init(&cursors[i], boundary(self->chunks, i, self->workers, 1));
     npar_run_threads(self->workers, work, self);

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from neuronpar.layouts.contents import Contents
 from neuronpar.plan import Held, Limits, Piece, check_members, uncovered
+from neuronpar.plan.boxes import meet
 from neuronpar.plan.engine import Member
 
 
@@ -40,14 +41,8 @@ def check_loaded(
         held = [
             one
             for one in held
-            if any(p.name in scales or any(_meet(p, q) for q in loaded.get(p.name, ())) for p in one.pieces)
+            if any(p.name in scales or any(meet(p, q) for q in loaded.get(p.name, ())) for p in one.pieces)
         ]
     else:
         return
     check_members(unchecked(held, read), limits)
-
-
-def _meet(a: Piece, b: Piece) -> bool:
-    return all(
-        i < j + m and j < i + n for i, n, j, m in zip(a.offset, a.extent, b.offset, b.extent, strict=True)
-    )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -22,6 +24,7 @@ from neuronpar.layouts import LAYOUTS
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.layouts.huggingface.files import is_stray
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import (
     ADAPTER_CONFIG,
@@ -55,6 +58,19 @@ def open_model(source: PathLike, config: ConfigLike | None = None, **options: An
     return contents
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Headers become many small objects that stay, and each collection would search a trainer's whole heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_uncollected()
 def open_contents(
     source: PathLike,
     config: ConfigLike | None = None,
@@ -65,12 +81,14 @@ def open_contents(
     replicas: Policy = None,
     optimizer: bool | None = False,
     dequantize: bool = False,
+    share: Callable[[Model], Share | None] | None = None,
     **source_options: Any,
 ) -> Contents:
     """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none.
 
     With `optimizer` it has the optimizer's state too, and with None only the means to read that. `dequantize` is
-    for a caller that will cast the weights, which it then gets under their plain names.
+    for a caller that will cast the weights, which it then gets under their plain names. With `share`, it
+    may hold no more than that gives for its model.
     """
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
@@ -99,7 +117,8 @@ def open_contents(
         beside = side_files.combined([beside, loaded])
     folding = Folding(place.root)
     contents = layout.read(
-        place, Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize)
+        place,
+        Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share),
     )
     model = contents.model
     model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)

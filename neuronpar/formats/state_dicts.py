@@ -63,3 +63,24 @@ def state_dict(saved: object, path: str) -> dict[str, object]:
 def views_of(state: Mapping[str, object]) -> dict[str, View]:
     """The tensors among a state dict's values."""
     return {name: view for name, value in state.items() if (view := torchzip.as_view(value)) is not None}
+
+
+class Unopened(Mapping[str, View]):
+    """`views_of`, where a tensor that has a file of its own is opened when it is first asked for."""
+
+    def __init__(self, state: Mapping[str, object]) -> None:
+        self._state = {name: x for name, x in state.items() if isinstance(x, (View, torchzip.Deferred))}
+
+    def __getitem__(self, name: str) -> View:
+        if not isinstance(found := self._state[name], View):
+            found = self._state[name] = found.view()
+        return found
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._state
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 from neuronpar import dtypes
@@ -17,7 +18,7 @@ from neuronpar.errors import LayoutError, listing, plain, warn
 from neuronpar.layouts import Layout, Rank, as_layout
 from neuronpar.layouts.contents import Contents, Policy, renamed
 from neuronpar.live.adapter import Adapter
-from neuronpar.live.bind import Binding
+from neuronpar.live.bind import Binding, share_of
 from neuronpar.live.bind_adapter import to_checkpoint
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
@@ -63,6 +64,7 @@ def load_into(
     if extra and optimizer is None:
         raise TypeError("extra= is loaded with an optimizer; pass optimizer= too")
     limits = make_limits(threads)
+    layout, rank = own_position(module_or_dict, layout, rank)
     contents = opened = open_contents(
         src,
         config,
@@ -72,6 +74,7 @@ def load_into(
         replicas=replicas,
         optimizer=optimizer is not None,
         dequantize=not any(map(quantization.is_of_quantized, places(module_or_dict, matcher(ignore), False))),
+        share=partial(share_of, layout, rank) if layout and optimizer is None else None,
     )
     contents = settled(contents, limits)
 
@@ -84,7 +87,6 @@ def load_into(
                 return f"it is {part.dtype}, and the checkpoint's {stored} cannot be cast to that"
         return None
 
-    layout, rank = own_position(module_or_dict, layout, rank)
     contents = less_one.for_layout(contents, as_layout(layout or "hf"))
     binding = to_checkpoint(contents, module_or_dict, layout, rank, config, written=True, ignore=ignore)
     binding.bind(module_or_dict, objection)

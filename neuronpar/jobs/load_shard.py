@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from neuronpar.checkpoint import crc, less_one
@@ -13,7 +14,7 @@ from neuronpar.checkpoint.replicas import settled
 from neuronpar.errors import warn
 from neuronpar.layouts import Layout, Rank
 from neuronpar.layouts.contents import Policy
-from neuronpar.live.bind import position
+from neuronpar.live.bind import position, share_of
 from neuronpar.live.fill import fill_from
 from neuronpar.live.tensor import Part
 from neuronpar.models.config import ConfigLike
@@ -48,6 +49,7 @@ def load_shard(
         source_kv_order=source_kv_order,
         replicas=replicas,
         dequantize=dtype is not None,
+        share=partial(share_of, layout, rank) if layout else None,
     )
     layout, rank = position(layout, rank, contents.model)
     contents = less_one.for_layout(cast(settled(contents, limits), dtype), layout)

@@ -10,6 +10,7 @@ from neuronpar.errors import CheckpointError, Incomplete, listing, plain
 from neuronpar.layouts import diagnosis
 from neuronpar.layouts.base import Layout
 from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import SplitBlock
 from neuronpar.models.roles import BY_TOKENS
@@ -32,10 +33,13 @@ def layer_count(names: Iterable[str], model: Model) -> str:
 
 
 class Binder:
-    """Collects a checkpoint's pieces file by file, and accounts for every tensor on both sides."""
+    """Collects a checkpoint's pieces file by file, and accounts for every tensor on both sides.
 
-    def __init__(self, model: Model, layout: Layout) -> None:
-        self.model, self._layout = model, layout
+    With a `share`, it does not look at the views of the tensors that have none of that.
+    """
+
+    def __init__(self, model: Model, layout: Layout, share: Share | None = None) -> None:
+        self.model, self._layout, self._share = model, layout, share
         self.left_out: dict[str, str] = {}
         # Stored tensors that the table does not know, each with every copy. They become the model's extras.
         self.unclaimed: dict[str, list[Stored]] = {}
@@ -52,12 +56,26 @@ class Binder:
 
         The embedding must come before a tied head, which need not be stored.
         """
-        rest = dict(found)
+        rest = dict.fromkeys(found)
         suffix = f" in {where}" if where else ""
+
+        def take(name: str) -> Stored | None:
+            if name not in rest:
+                return None
+            del rest[name]
+            return found[name]
+
         for tensor in tensors:
             head_copy = self._is_head_copy(tensor)
-            view = rest.pop(tensor.name, None)
-            if view is None:
+            if (
+                self._share
+                and tensor.pieces[0].name in self.model.params
+                and not self._share.meets(tensor.pieces)
+            ):
+                rest.pop(tensor.name, None)
+                rest.pop(quantization.scale_name(tensor.name), None)
+                continue
+            if (view := take(tensor.name)) is None:
                 if not head_copy:
                     self._missing.append(tensor.name + suffix)
                 continue
@@ -65,18 +83,16 @@ class Binder:
             if view.shape != tensor.shape:
                 raise self._misshapen(tensor, view, found)
             if quantization.is_fp8(view.dtype):
-                view = self._with_scales(
-                    tensor, view, rest.pop(quantization.scale_name(tensor.name), None), suffix
-                )
+                view = self._with_scales(tensor, view, take(quantization.scale_name(tensor.name)), suffix)
             held = holding(tensor.name + suffix, view, tensor.pieces)
             (self._head_copies if head_copy else self._held).extend(held)
             if is_widened(view) and not head_copy:
                 self._types.update((piece.name, view.dtype) for piece in tensor.pieces)
-        for name, view in rest.items():
+        for name in rest:
             if name.endswith(self.model.family.derived):
                 self.left_out[name] = "the model recomputes it from the config"
             else:
-                self.unclaimed.setdefault(name, []).append(view)
+                self.unclaimed.setdefault(name, []).append(found[name])
 
     def finish(self) -> Contents:
         model, unclaimed = self.model, self.unclaimed
@@ -101,6 +117,7 @@ class Binder:
             ),
             layout=self._layout,
             held=[*self._held, *extras],
+            partial=self._share is not None,
             head_copies=self._head_copies,
             types={**self._types, **widened},
             left_out=self.left_out,

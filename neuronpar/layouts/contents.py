@@ -47,6 +47,7 @@ class Contents:
     model: Model
     layout: Layout
     held: Sequence[Held] = ()
+    partial: bool = False  # whether `held` has only the share that the caller asked for
     # A tied model's second copies of the embedding, which may turn out to differ from it.
     head_copies: Sequence[Held] = ()
     cast_to: DType | None = None
@@ -103,7 +104,7 @@ class Contents:
     def source(self) -> Source:
         """Without a cast it has the stored bits, so FP8 weights and their scales are separate tensors."""
         source = Source(self.model.shapes, self.held if self.cast_to else map(_unscaled, self.held))
-        if missing := source.missing():
+        if not self.partial and (missing := source.missing()):
             raise CheckpointError(
                 f"{self.root} holds only part of {listing(missing)}; are some ranks' files missing?"
             )

@@ -13,9 +13,13 @@ from neuronpar.plan.chunked import Stored
 
 def refuse_what_is_known(views: Mapping[str, Stored]) -> None:
     """Raises if the names or shapes show something that no config would mend."""
-    quantization.refuse_packed(views)
     refuse_unsharded_save(views)
-    if lora := [name for name in views if ".lora_" in name]:
+    refuse_by_names(views)
+
+
+def refuse_by_names(names: Collection[str]) -> None:
+    quantization.refuse_packed(names)
+    if lora := [name for name in names if ".lora_" in name]:
         raise CheckpointError(
             f"the checkpoint holds LoRA factors that were not merged, such as {plain(lora[0])}. If NxD Training saved "
             "it, save it again with save_lora_base and merge_lora in its lora_config. Otherwise save the adapter with "

@@ -12,6 +12,7 @@ from neuronpar import storage
 from neuronpar.errors import LayoutError
 from neuronpar.layouts.base import Layout, Option
 from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame, Tensor
 from neuronpar.plan.chunked import Stored
@@ -46,6 +47,8 @@ class Hints(NamedTuple):
     tokens: Callable[[], int]  # how many rows the tokenizer needs, or 0
     fold: Fold
     dequantize: bool = False  # whether the caller wants plain weights, and not a quantized model as it is
+    # Gives the part of a model that the caller will read, or None for all. A reader need not ask.
+    share: Callable[[Model], Share | None] | None = None
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from neuronpar import storage
@@ -14,6 +15,7 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.room import require_room
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model, Role, quantization
 from neuronpar.models.config import is_borrowed, labels
 from neuronpar.plan.chunked import Stored
@@ -40,10 +42,13 @@ def identified(
     promised: Collection[str] = (),
     lora: Mapping[str, Any] | None = None,
     nested: bool = False,
+    unread: Collection[str] = (),
+    expanded: Model | None = None,
 ) -> Identified:
     """`promised` are names that should be there too. `lora` is the config of factors among the weights.
 
-    `nested` says that they are those of a trainer's own module, which has the model as an attribute.
+    `nested` says that they are those of a trainer's own module, which has the model as an attribute. `unread`
+    are the names of more, whose headers the caller does not need. `expanded` is the config's model, if it is at hand.
     """
     views: Mapping[str, Stored]
     views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(tensors)
@@ -66,20 +71,26 @@ def identified(
             else f"the model_type {kind} has other tensors than {named}, which the config names, so they go by name"
         )
     elif not place.adapter:
-        require_room(hints.config, (view.shape for view in views.values()), place.root)
-    model = Model(hints.config, table=table)
-    prefix = _wrapper_around(model, views)
+        require_room(
+            hints.config, chain((view.shape for view in views.values()), (() for _ in unread)), place.root
+        )
+    model = (
+        expanded
+        if expanded and table and expanded.config == hints.config
+        else Model(hints.config, table=table)
+    )
+    prefix = "" if unread else _wrapper_around(model, views)
     if nested and not model.has_table and "model_type" in hints.config:
         prefix = _only_child(views, warnings)
     if prefix:
         views, more = wrappers.unwrapped(views, prefix)
         notes += more
-    model = names.spelled(model, {*views, *promised})
+    model = names.spelled(model, {*views, *promised, *unread})
     if place.adapter:
         model = model.having(library="peft")
     if model.has_table:
-        model = _with_its_head(model, views, warnings)
-    if _has_own_code(model) and _changes_layers(model, views):
+        model = model if names.head_name(model) in unread else _with_its_head(model, views, warnings)
+    if _has_own_code(model) and _changes_layers(model, [*views, *unread]):
         notes.append(
             f"the model's own code gives it other tensors than {model.model_type} has, so they go by name"
         )
@@ -92,13 +103,16 @@ def identified(
     return Identified(model, views, notes, warnings, left_out)
 
 
-def bound(known: Identified, layout: Layout) -> Contents:
+def bound(
+    known: Identified, layout: Layout, share: Share | None = None, spare: Collection[str] = ()
+) -> Contents:
+    """`spare` are modules that have nothing of the `share`."""
     model, views, notes, warnings, left_out = known
-    tensors = names.stored(model, tied_head=True)
+    tensors = names.stored(model, True, spare)
     if model.tied_head and tensors[-1].name in views:
         # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
         views = {tensors[0].name: views[tensors[-1].name], **views}
-    binder = Binder(model, layout)
+    binder = Binder(model, layout, share)
     binder.bind(tensors, views)
     return binder.finish().said(left_out=left_out, notes=notes, warnings=warnings)
 
@@ -172,12 +186,12 @@ def _has_experts_apart(model: Model, views: Mapping[str, Stored]) -> bool:
     return bool(stacked) and any(".experts.0." in name for name in views)
 
 
-def _changes_layers(model: Model, views: Mapping[str, Stored]) -> bool:
+def _changes_layers(model: Model, stored: Collection[str]) -> bool:
     """Whether a layer has a tensor that the table does not, scales and buffers aside."""
-    known = {tensor.name for tensor in names.stored(model, tied_head=True)}
+    known = names.known(model)
     others = [
         n
-        for n in views
+        for n in stored
         if n not in known and not n.endswith(model.family.derived) and not quantization.is_scale(n)
     ]
     inside = re.compile(re.escape(model.spelling.body) + r"(layers|h)\.(\d{1,9})\.")

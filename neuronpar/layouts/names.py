@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from neuronpar.layouts.share import Share
 from neuronpar.models import Group, Model, Role, Spelling, quantization
 from neuronpar.models.config import is_borrowed
 from neuronpar.models.model import WRAPPER
@@ -102,19 +103,52 @@ def head_name(model: Model) -> str:
     )
 
 
-def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
+def stored(model: Model, tied_head: bool = False, without: Collection[str] = ()) -> list[Tensor]:
     """Those of the table, then with `tied_head` the embedding under the head's name, and then the extras."""
-    found = list(tensors(model))
+    found = list(tensors(model, without))
     if tied_head and model.tied_head:
         found.append(whole(model.embedding.name, model.embedding.shape, head_name(model)))
     return [*found, *(whole(name, shape) for name, shape in model.extras.items())]
 
 
-def tensors(model: Model) -> Iterator[Tensor]:
-    """Those of the table. A tied head is not among them."""
-    body, (own_body, own_head, _, endings) = model.body, model.spelling
+def known(model: Model) -> set[str]:
+    """The names of `stored`, with a tied head's."""
+    if model.spelling.endings:
+        return {tensor.name for tensor in stored(model, tied_head=True)}
+    return {
+        *(name for name, _ in _named(model)),
+        *([head_name(model)] if model.tied_head else ()),
+        *model.extras,
+    }
+
+
+def modules_outside(model: Model, share: Share) -> set[str]:
+    """The table's modules that have nothing of a share."""
+    inside: dict[str, bool] = {}
+    for name, group in _named(model):
+        module = name.rpartition(".")[0]
+        inside[module] = inside.get(module) or any(param.name in share for param in group.params)
+    if model.tied_head:
+        inside[head_name(model).rpartition(".")[0]] = model.embedding.name in share
+    # A module's tensors may be stored under other names, whose modules are then read.
+    return {module for module, needed in inside.items() if not needed and not model.spelling.endings}
+
+
+def _named(model: Model) -> Iterator[tuple[str, Group]]:
+    body, (own_body, own_head, _, _) = model.body, model.spelling
     for group in model.groups():
-        name = own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name
+        yield (
+            own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name,
+            group,
+        )
+
+
+def tensors(model: Model, without: Collection[str] = ()) -> Iterator[Tensor]:
+    """Those of the table, but for the modules `without`. A tied head is not among them."""
+    endings = model.spelling.endings
+    for name, group in _named(model):
+        if without and name.rpartition(".")[0] in without:
+            continue
         if not name.endswith(endings):
             yield tensor_of(name, group)
             continue

@@ -21,22 +21,27 @@ def require_room(config: Mapping[str, Any], shapes: Iterable[Shape], root: str) 
     family, text = family_of(with_true_type(config))
     if family is NO_TABLE:
         return
-    settings, room = Settings(text, family.keys, family.defaults), room_in(shapes)
+    settings, room = Settings(text, family.keys, family.defaults), Room(shapes, root)
     layers = settings.size("num_hidden_layers")
-    require_within(room, layers, f"the config has {settings.explain('num_hidden_layers')}", root)
+    room.require(layers, f"the config has {settings.explain('num_hidden_layers')}")
     with suppress(TypeError, AttributeError):  # a setting of the wrong type, which the model reports
         if sparse := sum(bool(family.sparse(settings, layer)) for layer in range(layers)):
             claim = f"the config has {settings.explain('num_experts')} in {sparse} layers"
-            require_within(room, sparse * settings.size("num_experts"), claim, root)
+            room.require(sparse * settings.size("num_experts"), claim)
 
 
-def room_in(shapes: Iterable[Shape]) -> int:
-    return sum(prod(shape[:-2]) if all(shape) else 1 for shape in shapes)
+class Room:
+    """It takes no more of the shapes than it needs, since each may cost a request."""
 
+    def __init__(self, shapes: Iterable[Shape], root: str) -> None:
+        self._sizes = (prod(shape[:-2]) if all(shape) else 1 for shape in shapes)
+        self._root, self._found = root, 0
 
-def require_within(room: int, count: int, claim: str, root: str) -> None:
-    if count > room + _QUICK:
-        raise CheckpointError(
-            f"{claim}, but {root} has only {room:,} tensors. Give the config that belongs to these weights with "
-            "--config, and check that the checkpoint is whole"
-        )
+    def require(self, count: int, claim: str) -> None:
+        while count > self._found + _QUICK:
+            if (size := next(self._sizes, None)) is None:
+                raise CheckpointError(
+                    f"{claim}, but {self._root} has only {self._found:,} tensors. Give the config that belongs to "
+                    "these weights with --config, and check that the checkpoint is whole"
+                )
+            self._found += size

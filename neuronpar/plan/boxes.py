@@ -35,6 +35,14 @@ def narrow(piece: Piece, offset: Shape, extent: Shape) -> Piece:
     return Piece(piece.name, offset, extent, tuple(at), piece.axes, piece.steps)
 
 
+def meet(a: Piece, b: Piece) -> bool:
+    """Whether two boxes of one logical tensor have an element in common."""
+    for i, n, j, m in zip(a.offset, a.extent, b.offset, b.extent, strict=True):
+        if i >= j + m or j >= i + n:
+            return False
+    return True
+
+
 def _along(piece: Piece, axis: int, first: int, stop: int) -> Piece:
     """Keeps steps `first` to `stop` of one logical axis."""
     offset, extent = list(piece.offset), list(piece.extent)

@@ -240,7 +240,7 @@ def test_what_would_give_other_weights_is_refused(tmp_path):
         npar.load_into(wrapped("plain", lora_alpha=5), tmp_path)
     with pytest.raises(npar.LayoutError, match="lora_alpha 10 against 5"):
         npar.Sync(model, wrapped("plain", lora_alpha=5))
-    with pytest.raises(npar.LayoutError, match="misshapen: .*lora_A"):
+    with pytest.raises(npar.LayoutError, match=r"misshapen: .*lora_A"):
         npar.load_into(wrapped("plain", r=2), tmp_path)
     with pytest.raises(npar.CheckpointError, match="Wrap the model with PEFT"):
         npar.load_into(base("plain"), tmp_path)
@@ -249,7 +249,7 @@ def test_what_would_give_other_weights_is_refused(tmp_path):
     }
     with pytest.raises(npar.SyncError, match="overlaps the source's"):
         npar.Sync(model, {name: one for name, one in shared.items() if "lora_" not in name})
-    with pytest.raises(npar.LayoutError, match="tied|shares memory"):
+    with pytest.raises(npar.LayoutError, match=r"tied|shares memory"):
         npar.Sync(wrapped("tied head"), base("tied head"))
     model.merge_adapter()
     with pytest.raises(npar.LayoutError, match="unmerge_adapter"):

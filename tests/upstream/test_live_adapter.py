@@ -54,10 +54,10 @@ def test_a_fused_layer_takes_no_adapter_whose_parts_differ(world, tmp_path):
     with patched():
         (model,) = ranks(world, tmp_path / "base", 1, False, with_adapter(tmp_path / "adapter"))
     at = npar.Neuron(), npar.Rank()
-    with pytest.raises(npar.LayoutError, match="one tensor for .*up_proj.lora_A"):
+    with pytest.raises(npar.LayoutError, match=r"one tensor for .*up_proj.lora_A"):
         npar.load_into(model, tmp_path / "apart", *at)
     whole = peft.PeftModel.from_pretrained(base, tmp_path / "apart")
-    with pytest.raises(npar.LayoutError, match="one tensor for .*up_proj.lora_A"):
+    with pytest.raises(npar.LayoutError, match=r"one tensor for .*up_proj.lora_A"):
         npar.Sync(whole, (model, *at))
     npar.Sync((model, *at), whole)()
     assert_same(saved(whole), load_file(tmp_path / "adapter/adapter_model.safetensors"))

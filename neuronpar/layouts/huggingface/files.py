@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from neuronpar import storage
@@ -43,8 +43,10 @@ def is_stray(path: str) -> bool:
     return False
 
 
-def read(path: str) -> WeightFiles:
-    """The tensors of a folder, an index or one file."""
+def read(
+    path: str, select: Callable[[Collection[str]], Collection[str]] = lambda names: names
+) -> WeightFiles:
+    """The tensors of a folder, an index or one file. Of those that an index names, only what `select` keeps."""
     if storage.is_dir(path):
         folder, present = path, storage.listdir(path)
         names = choose(present)
@@ -59,8 +61,9 @@ def read(path: str) -> WeightFiles:
             "and the index is ignored"
         )
     placed = _read_index(storage.join(folder, names[0])) if names[0].endswith(INDEX) else {}
+    chosen = select(placed) if placed else ()
     if placed:
-        names = sorted(set(placed.values()))
+        names = sorted({placed[name] for name in chosen})
         _require_all(folder, names)
     homes: dict[str, str] = {}
     paths = [storage.inside(folder, name) for name in names]
@@ -69,6 +72,8 @@ def read(path: str) -> WeightFiles:
         _take_metadata(weights, file, metadata)
         weights.left_out.update((f"{name} in {file}", reason) for name, reason in others.items())
         for name, view in views.items():
+            if name in placed and name not in chosen:
+                continue
             if placed.get(name, file) != file:
                 weights.left_out[f"{name} in {file}"] = f"the index takes it from {placed[name]}"
             elif homes.setdefault(name, file) != file:
@@ -78,7 +83,7 @@ def read(path: str) -> WeightFiles:
                 )
             else:
                 weights.views[name] = view
-    weights.absent.update((name, file) for name, file in placed.items() if name not in weights.views)
+    weights.absent.update((name, placed[name]) for name in chosen if name not in weights.views)
     if not weights.views:
         advice = (
             f" in a state dict, only {listing(weights.left_out)}. If one of those is a whole pickled module, load "

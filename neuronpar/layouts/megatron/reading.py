@@ -47,7 +47,7 @@ def require_room(hints: Hints, args: Args, shapes: Iterable[Shape], root: str) -
     layers, experts = count(args, "num_layers") or 0, count(args, "num_experts") or 1
     least = layers * experts if args.get("moe_layer_freq", 1) == 1 else max(layers, experts)
     claim = f"the args have num_layers={layers} and num_experts={count(args, 'num_experts')}"
-    room.require_within(room.room_in(shapes), least, claim, root)
+    room.Room(shapes, root).require(least, claim)
 
 
 def find_run(

@@ -30,8 +30,9 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     shapes: dict[str, Shape] = {}
     held = []
     copied_heads: set[str] = set()  # whose gradients are summed, even where there is one head
-    for file, views in zip(shards.files, shards.views, strict=True):
-        for name, view in views.items():
+    shards.opened(shards.files, shards.views)
+    for file in shards.files:
+        for name, view in shards.views(file).items():
             for pieces in specs.readings(
                 name, view.shape, shards.stages[file.rank.pp], shards.tp, file.rank.tp, shapes
             ):

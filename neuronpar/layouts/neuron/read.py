@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Literal
@@ -12,12 +12,12 @@ from neuronpar import storage
 from neuronpar.dtypes import BFLOAT16
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.formats import xser
-from neuronpar.formats.state_dicts import state_dict, unwrapped, views_of
+from neuronpar.formats.state_dicts import Unopened, state_dict, unwrapped
 from neuronpar.layouts import diagnosis
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder, layer_of
 from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift, Trained
-from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
+from neuronpar.layouts.disk import OPTIMIZER, Fold, Hints, Place
 from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, optimizer, padding
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
@@ -50,20 +50,39 @@ class Shards:
         self.tp = max((stage.tp for stage in self.stages if stage.tp), default=self.tp)
         folder.require_grid(self.folder, self.files, self.tp, self.pp, self.ep)
         self._listed = frozenset().union(*(stage.owned or () for stage in self.stages))
-        self.views = storage.map_io(self._read_file, self.files, self.files[-1].path)
+        self._listings: dict[RankFile, Mapping[str, View]] = {}
         if storage.exists(storage.join(self.tag, folder.OPTIM)):
             self.left_out["optim/"] = OPTIMIZER
 
+    def views(self, file: RankFile) -> Mapping[str, View]:
+        if file not in self._listings:
+            self._listings[file] = self._read_file(file)
+        return self._listings[file]
+
+    def opened(self, files: Sequence[RankFile], needed: Callable[[RankFile], Iterable[str]]) -> None:
+        """Reads these files' headers, and those of their `needed` tensors, several at a time where that helps."""
+
+        def open_one(file: RankFile) -> None:
+            views = self.views(file)
+            for name in needed(file):
+                views.get(name)
+
+        storage.map_io(open_one, files, self.files[-1].path)
+
+    def fold(self, fold: Fold) -> None:
+        self._listings = {file: nxd_lora.folded(self.views(file), self.lora, fold) for file in self.files}
+
+    def of_stage(self, stage: int) -> Mapping[str, View]:
+        """Its first rank's tensors."""
+        return self.views(next(file for file in self.files if file.rank.pp == stage))
+
     def layers(self, stage: int) -> list[int]:
         """The global numbers of a stage's layers, wherever the pipeline was cut."""
-        names = next(
-            views for file, views in zip(self.files, self.views, strict=True) if file.rank.pp == stage
-        )
-        return sorted({layer for name in names if (layer := layer_of(name)) is not None})
+        return sorted({layer for name in self.of_stage(stage) if (layer := layer_of(name)) is not None})
 
     def in_order(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         """As the model lists its parameters. The metadata has that order, as a state dict has."""
-        views = next(views for file, views in zip(self.files, self.views, strict=True) if file.rank == rank)
+        views = self.views(next(file for file in self.files if file.rank == rank))
         listed = (self.stages[rank.pp].owned if self.stages else None) or views
         order = {name: index for index, name in enumerate(listed)}
         return sorted(tensors, key=lambda tensor: order.get(tensor.name, len(order)))
@@ -103,7 +122,7 @@ class Shards:
             raise CheckpointError(f"{self.tag} has {self.pp} pipeline stages but lacks {listing(missing)}")
         return [metadata.read(self.tag, stage) for stage in range(self.pp)]
 
-    def _read_file(self, file: RankFile) -> dict[str, View]:
+    def _read_file(self, file: RankFile) -> Mapping[str, View]:
         saved = xser.read(file.path)
         state = state_dict(unwrapped(saved), file.path)
         if saved.get("optimizer_state_dict"):  # optimum-neuron 0.0.21 and earlier keep it in the rank file
@@ -123,19 +142,21 @@ class Shards:
             state = {name: value for name, value in state.items() if name not in foreign}
         if file.rank.ep:  # with xser, all but the experts are only listed here, and stored by the first rank
             state = {n: x for n, x in state.items() if cut.EXPERTS in n or not isinstance(x, xser.Deferred)}
-        return views_of(state)
+        return Unopened(state)
 
 
 def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     shards = Shards(place)
+    stages = [shards.of_stage(stage) for stage in range(shards.pp)]
     if shards.lora:
-        shards.views = [nxd_lora.folded(views, shards.lora, hints.fold) for views in shards.views]
-    diagnosis.refuse_what_is_known(shards.views[0])
+        shards.fold(hints.fold)
+    diagnosis.refuse_by_names(shards.of_stage(0))
     config, padded = padding.trimmed(place.root, hints)
-    require_room(config, (view.shape for views in shards.views for view in views.values()), place.root)
+    every = (view.shape for file in shards.files for view in shards.views(file).values())
+    require_room(config, every, place.root)
     model = Model(config)
     model.require_table(neuron.name, place.root)
-    if not model.causal and any(name in views for views in shards.views for name in _HEADS):
+    if not model.causal and any(name in views for views in stages for name in _HEADS):
         model = Model(config, with_head=True)
     layout = replace(_infer(neuron, shards, model, padded), qkv_order=_qkv_order(shards, hints))
     try:
@@ -149,9 +170,21 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     layout = replace(layout, kv_order="blocked" if order == "blocked" else "tiled")
     cutter = cut.NeuronCutter(layout, model, order)
     layers = _place_layers(shards, model)
-    binder = Binder(model, layout)
-    for file, views in zip(shards.files, shards.views, strict=True):
-        tensors = cutter.stage(file.rank, layers[file.rank.pp])
+    share = hints.share(model) if hints.share else None
+    binder, wanted = Binder(model, layout, share), {layer for layer, _ in share.places} if share else None
+
+    def holds_some(stage: int) -> bool:
+        ends = [None] if stage in (0, shards.pp - 1) else []
+        return wanted is None or not wanted.isdisjoint([*layers[stage], *ends])
+
+    held = {f: cutter.stage(f.rank, layers[f.rank.pp]) for f in shards.files if holds_some(f.rank.pp)}
+    if share:
+        held = {
+            file: tensors for file, tensors in held.items() if any(share.meets(t.pieces) for t in tensors)
+        }
+    shards.opened(list(held), lambda file: (t.name for t in held[file] if not share or share.meets(t.pieces)))
+    for file, tensors in held.items():
+        views = shards.views(file)
         if file.rank.ep:  # all but the experts may be on the first expert rank alone
             tensors = [
                 t for t in tensors if t.name in views or model.params[t.pieces[0].name].expert is not None
@@ -186,7 +219,7 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
 
 def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:
     """Under Megatron-style names. `done` proves nothing, since users add it to the converter's output."""
-    if not any(name.startswith(cut.MEGATRON_PREFIX) for name in shards.views[0]):
+    if not any(name.startswith(cut.MEGATRON_PREFIX) for name in shards.of_stage(0)):
         return "heads"
     marks = (storage.join(shards.tag, name) for name in (folder.STARTED, folder.USER_CONTENT))
     order = hints.recorded.get("qkv_order") or ("heads" if any(map(storage.exists, marks)) else "parts")
@@ -195,11 +228,11 @@ def _qkv_order(shards: Shards, hints: Hints) -> Literal["heads", "parts"]:
 
 def _infer(neuron: type[NeuronOptions], shards: Shards, model: Model, padded: int | None) -> NeuronOptions:
     """The layout that the names and shapes of the first rank's tensors show."""
-    first = shards.views[0]
+    first = shards.of_stage(0)
 
     def rows(*endings: str) -> int:
         return next(
-            (view.shape[0] for name, view in first.items() if name.endswith(endings) and view.shape), 0
+            (first[name].shape[0] for name in first if name.endswith(endings) and first[name].shape), 0
         )
 
     if other := {stage.heads for stage in shards.stages} - {None, (model.heads, model.kv_heads)}:
@@ -239,10 +272,10 @@ def _infer(neuron: type[NeuronOptions], shards: Shards, model: Model, padded: in
 
 def _require_every_tp_rank(shards: Shards, model: Model) -> None:
     """With no metadata, a missing last rank shows only in the shapes."""
-    projections = (
-        v for name, v in shards.views[0].items() if name.endswith((".o_proj.weight", ".dense.weight"))
+    first = shards.of_stage(0)
+    shape = next(
+        (first[name].shape for name in first if name.endswith((".o_proj.weight", ".dense.weight"))), ()
     )
-    shape = next((view.shape for view in projections), ())
     width = model.heads * model.head_dim
     known = any(stage.tp for stage in shards.stages)
     if not known and len(shape) == 2 and shape[0] == model.settings.size("hidden_size") and shape[1]:
@@ -315,8 +348,8 @@ def _copies_agree(cutter: cut.NeuronCutter, shards: Shards) -> bool:
     shapes = {param.name: param.shape for param in params if param}
     held = [
         Held(tensor.name, views[tensor.name], [piece for piece in tensor.pieces if piece.name in shapes])
-        for file, views in zip(shards.files, shards.views, strict=True)
-        if file.rank == Rank(file.rank.tp) and shapes
+        for file in shards.files
+        if file.rank == Rank(file.rank.tp) and shapes and (views := shards.views(file))
         for tensor in cutter.layer(file.rank, layer)
         if tensor.name in views and views[tensor.name].shape == tensor.shape
     ]
