@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "core/crc32.h"
+#include "core/nibbles.h"
 #include "core/runner.h"
 
 #define NEARBY ((int64_t)32 << 20) /* bytes behind a thread's reads where others may still be reading */
@@ -66,7 +67,7 @@ void npar_input_close(npar_worker *worker) {
     while (worker->store_count) close_store(&worker->stores[--worker->store_count]);
 }
 
-bool npar_input_read(npar_worker *worker, int64_t store, int64_t offset, char *data, int64_t size) {
+static bool read_bytes(npar_worker *worker, int64_t store, int64_t offset, char *data, int64_t size) {
     npar_runner *runner = worker->runner;
     const npar_run *run = runner->run;
     if (!npar_proceed(worker)) return false;
@@ -80,6 +81,15 @@ bool npar_input_read(npar_worker *worker, int64_t store, int64_t offset, char *d
     if (!error) error = npar_sys_read(open->fd, data, size, offset);
     if (error == NPAR_END_OF_FILE) return npar_fail(runner, NPAR_READ_SHORT, store, 0);
     return !error || npar_fail(runner, NPAR_READ_FAILED, store, error);
+}
+
+bool npar_input_read(npar_worker *worker, int64_t store, int64_t offset, char *data, int64_t size) {
+    const npar_store *from = &worker->runner->job->stores.at[store];
+    if (!from->packed) return read_bytes(worker, store, offset, data, size);
+    int64_t bytes = npar_packed_bytes(offset, size);
+    if (!read_bytes(worker, store, offset / 2, data + size - bytes, bytes)) return false;
+    npar_unpack_nibbles(data, offset, size, (const char *)from->codes);
+    return true;
 }
 
 typedef struct {

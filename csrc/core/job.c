@@ -134,6 +134,7 @@ static bool valid_tables(const npar_job *job) {
         return false;
     for (int64_t i = 0; i < job->stores.count; i++) {
         const npar_store *store = &job->stores.at[i];
+        if (store->packed && store->kind == NPAR_IN_MEMORY) return false;
         if (!below(store->kind, NPAR_STORE_KINDS) || !below(store->size, HUGE_SIZE) ||
             !below(store->gap, 1 << 30))
             return false;

@@ -20,6 +20,8 @@ typedef enum { NPAR_IN_MEMORY, NPAR_IN_FILE, NPAR_IN_HOST, NPAR_STORE_KINDS } np
 typedef struct {
     int64_t kind, size; /* memory has no size */
     int64_t gap;        /* reading this many unwanted bytes costs as much as one more read */
+    /* If set, what is read has half of `size`, and each half of its bytes stands for one of 16 codes. */
+    int64_t packed, codes[2];
 } npar_store;
 
 typedef struct {

@@ -26,7 +26,7 @@ typedef struct {
     uint64_t sum_before[NPAR_BLOCK_WORDS + 1];
 } npar_block_keys;
 
-enum { NPAR_LINE_BYTES = 64, NPAR_DIFFER_SLACK = 64 };
+enum { NPAR_LINE_BYTES = 64, NPAR_DIFFER_SLACK = 64, NPAR_SPREAD_SLACK = 16 };
 
 /* `stream` asks for stores that bypass the cache; each destination row must then be whole cache lines. */
 typedef struct {
@@ -45,6 +45,12 @@ typedef struct {
      * than `most`, and may write NPAR_DIFFER_SLACK positions beyond that many. */
     int64_t (*differ)(uint16_t *positions, int64_t most, const char *a, const char *b, int64_t count,
                       int64_t word);
+    /* For each of `count` bytes, writes the `codes` of its low and its high half. The source may be the
+     * second half of the destination. */
+    void (*unpack)(char *dst, const char *src, int64_t count, const char *codes);
+    /* Writes each of `count` values `run` times, and then up to NPAR_SPREAD_SLACK floats that mean nothing.
+     */
+    void (*spread)(float *dst, const float *values, int64_t count, int64_t run);
     /* Orders earlier streaming stores before every later store. */
     void (*fence)(void);
 } npar_kernels;

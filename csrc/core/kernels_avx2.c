@@ -59,6 +59,11 @@ VECTOR_INLINE uint64_t unequal(vu32 a, vu32 b, int64_t word) {
     return (uint32_t)_mm_movemask_epi8(bytes) ^ 0xFFFF;
 }
 
+VECTOR_INLINE vu32 look_up(const char *table, vu32 indices) {
+    return (vu32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                     (__m256i)indices);
+}
+
 VECTOR_INLINE vu32 zip_low(vu32 a, vu32 b, int64_t size) {
     switch (size) {
     case 1:

@@ -59,6 +59,11 @@ VECTOR_INLINE uint64_t unequal(vu32 a, vu32 b, int64_t word) {
     }
 }
 
+VECTOR_INLINE vu32 look_up(const char *table, vu32 indices) {
+    return (vu32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
+                                     (__m512i)indices);
+}
+
 VECTOR_INLINE vu32 zip_low(vu32 a, vu32 b, int64_t size) {
     switch (size) {
     case 1:

@@ -68,6 +68,10 @@ VECTOR_INLINE uint64_t unequal(vu32 a, vu32 b, int64_t word) {
     return vaddv_u8(low) | (uint64_t)vaddv_u8(high) << 8;
 }
 
+VECTOR_INLINE vu32 look_up(const char *table, vu32 indices) {
+    return (vu32)vqtbl1q_u8(vld1q_u8((const uint8_t *)table), (uint8x16_t)indices);
+}
+
 VECTOR_INLINE vu32 zip_low(vu32 a, vu32 b, int64_t size) {
     switch (size) {
     case 1:

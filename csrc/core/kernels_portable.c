@@ -75,6 +75,21 @@ static int64_t differ(uint16_t *positions, int64_t most, const char *a, const ch
     return found;
 }
 
+static void unpack(char *dst, const char *src, int64_t count, const char *codes) {
+    for (int64_t i = 0; i < count; i++) {
+        uint8_t byte = (uint8_t)src[i];
+        memcpy(dst + 2 * i, (char[]){codes[byte & 15], codes[byte >> 4]}, 2);
+    }
+}
+
+static void spread(float *dst, const float *values, int64_t count, int64_t run) {
+    for (int64_t i = 0; i < count; i++, dst += run) {
+        float value = values[i];
+        for (int64_t at = 0; at < run; at++) dst[at] = value;
+    }
+}
+
 static void fence(void) {}
 
-const npar_kernels npar_kernels_portable = {move, cast, transpose, stride, weigh, differ, fence};
+const npar_kernels npar_kernels_portable = {move,   cast,   transpose, stride, weigh,
+                                            differ, unpack, spread,    fence};

@@ -155,28 +155,62 @@ static float load_factor(npar_matrix factor) {
     return npar_float_of(exponent == 0xFF ? NPAR_F32_NAN : exponent ? exponent << 23 : 1u << 22);
 }
 
+/* Adjacent blocks' factors, as floats. */
+static void load_factors(const npar_kernels *kernels, float *out, npar_matrix factors, int64_t count) {
+    if (factors.dtype != NPAR_RAW8 && has_dense_rows(factors))
+        kernels->cast((npar_rows){(char *)out, factors.data, 0, 0, 1, count}, NPAR_F32, factors.dtype, NULL,
+                      false);
+    else
+        for (int64_t i = 0; i < count; i++) out[i] = load_factor(from_element(factors, 0, i));
+}
+
 /* One factor for each of `count` columns of `row`, starting at `col`; both count from the scale's origin. */
-static void expand_factors(float *restrict out, const npar_scale *scale, int64_t row, int64_t col,
-                           int64_t count) {
-    npar_matrix factor = from_element(scale->factors, row / scale->block_rows, col / scale->block_cols);
-    int64_t end = scale->block_cols - col % scale->block_cols;
-    for (int64_t i = 0, block = 0; i < count; block++, end += scale->block_cols) {
-        float value = load_factor(from_element(factor, 0, block));
-        for (int64_t stop = npar_min(end, count); i < stop; i++) out[i] = value;
+static void expand_factors(const npar_kernels *kernels, float *out, const npar_scale *scale, int64_t row,
+                           int64_t col, int64_t count) {
+    int64_t run = scale->block_cols;
+    npar_matrix factors = from_element(scale->factors, row / scale->block_rows, col / run);
+    if (run == 1) {
+        load_factors(kernels, out, factors, count);
+        return;
     }
+    float values[FACTOR_COLS / 2 + 1];
+    int64_t head = npar_min(count, run - col % run), whole = (count - head) / run,
+            tail = (count - head) % run;
+    load_factors(kernels, values, factors, 1 + whole + (tail > 0));
+    kernels->spread(out, values, 1, head);
+    kernels->spread(out + head, values + 1, whole, run);
+    kernels->spread(out + count - tail, values + 1 + whole, tail > 0, tail);
 }
 
 static void dequantize(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
                        const npar_scale *scale) {
     const npar_kernels *kernels = npar_active_kernels();
-    _Alignas(NPAR_LINE_BYTES) float factors[FACTOR_COLS];
+    _Alignas(NPAR_LINE_BYTES) float factors[FACTOR_COLS + NPAR_SPREAD_SLACK];
     for (int64_t row = 0, height = 0; row < rows; row += height) {
         height = npar_min(rows - row, scale->block_rows - (scale->row + row) % scale->block_rows);
         for (int64_t col = 0; col < cols; col += FACTOR_COLS) {
             int64_t width = npar_min(FACTOR_COLS, cols - col);
-            expand_factors(factors, scale, scale->row + row, scale->col + col, width);
+            expand_factors(kernels, factors, scale, scale->row + row, scale->col + col, width);
             transfer(kernels, from_element(dst, row, col), from_element(src, row, col), height, width,
                      factors, false);
+        }
+    }
+}
+
+/* A block may have fewer rows than the transposing kernel takes at a time, so tiles are transposed first. */
+static void dequantize_transposed(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
+                                  const npar_scale *scale) {
+    _Alignas(NPAR_LINE_BYTES) char gathered[TILE_BYTES];
+    int64_t tile_rows = NPAR_LINE_BYTES / size_of(src), tile_cols = TILE_BYTES / NPAR_LINE_BYTES;
+    npar_matrix tile = dense(gathered, tile_cols, src.dtype);
+    npar_scale part = *scale;
+    for (int64_t row = 0; row < rows; row += tile_rows) {
+        for (int64_t col = 0; col < cols; col += tile_cols) {
+            int64_t height = npar_min(tile_rows, rows - row), width = npar_min(tile_cols, cols - col);
+            part.row = scale->row + row;
+            part.col = scale->col + col;
+            rearrange(npar_active_kernels(), tile, from_element(src, row, col), height, width);
+            dequantize(from_element(dst, row, col), tile, height, width, &part);
         }
     }
 }
@@ -187,6 +221,8 @@ void npar_matrix_dequantize(const npar_matrix *dst, const npar_matrix *src, int6
         npar_scale turned = {flipped(scale->factors), scale->block_cols, scale->block_rows, scale->col,
                              scale->row};
         dequantize(flipped(*dst), flipped(*src), cols, rows, &turned);
+    } else if (has_dense_cols(*src) && !has_dense_rows(*src)) {
+        dequantize_transposed(*dst, *src, rows, cols, scale);
     } else {
         dequantize(*dst, *src, rows, cols, scale);
     }

@@ -1,13 +1,12 @@
 #include "core/nibbles.h"
 
-#include <string.h>
+#include "core/kernels.h"
 
-void npar_unpack_nibbles(char *restrict dst, const char *restrict src, int64_t count, const char *codes) {
-    char pairs[256][2];
-    for (int byte = 0; byte < 256; byte++) {
-        pairs[byte][0] = codes[byte % NPAR_NIBBLE_CODES];
-        pairs[byte][1] = codes[byte / NPAR_NIBBLE_CODES];
-    }
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < count; i++) memcpy(dst + 2 * i, pairs[(uint8_t)src[i]], 2);
+void npar_unpack_nibbles(char *data, int64_t first, int64_t count, const char *codes) {
+    if (count == 0) return;
+    const char *packed = data + count - npar_packed_bytes(first, count);
+    int64_t odd = first % 2, pairs = (count - odd) / 2;
+    if (odd) data[0] = codes[(uint8_t)packed[0] >> 4];
+    npar_active_kernels()->unpack(data + odd, packed + odd, pairs, codes);
+    if (odd + 2 * pairs < count) data[count - 1] = codes[data[count - 1] & 15];
 }

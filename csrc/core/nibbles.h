@@ -4,9 +4,13 @@
 
 #include <stdint.h>
 
-enum { NPAR_NIBBLE_CODES = 16 };
+/* How many bytes hold `count` nibbles, from nibble `first` on. That is never more than `count`. */
+static inline int64_t npar_packed_bytes(int64_t first, int64_t count) {
+    return count ? (first + count + 1) / 2 - first / 2 : 0;
+}
 
-/* Writes two bytes for each of the `count` at `src`: the `codes` of its halves. The two must not overlap. */
-void npar_unpack_nibbles(char *restrict dst, const char *restrict src, int64_t count, const char *codes);
+/* Those bytes lie at the end of the `count` at `data`. Replaces all with each nibble's byte of the 16
+ * `codes`. */
+void npar_unpack_nibbles(char *data, int64_t first, int64_t count, const char *codes);
 
 #endif

@@ -8,6 +8,7 @@
  *   where_above, where_nan        choose per lane
  *   multiply_pairs                signed 16-bit products, each two neighbours added
  *   unequal                       a bit for each word of two vectors, set where they differ
+ *   look_up                       for each byte, which is below 16, that entry of a table
  *   zip_low, zip_high             interleave the elements of two vectors, within each 16 bytes
  *   store_squares                 each 16 bytes of a vector to an address of its own
  *   store_alternate               elements to every other place, if the instruction set can
@@ -270,6 +271,26 @@ TARGET static void cast(npar_rows job, npar_dtype to, npar_dtype from, const flo
     cast(job, to, from, factors ? factors + last : NULL, false);
 }
 
+/* ---- Quantized weights ---- */
+
+TARGET static void unpack(char *dst, const char *src, int64_t count, const char *codes) {
+    char table[16]; /* which no store can be taken to change */
+    memcpy(table, codes, sizeof table);
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        vu32 words = load_byte_words(src + i);
+        store_full(dst + 2 * i, look_up(table, (words | words << 4) & 0x0F0F0F0F), false);
+    }
+    npar_kernels_portable.unpack(dst + 2 * i, src + i, count - i, codes);
+}
+
+TARGET static void spread(float *dst, const float *values, int64_t count, int64_t run) {
+    for (int64_t i = 0; i < count; i++, dst += run) {
+        vu32 value = splat(npar_bits_of(values[i]));
+        for (int64_t at = 0; at < run; at += LANES) store_full((char *)(dst + at), value, false);
+    }
+}
+
 /* ---- Fingerprint ---- */
 
 /* Sums words times each digit of their keys in 32-bit lanes. The top digit's sum may wrap, as it is worth
@@ -352,6 +373,6 @@ TARGET static int64_t differ(uint16_t *positions, int64_t most, const char *a, c
     return found;
 }
 
-#define VECTOR_KERNELS {move, cast, transpose, stride, weigh, differ, fence}
+#define VECTOR_KERNELS {move, cast, transpose, stride, weigh, differ, unpack, spread, fence}
 
 #endif

@@ -161,7 +161,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                     .patches = {t.patches, 0}};
     t.sizes = (npar_sizes){16 + draw(256), 272, 1 + draw(FILES)};
     t.checksum = (npar_checksum){0, draw(256), draw(256), 0};
-    for (int i = 0; i < STORES; i++) t.stores[i] = (npar_store){NPAR_IN_HOST, ROOM, draw(256)};
+    for (int i = 0; i < STORES; i++)
+        t.stores[i] = (npar_store){.kind = NPAR_IN_HOST, .size = ROOM, .gap = draw(256)};
     for (int i = 0; i < TENSORS; i++) t.tensors[i] = (npar_tensor){1 + draw(12), 1 + draw(12)};
     int64_t dtype = draw(NPAR_DTYPE_COUNT);
     draw_sources(dtype);

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "core/matrix.h"
-#include "core/nibbles.h"
 
 /* Fewer elements than this take less time than handing the GIL over. */
 enum { GIL_ELEMENTS = 1 << 15 };
@@ -197,23 +196,6 @@ static PyObject *dequantize(PyObject *Py_UNUSED(module), PyObject *args) {
     return relock(&state) < 0 ? NULL : Py_NewRef(dst_object);
 }
 
-static PyObject *unpack_nibbles(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *packed = NULL, *codes = NULL;
-    if (!PyArg_ParseTuple(args, "SS", &packed, &codes)) return NULL;
-    Py_ssize_t count = PyBytes_Size(packed);
-    if (PyBytes_Size(codes) != NPAR_NIBBLE_CODES) return PyErr_Format(PyExc_ValueError, "there are 16 codes");
-    PyObject *result =
-        count > PY_SSIZE_T_MAX / 2 ? PyErr_NoMemory() : PyBytes_FromStringAndSize(NULL, 2 * count);
-    if (!result) return NULL;
-    char *dst = PyBytes_AsString(result);
-    const char *src = PyBytes_AsString(packed), *table = PyBytes_AsString(codes);
-    unlocked state;
-    unlock(&state, count);
-    npar_unpack_nibbles(dst, src, count, table);
-    relock(&state); /* which cannot fail, as nothing polled */
-    return result;
-}
-
 static PyMethodDef methods[] = {
     {"copy", copy, METH_VARARGS, "copy($module, dst, src, /)\n--\n\nSee neuronpar.copy."},
     {"same_bytes", same_bytes, METH_VARARGS,
@@ -223,9 +205,6 @@ static PyMethodDef methods[] = {
      "fingerprint($module, x, offset, shape, /)\n--\n\nSee neuronpar.fingerprint."},
     {"dequantize", dequantize, METH_VARARGS,
      "dequantize($module, dst, src, scales, block, /)\n--\n\nSee neuronpar.ops.dequantize."},
-    {"unpack_nibbles", unpack_nibbles, METH_VARARGS,
-     "unpack_nibbles($module, packed, codes, /)\n--\n\nFor each half of each byte, low first, its byte in "
-     "codes."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -97,7 +97,7 @@ static npar_result attempt(trial *t) {
     npar_destination destinations[PARTS];
     char *places[FILES];
     for (int i = 0; i < FILES; i++) {
-        stores[i] = (npar_store){NPAR_IN_FILE, FRAME + data_size(i), t->gap};
+        stores[i] = (npar_store){.kind = NPAR_IN_FILE, .size = FRAME + data_size(i), .gap = t->gap};
         checksums[i] = (npar_checksum){i, HEAD, data_size(i), data_crc(i)};
         stored[i] = (npar_stored){i, HEAD, NPAR_RAW8, i};
         places[i] = paths[i];

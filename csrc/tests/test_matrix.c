@@ -75,8 +75,10 @@ static void check_transfer(int64_t rows, int64_t cols, npar_dtype to, npar_dtype
 }
 
 static void check_dequantize(int64_t rows, int64_t cols) {
-    npar_scale scale = {
-        .block_rows = 1 + below(40), .block_cols = 1 + below(130), .row = below(3), .col = below(200)};
+    npar_scale scale = {.block_rows = 1 + below(40),
+                        .block_cols = 1 + below(below(4) ? 130 : 3),
+                        .row = below(3),
+                        .col = below(200)};
     scale.factors = place(sources, any_float(), (scale.row + rows - 1) / scale.block_rows + 1,
                           (scale.col + cols - 1) / scale.block_cols + 1, true)
                         .matrix;

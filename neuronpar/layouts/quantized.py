@@ -17,6 +17,7 @@ from neuronpar.models import quantization
 from neuronpar.models.config import amended
 from neuronpar.plan import File, Reader, Scale, Shape, View, row_major
 from neuronpar.plan.chunked import Stored
+from neuronpar.plan.stores import Unpacked
 
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _OF_ACTIVATIONS = (
@@ -60,7 +61,7 @@ def dequantized(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> Deq
 class _Release:
     def __init__(self, tensors: Mapping[str, Stored], stated: Mapping[str, Any]) -> None:
         self._tensors, self._stated = tensors, stated
-        self._files: dict[tuple[str, bytes], nibbles.Unpacked] = {}
+        self._files: dict[tuple[str, bytes], Unpacked] = {}
         self.used: set[str] = set()
 
     def weight(self, name: str) -> tuple[str, Stored]:
@@ -105,7 +106,7 @@ class _Release:
                 f"{plain(name)}, {packed.dtype} {list(packed.shape)}, does not hold {list(shape)} weights of four bits"
             )
         store: File | Reader = packed.store  # type: ignore[assignment]
-        file = self._files.setdefault((store.name, codes), nibbles.Unpacked(store, codes))
+        file = self._files.setdefault((store.name, codes), Unpacked(store, codes))
         return nibbles.unpacked(packed, file, shape)
 
     def _mxfp4(self, name: str) -> View:

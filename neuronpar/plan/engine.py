@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import IntEnum
@@ -13,7 +14,7 @@ from neuronpar import _core
 from neuronpar.errors import CheckpointError, Inconsistent, OutputError, plain
 from neuronpar.plan.budget import LOCAL_GAP, TILE, WRITE_TILE, Limits, divide, outgrows_cache
 from neuronpar.plan.changes import require_unchanged
-from neuronpar.plan.stores import Checksum, File, Frame, Memory, Reader, Store, Writer
+from neuronpar.plan.stores import Checksum, File, Frame, Memory, Reader, Store, Unpacked, Writer
 from neuronpar.plan.tables import Tables, pack
 
 OutputFile = tuple[str | Callable[[], Writer], Frame]
@@ -74,7 +75,7 @@ def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[OutputF
     if code == _Code.READ_FAILED:
         raise CheckpointError(f"cannot read {tables.stores[index].name}: {os.strerror(errno)}")
     if code == _Code.READ_SHORT:
-        file = cast(File, tables.stores[index])
+        file = cast(File, _as_stored(tables)[index])
         raise CheckpointError(f"{file.name} was truncated after it was opened, when it had {file.size} bytes")
     if code == _Code.BAD_CHECKSUM:
         store, _, name = tables.checksums[index]
@@ -101,14 +102,19 @@ def _request_size(store: Store) -> int:
     return getattr(store, "request_size", 0)
 
 
-def _store_table(tables: Tables) -> bytes:
-    def row(store: Store) -> tuple[int, int, int]:
-        if isinstance(store, Memory):
-            return 0, 0, 0
-        gap = min(max(_request_size(store) // 8, LOCAL_GAP), 1 << 28)
-        return 1 if isinstance(store, File) else 2, store.size, gap
+def _as_stored(tables: Tables) -> list[Store]:
+    return [store.packed if isinstance(store, Unpacked) else store for store in tables.stores]
 
-    return pack(map(row, tables.stores))
+
+def _store_table(tables: Tables) -> bytes:
+    def row(store: Store, stored: Store) -> tuple[int, ...]:
+        if isinstance(store, Memory):
+            return 0, 0, 0, 0, 0, 0
+        gap = min(max(_request_size(store) // 8, LOCAL_GAP), 1 << 28)
+        codes = (1, *struct.unpack("2q", store.codes)) if isinstance(store, Unpacked) else (0, 0, 0)
+        return 1 if isinstance(stored, File) else 2, store.size, gap, *codes
+
+    return pack(map(row, tables.stores, _as_stored(tables)))
 
 
 def _place(store: Store) -> int | bytes | None:
@@ -136,7 +142,7 @@ class _Host:
 
     def read(self, store: int, offset: int, buffer: memoryview) -> None:
         self.was_read[store] = True
-        cast(Reader, self.job.tables.stores[store]).read_into(offset, buffer)
+        cast(Reader, self.job.stores[store]).read_into(offset, buffer)
 
     def write(self, file: int, last: int, data: memoryview) -> None:
         if file not in self.writers:
@@ -163,12 +169,13 @@ class Job:
 
     def __init__(self, kind: Kind, tables: Tables, limits: Limits, files: Sequence[OutputFile] = ()) -> None:
         self.kind, self.tables, self.limits, self.files = kind, tables, limits, files
+        self.stores = _as_stored(tables)
         self._budget = budget = divide(
             limits,
             tile=WRITE_TILE if kind == Kind.WRITE else TILE,
             request=max((_request_size(store) for store in tables.stores), default=0),
             buffers={Kind.FILL: 0, Kind.WRITE: 1}.get(kind, 2),
-            files=len(files) + sum(isinstance(store, File) for store in tables.stores),
+            files=len(files) + sum(isinstance(store, File) for store in self.stores),
             writers=any(callable(where) for where, _ in files),
         )
         packed = (_store_table(tables), *tables.packed)
@@ -190,7 +197,7 @@ class Job:
         try:
             result, read, written = _core.run_plan(
                 self._plan,
-                tuple(map(_place, self.tables.stores)),
+                tuple(map(_place, self.stores)),
                 tuple(None if callable(where) else os.fsencode(where) for where, _ in self.files),
                 tuple(bytes(frame.data) for _, frame in self.files),
                 host,
@@ -205,7 +212,7 @@ class Job:
         finally:
             host.abort()
         if result[0] in (_Code.DONE, _Code.BAD_CHECKSUM):
-            require_unchanged(list(compress(self.tables.stores, host.was_read)))
+            require_unchanged(list(compress(self.stores, host.was_read)))
         _check(result, self.tables, self.files)
         members = [
             (self.tables.stores[store].name, checksum)

@@ -63,6 +63,19 @@ class Reader(Protocol):
         """Fills all of `buffer`, or raises. Keeps no view of it, since its memory is reused."""
 
 
+class Unpacked:
+    """A store as if each of its bytes were two: the `codes` of its low and its high half. The engine unpacks it."""
+
+    def __init__(self, packed: File | Reader, codes: bytes) -> None:
+        self.name, self.size = packed.name, 2 * packed.size
+        self.packed, self.codes = packed, codes
+        self.request_size = 2 * getattr(packed, "request_size", 0)
+
+    def changed(self) -> bool:
+        changed = getattr(self.packed, "changed", None)
+        return bool(changed and changed())
+
+
 class Unreadable(NamedTuple):
     """The store of a tensor that has a name but no bytes that we can read. It can only be dropped."""
 
@@ -91,7 +104,7 @@ class Writer(Protocol):
     def abort(self) -> None: ...
 
 
-Store = File | Memory | Reader
+Store = File | Memory | Reader | Unpacked
 
 
 class Checksum(NamedTuple):
