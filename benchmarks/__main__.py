@@ -24,6 +24,8 @@ SECTIONS = {
     "scale": ("scale", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
+    "adapter": ("adapter", "measure"),
+    "many_ranks": ("many_ranks", "measure"),
     "kernels": ("kernels", "measure"),
     "keys": ("keys", "measure"),
     "pretrained": ("pretrained", "measure"),

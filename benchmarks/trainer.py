@@ -17,6 +17,7 @@ import torch.distributed as dist
 import neuronpar as npar
 from benchmarks import models
 from benchmarks.figures import Figure, table
+from benchmarks.process import resident
 from neuronpar.testing import run_on_ranks
 
 ROUNDS = 7
@@ -82,10 +83,6 @@ def with_streamer(file: Path) -> Shard:
 
 # By the module that each needs. Both read the whole file, being made for ranks that share what they read.
 OPTIONAL_PEERS = {"fastsafetensors": with_fastsafetensors, "runai_model_streamer": with_streamer}
-
-
-def resident(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def load_once(loader: Callable[[Path], Shard], file: Path, cold: bool) -> tuple[float, float, float, int]:

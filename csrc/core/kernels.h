@@ -26,6 +26,14 @@ typedef struct {
     uint64_t sum_before[NPAR_BLOCK_WORDS + 1];
 } npar_block_keys;
 
+/* Matrices of float32 with dense rows, `rank` wide on the left and `rank` high on the right. A pitch counts
+ * elements. */
+typedef struct {
+    const float *left, *right;
+    int64_t left_pitch, right_pitch, rank;
+    float scale;
+} npar_product_of;
+
 enum { NPAR_LINE_BYTES = 64, NPAR_DIFFER_SLACK = 64, NPAR_SPREAD_SLACK = 16 };
 
 /* `stream` asks for stores that bypass the cache; each destination row must then be whole cache lines. */
@@ -51,6 +59,8 @@ typedef struct {
     /* Writes each of `count` values `run` times, and then up to NPAR_SPREAD_SLACK floats that mean nothing.
      */
     void (*spread)(float *dst, const float *values, int64_t count, int64_t run);
+    /* Adds the scaled product to a tile. Each sum runs over the rank in order. A NaN's bits may differ. */
+    void (*add_product)(float *tile, int64_t pitch, int64_t rows, int64_t cols, npar_product_of product);
     /* Orders earlier streaming stores before every later store. */
     void (*fence)(void);
 } npar_kernels;

@@ -41,5 +41,6 @@ int npar_add_deltas(PyObject *module);
 int npar_add_settings(PyObject *module);
 int npar_add_tensors(PyObject *module);
 int npar_add_shards(PyObject *module);
+int npar_add_lowrank(PyObject *module);
 
 #endif
