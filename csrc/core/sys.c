@@ -109,9 +109,14 @@ int npar_sys_read(int fd, char *data, int64_t size, int64_t offset) {
 
 bool npar_sys_writes_anywhere(int fd) {
 #ifdef __linux__
-    enum { FUSE = 0x65735546 };
+    /* ext4, XFS, Btrfs, ZFS, tmpfs, overlayfs, NFS, Lustre, GPFS, Ceph, BeeGFS and Weka */
+    static const uint32_t known[] = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630,
+                                     0x6969, 0x0BD00BD0, 0x47504653, 0x00C36400, 0x19830326, 0x18031977};
     struct statfs about;
-    return !fstatfs(fd, &about) && about.f_type != FUSE;
+    if (fstatfs(fd, &about)) return false;
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        if ((uint32_t)about.f_type == known[i]) return true;
+    return false;
 #else
     (void)fd;
     return false;

@@ -52,7 +52,7 @@ int64_t npar_sys_disk_reads(void);
 int npar_sys_create(const char *path, int64_t size, int *fd);
 /* An offset of -1 appends. */
 int npar_sys_write(int fd, const char *data, int64_t size, int64_t offset);
-/* False where a file may have to be written in order, as on a FUSE mount of object storage. */
+/* Whether the filesystem is known to take writes out of order, as a mount of object storage does not. */
 bool npar_sys_writes_anywhere(int fd);
 /* How often the calling thread has had to wait for something other than a processor. */
 int64_t npar_sys_sleeps(void);
