@@ -73,7 +73,7 @@ class Expected(NamedTuple):
 
 
 def can_stack(cutter: MegatronCutter) -> bool:
-    """A GPTModel stacks the layers on one axis if they are all of one kind, or differ only by their attention's span."""
+    """A GPTModel stacks its layers on one axis if they are of one kind, or differ only by their attention's span."""
     model = cutter.model
     if spans := _by_span(model):
         alike = len(

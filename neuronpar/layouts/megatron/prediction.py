@@ -134,6 +134,12 @@ def stored(model: Model, found: Collection[str], fused: bool = False) -> Steps |
     return Steps(model, count, fused) if count and known == count else None
 
 
+def is_like_the_last(model: Model) -> bool:
+    """A GPTModel builds its prediction layers from the spec of its last layer."""
+    assert model.family.prediction
+    return list(model.family.prediction.kinds(model.settings)) == [model.kinds[-1]]
+
+
 def configured(model: Model) -> Steps | None:
     """Those that the config calls for. Qwen3-Next's does not mention its one."""
     count = model.settings[PREDICTION_LAYERS] or model.settings["mtp_num_hidden_layers"] or 1

@@ -79,6 +79,8 @@ def _for_megatron_lm(
     layout, model = cutter.layout, cutter.model
     architecture = Architecture(model)
     architecture.values |= mixers.of_layout(layout, model, predicting)
+    if predicting and not layout.is_hybrid(model) and not prediction.is_like_the_last(model):
+        architecture.needs.append("prediction layers that are of another kind than the last layer")
     args = flags.saved_args(layout, model, architecture, dtype)
     common: dict[str, Any] = {
         "args": Record(Global("argparse", "Namespace"), (), args | run.args if run else args),

@@ -26,6 +26,7 @@ from neuronpar.models.table import SPAN, Family, Row
 _DENSE, _MIXED = "dense", "mixed"
 _HIDDEN, _INPUT = "hidden_size", "hidden_size_per_layer_input"
 _INPUTS = product("num_hidden_layers", _INPUT)
+_SCALAR = Custom("layer_scalar", names={"megatron": "layer_scalar"}, learned=False)
 _SIZES = ("head_dim", "num_key_value_heads")
 
 
@@ -125,7 +126,7 @@ GEMMA4 = Family(
         *_ATTENTION,
         *of_kind(_DENSE, _DENSE_ROWS),
         *of_kind(_MIXED, _MIXED_ROWS),
-        Row(LAYER + "layer_scalar", Custom("layer_scalar", names={"megatron": "layer_scalar"}, learned=False), shape=(1,)),
+        Row(LAYER + "layer_scalar", _SCALAR, shape=(1,)),
     ),
     defaults=defaults_of("gemma4_text", global_head_dim=512, sliding_window_pattern=6),
     keys={

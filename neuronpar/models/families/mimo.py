@@ -66,7 +66,9 @@ MIMO_V2_FLASH = Family(
         rms_norm_eps=_or_older("rms_norm_eps", "layernorm_epsilon"),
         rope_local_base_freq=_or_older("rope_local_base_freq", "swa_rope_theta"),
     ),
-    needs=("values of v_head_dim multiplied by attention_value_scale, and sinks and more KV heads only with the window",),
+    needs=(
+        "values of v_head_dim multiplied by attention_value_scale, and sinks and more KV heads only with the window",
+    ),
     keys=ROUTED_EXPERTS,
     sparse=by_mlp_types,
     kind=_kind,

@@ -127,7 +127,8 @@ QWEN4_EXP = Family(
         *_gated_residual("model.hyper_connection_mixer", "decoder.final_norm", "last"),
     ),
     defaults=defaults_of(
-        "qwen4_exp_text", full_attention_interval=4, partial_rotary_factor=1.0, ple_embed_dim=lambda settings: settings["hidden_size"]
+        "qwen4_exp_text", full_attention_interval=4, partial_rotary_factor=1.0,
+        ple_embed_dim=lambda settings: settings["hidden_size"],
     ),
     sparse=every_layer,
     kind=_kind,

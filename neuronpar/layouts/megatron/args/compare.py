@@ -43,7 +43,7 @@ def require_usual_weights(where: str, args: Args) -> None:
     )
 
 
-def unknown(every: Iterable[Args], own: Args = {}) -> list[str]:
+def unknown(every: Iterable[Args], own: Args) -> list[str]:
     """A warning that names the settings which are switched on and not known at all."""
     found = {name: value for args in every for name, value in args.items() if not known.is_known(name)}
     on = [f"{name[:80]}={shown(value)}" for name, value in found.items() if is_on(value) and name not in own]
@@ -55,7 +55,7 @@ def unknown(every: Iterable[Args], own: Args = {}) -> list[str]:
     ]
 
 
-def against(model: Model, saved: Mapping[str, Args], own: Args = {}) -> list[str]:
+def against(model: Model, saved: Mapping[str, Args], own: Args) -> list[str]:
     """Refuses a config that would misread the weights, and returns a warning about other differences.
 
     `own` are the settings that Megatron-Bridge's class for the model has for this config.

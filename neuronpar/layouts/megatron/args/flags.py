@@ -127,6 +127,11 @@ def notes(args: Mapping[str, Any]) -> list[str]:
         remarks.append(
             f"before Megatron-LM 0.21, leave out {_SEQUENTIAL}, which was the default and had no flag"
         )
+    if args["multi_latent_attention"] and not args["q_lora_rank"]:
+        remarks.append(
+            "with no q_lora_rank, the stock layer spec of Megatron-Core 0.21 adds a norm before the queries, which "
+            "this model lacks. Release 0.16 does not, nor does the spec that --format bridge names"
+        )
     return [
         f"Megatron-LM loads this folder with --load and: {shlex.join([*_words(args, changed), *always])}",
         "--use-checkpoint-args restores only some of those. With it, still pass: "

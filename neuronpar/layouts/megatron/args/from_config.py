@@ -167,7 +167,7 @@ class Architecture:
         elif gated and name in ("silu", "swish"):
             self._set(swiglu=True)
         elif not gated and name == "relu2":
-            self._set(squared_relu=True)
+            self._set(squared_relu=True, bias_gelu_fusion=False)  # which Megatron refuses with any but GELU
         elif not gated and (name == "gelu" or (name in _TANH_GELU and self.values["add_bias_linear"])):
             self._set(bias_gelu_fusion=name != "gelu")  # the fused kernel is the tanh approximation
         else:

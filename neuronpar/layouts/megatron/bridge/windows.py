@@ -119,8 +119,8 @@ def gemma4(draft: Draft) -> None:
     draft.set(
         window_attn_skip_freq=slides, window_size=[window - 1, 0], sliding_window_rope_base=bases[0],
         full_attention_rope_base=bases[1], full_attention_rope_partial_factor=part, global_kv_channels=width,
-        num_global_query_groups=groups, num_kv_shared_layers=0, rotary_base=bases[0], scale_embeddings_by_hidden_size=True,
-        per_layer_embed_dim=0,
+        num_global_query_groups=groups, num_kv_shared_layers=0, rotary_base=bases[0],
+        scale_embeddings_by_hidden_size=True, per_layer_embed_dim=0,
         use_double_wide_mlp=bool(settings["use_double_wide_mlp"] and settings["num_kv_shared_layers"]),
     )  # fmt: skip
     draft.copy(
