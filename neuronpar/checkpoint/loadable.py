@@ -65,6 +65,10 @@ def _without_lost_tower(contents: Contents) -> Contents:
     model = contents.model
     if not model.multimodal or not all(is_aside(name, model) for name in model.extras):
         return contents
+    lost = f"the config describes {model.config.get('model_type')}, but only its language model is here"
+    advice = "--extras-from ORIGINAL brings the rest back"
+    if model.family.architecture.endswith("ForConditionalGeneration"):
+        return contents.said(warnings=[f"{lost}, for which transformers has no class. {advice}"])
     config = {
         **{key: value for key, value in text_part(model.config).items() if key != "vision_config"},
         **{key: model.config[key] for key in _SHARED if model.config.get(key) is not None},
@@ -72,10 +76,7 @@ def _without_lost_tower(contents: Contents) -> Contents:
         "architectures": [model.family.architecture],
         "tie_word_embeddings": model.tied,
     }
-    warning = (
-        f"the config describes {model.config.get('model_type')}, but only its language model is here, so this is "
-        f"written as {model.model_type}. --extras-from ORIGINAL brings the rest back"
-    )
+    warning = f"{lost}, so this is written as {model.model_type}. {advice}"
     alone = model.rebuilt(config).having(spelling=model.spelling._replace(body=model.body, head=""))
     return replace(contents, model=alone).said(warnings=[warning])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -91,8 +91,8 @@ class Layout(ABC):
         """The values that would work for each kind of parallelism; empty if the model does not fit at all."""
         return {}
 
-    def spelled(self, model: Model, names: Collection[str]) -> Model:
-        """The model, in the spelling that a rank with tensors of these names uses."""
+    def spelled(self, model: Model, names: Mapping[str, Shape]) -> Model:
+        """The model, in the spelling that a rank with tensors of these names and shapes uses."""
         return model
 
     def placed(self, model: Model, stored: bool) -> Mapping[str, Shape]:

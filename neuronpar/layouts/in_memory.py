@@ -16,7 +16,7 @@ from neuronpar.layouts.optimizer import modules
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, DTYPE_KEYS, amended, with_vocab_size
 from neuronpar.models.model import WRAPPER
-from neuronpar.plan import Entry, Tensor
+from neuronpar.plan import Entry, Shape, Tensor
 from neuronpar.plan.chunked import Stored
 
 SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
@@ -56,7 +56,7 @@ class InMemoryNames(OnDisk):
         self.require_distinct(entry.name for entry in entries)
         return entries
 
-    def spelled(self, model: Model, stored: Collection[str]) -> Model:
+    def spelled(self, model: Model, stored: Mapping[str, Shape]) -> Model:
         return names.spelled(model, stored)
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.room import require_room
 from neuronpar.models import Model, Role, quantization
 from neuronpar.models.config import is_borrowed, labels
+from neuronpar.plan import Shape
 from neuronpar.plan.chunked import Stored
 
 _QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -74,7 +75,7 @@ def identified(
     if prefix:
         views, more = wrappers.unwrapped(views, prefix)
         notes += more
-    model = names.spelled(model, {*views, *promised})
+    model = names.spelled(model, dict.fromkeys(promised, ()) | _shapes(views))
     if place.adapter:
         model = model.having(library="peft")
     if model.has_table:
@@ -103,6 +104,10 @@ def bound(known: Identified, layout: Layout) -> Contents:
     return binder.finish().said(left_out=left_out, notes=notes, warnings=warnings)
 
 
+def _shapes(views: Mapping[str, Stored]) -> dict[str, Shape]:
+    return {name: view.shape for name, view in views.items()}
+
+
 def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
     """Whether the weights are quantized in a way that is described, but that no table can cut."""
     types = {name: view.dtype for name, view in views.items()}
@@ -115,7 +120,7 @@ def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
 def _fits(config: Mapping[str, Any], views: Mapping[str, Stored], root: str) -> bool:
     try:
         require_room(config, (view.shape for view in views.values()), root)
-        model = names.spelled(Model(config), views)
+        model = names.spelled(Model(config), _shapes(views))
     except CheckpointError:
         return False
     return model.has_table and all(views[one.name].shape == one.shape for one in names.tensors(model))

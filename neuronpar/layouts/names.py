@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from neuronpar.models import Group, Model, Role, Spelling, quantization
 from neuronpar.models.config import is_borrowed
 from neuronpar.models.model import WRAPPER
-from neuronpar.plan import Tensor, whole
+from neuronpar.plan import Shape, Tensor, whole
 from neuronpar.plan.compose import in_turns, rows, stack, transpose
 
 
@@ -62,18 +62,31 @@ def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:
             yield own
 
 
-def spelled(model: Model, names: Collection[str]) -> Model:
-    """The model in the spelling of these names."""
+def spelled(model: Model, names: Mapping[str, Shape]) -> Model:
+    """The model in the spelling of the tensors that have these names and shapes."""
     if not model.has_table:
         return model
     spelling = spelling_of(model, names)
     found = model.having(spelling=spelling or model.usual_spelling)
+    if model.family.turned:
+        found = _by_shapes(found, names)
     if model.multimodal and not (spelling and has_layers(found, names)):
         # The table is its language model's, which this wrapper keeps under names that are not known here.
         return Model(model.config, table=False)
     if is_borrowed(model.config) and not _are_its_own(found, names):
         return Model(model.config, table=False)
     return found
+
+
+def _by_shapes(model: Model, shapes: Mapping[str, Shape]) -> Model:
+    """In the form of experts that has these shapes, where both have the same names. With neither it has no table."""
+    stacks = tuple(row.name.rpartition("{layer}")[2] for row in model.family.turned)
+    for fused in (False, True):
+        one = model.having(spelling=model.spelling._replace(fused_experts=fused))
+        own = [tensor for tensor in tensors(one) if tensor.name.endswith(stacks) and tensor.name in shapes]
+        if own and all(shapes[tensor.name] == tensor.shape for tensor in own):
+            return one
+    return Model(model.config, table=False)
 
 
 def _are_its_own(model: Model, names: Collection[str]) -> bool:

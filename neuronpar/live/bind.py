@@ -163,7 +163,8 @@ class Binding:
         self, state: State, found: dict[str, Home], problems: dict[str, list[str]]
     ) -> list[tuple[Tensor, Home]]:
         """Pairs tensors by name, and takes note of the model that they make."""
-        model = self.layout.spelled(self._given, found)
+        held = {name: tuple(getattr(home.tensor, "shape", ())) for name, home in found.items()}
+        model = self.layout.spelled(self._given, held)
         on_disk = self._on_disk(state, model, found)
         if not on_disk.has_table:
             model = on_disk

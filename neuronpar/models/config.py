@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from neuronpar import storage
 from neuronpar.formats import jsonfile
 from neuronpar.models.families import families
-from neuronpar.models.families.qwen_vl import WITHIN
+from neuronpar.models.families.qwen_vl import WITHIN, is_ambiguous
 from neuronpar.models.settings import Settings
 from neuronpar.models.table import NO_TABLE, Family
 from neuronpar.storage import hub
@@ -80,7 +80,7 @@ def _by_type(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         if isinstance(model_type, str) and (
             family := known.get(model_type) or known.get(_ALIASES.get(model_type, ""))
         ):
-            return family, text
+            return (NO_TABLE, config) if is_ambiguous(family, text) else (family, text)
     return NO_TABLE, config
 
 

@@ -146,6 +146,12 @@ class Family:
     needs: tuple[str, ...] = ()
     precise: tuple[str, ...] = ()
 
+    @property
+    def turned(self) -> list[Row]:
+        """The `fused_experts` that have the name of a row, and its matrices the other way round."""
+        usual = {row.name: row.transposed for row in self.rows}
+        return [row for row in self.fused_experts if usual.get(row.name, row.transposed) != row.transposed]
+
     def __post_init__(self) -> None:
         for row in (*self.rows, *self.fused_experts):
             _check_place(row)

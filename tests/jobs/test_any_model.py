@@ -17,7 +17,6 @@ from safetensors.torch import save_file  # noqa: E402
 
 from tests.support.any_model import CAUSAL, OTHERS, assert_equal, build, reloaded, scrambled, stored  # noqa: E402
 
-
 SPARED = {
     "hy_v3": "mlp.expert_bias",
     "deepseek_v4": (".gate.bias", "_fn", "_base", "_scale", "_sink", ".ape"),

@@ -120,8 +120,10 @@ def _forms(base: Model) -> Iterator[dict[str, Tensor]]:
         tensors = {one.name: one for one in HuggingFace().tensors(base, Rank())}
         yield tensors | fused_experts(tensors)
         return
+    # Where the names do not tell the two forms apart, an adapter is taken to be one of transformers 5.
+    forms = (True,) if base.family.turned else (False, True) if base.family.fused_experts else (False,)
     for spelling in dict.fromkeys((base.spelling._replace(fused_experts=False), *spellings(base))):
-        for fused in (False, True) if base.family.fused_experts else (False,):
+        for fused in forms:
             model = base.having(spelling=spelling._replace(fused_experts=fused))
             yield {one.name: one for one in HuggingFace().tensors(model, Rank())}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -15,7 +15,7 @@ from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
 from neuronpar.layouts.huggingface import files, folder, optimizer, read
 from neuronpar.layouts.optimizer import trainer
 from neuronpar.models import Model, Role
-from neuronpar.plan import Tensor
+from neuronpar.plan import Shape, Tensor
 from neuronpar.units import parse_size
 
 
@@ -63,7 +63,7 @@ class HuggingFace(OnDisk):
             model = model.having(spelling=model.spelling._replace(fused_experts=fused, endings=endings))
         return names.stored(model, tied_head)
 
-    def spelled(self, model: Model, stored: Collection[str]) -> Model:
+    def spelled(self, model: Model, stored: Mapping[str, Shape]) -> Model:
         return names.spelled(model, stored)
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:

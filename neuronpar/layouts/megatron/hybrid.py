@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 from neuronpar.models import AnyRole, Model, Role
 from neuronpar.models.table import LayerKind
 
-
 # Of attention whose roles are all the family's own, by the layer's kind.
 _COMPRESSED = {
     "sliding_attention": "W",

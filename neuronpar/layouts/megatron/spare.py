@@ -5,7 +5,6 @@ They hold the source's own unused tensors if it has any, or else a copy of the l
 
 from __future__ import annotations
 
-
 from neuronpar.models import AnyRole, Model, Role
 from neuronpar.plan import Piece, Shape, Tensor, whole
 from neuronpar.plan.compose import put

@@ -29,6 +29,7 @@ class _Form(NamedTuple):
 _QWEN3 = _Form(_NESTED, {_REBUILT: ("model.visual.", "visual.")})
 _FORMS = {
     "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": _QWEN3,
     "qwen3_5": _QWEN3,
     "qwen3_5_moe": _QWEN3,
     "qwen4_exp": _QWEN3,

@@ -14,6 +14,7 @@ _CONFIGS = {
     "qwen3_5": ("qwen3_5", "Qwen3_5"),
     "qwen3_5_moe": ("qwen3_5_moe", "Qwen3_5Moe"),
     "qwen3_vl": ("qwen3_vl", "Qwen3VL"),
+    "qwen3_vl_moe": ("qwen3_vl_moe", "Qwen3VLMoe"),
 }
 _TOKENS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 _QWEN4_TOKENS = (248056, 248057, 248053, 248054)  # its class has no defaults, and transformers has these
