@@ -18,6 +18,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 SECTIONS = {
     "convert": ("convert", "measure"),
+    "hybrid": ("hybrid", "measure"),
     "sharded": ("sharded", "measure"),
     "optimizer": ("optimizer", "measure"),
     "quantized": ("quantized", "measure"),

@@ -67,7 +67,7 @@ def there_and_back(
     label: str, source: Path, layout: str, options: Sequence[str], most: float, memory: int
 ) -> Iterator[Figure]:
     """Leaves the sharded checkpoint in SHARDS."""
-    flushed = source == models.llama_1b()
+    flushed = label == "Llama"
     remove(SHARDS)
     yield from conversion(f"{label} to {layout}", source, options, most, memory, flushed)
     run([*NEURONPAR, "convert", source, SHARDS, *options])

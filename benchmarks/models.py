@@ -40,6 +40,26 @@ MOE = {
     "num_experts_per_tok": 8,
 }
 
+HYBRID = {
+    "model_type": "qwen3_next",
+    "architectures": ["Qwen3NextForCausalLM"],
+    "vocab_size": 32768,
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "full_attention_interval": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "moe_intermediate_size": 224,
+    "shared_expert_intermediate_size": 224,
+    "num_experts": 128,
+    "num_experts_per_tok": 10,
+}
+
 
 def cached(name: str, config: dict[str, Any]) -> Path:
     folder = SCRATCH / name
@@ -56,3 +76,8 @@ def llama_1b() -> Path:
 def moe() -> Path:
     """A Qwen3-MoE of similar size, with 5,505 tensors."""
     return cached("moe", MOE)
+
+
+def hybrid() -> Path:
+    """A Qwen3-Next of similar size, with three delta nets to each layer of attention."""
+    return cached("hybrid", HYBRID)

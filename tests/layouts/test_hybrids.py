@@ -158,6 +158,12 @@ def test_prediction_layers_of_another_make_are_kept_beside(tmp_path, out):
     assert "--mtp-num-layers 1" in report.notes[0]
 
 
+@pytest.mark.parametrize(("rank", "noted"), [(24, False), (None, True)])
+def test_a_note_tells_of_the_norm_that_megatron_adds_to_whole_queries(tiny_checkpoint, out, rank, noted):
+    report = npar.convert(tiny_checkpoint("deepseek_v3", q_lora_rank=rank), out, npar.Megatron(), fsync=False)
+    assert any("a norm before the queries" in note for note in report.notes) == noted
+
+
 def test_a_tower_under_its_older_names_goes_to_the_same_keys_and_comes_back(tmp_path, out):
     def older(weights):
         return {name.replace("vision_tower.", "vision_tower.vision_model."): x for name, x in weights.items()}

@@ -39,6 +39,7 @@ RUNS = {
         ("llama", {}, LOCAL | LEGACY, True),
         ("mistral", {"sliding_window": 4}, LOCAL, False),
         ("gpt2", {}, LOCAL, False),
+        ("jais2", {}, LOCAL, False),
         ("mixtral", {}, LOCAL, False),
         ("qwen3_moe", {}, {}, True),
         ("qwen3_moe", {}, LEGACY, False),

@@ -5,6 +5,7 @@ import pytest
 
 import neuronpar as npar
 from tests.layouts.test_bridge_reference import stored
+from tests.layouts.test_megatron_bridge_files import written
 from tests.support.folders import BF16, FP8, assert_same, edit_json, edit_weights, load, read_json
 from tests.support.reference import ROOT
 
@@ -113,6 +114,13 @@ def test_experts_in_a_third_form_go_by_name(tmp_path, out):
     edit_weights(tmp_path / "hf", dict.fromkeys(stacks) | apart)
     npar.convert(tmp_path / "hf", out, fsync=False)
     assert_same(load(out), load(tmp_path / "hf"))
+
+
+def test_bridges_class_has_experts_in_every_layer(tmp_path):
+    config = saved(tmp_path, released=True).config.to_dict()
+    config["text_config"]["mlp_only_layers"] = [0]
+    (warning,) = written(config).warnings
+    assert warning.endswith("must supply: layers without experts")
 
 
 def test_the_language_model_alone_keeps_its_config(tmp_path, out):

@@ -41,7 +41,9 @@ def _slides(settings: Settings, layer: int) -> bool:
 def _heads(settings: Settings, layer: int) -> dict[str, Any]:
     """transformers now saves what the releases state once for all global layers by the layers' numbers."""
     if (listed := settings["per_layer_config"]) is not None:
-        stated = next((one for key, one in listed.items() if str(key).zfill(9) == f"{layer:09}"), {})
+        stated: dict[str, Any] = next(
+            (one for key, one in listed.items() if str(key).zfill(9) == f"{layer:09}"), {}
+        )
         return {key: stated[key] for key in _SIZES if key in stated}
     if _slides(settings, layer):
         return {}

@@ -161,6 +161,7 @@ _PROVIDERS = """
     A_init_dist A_init_range apply_rotary_pos_emb_in_fp32 chunk_size conv_init dist_train dt_init dt_init_floor
     dt_max dt_min dt_scale language_max_sequence_length max_vision_cuda_graph_seq_length use_hf_vision_model
     cp_partition_mode ple_embedding_sharding ple_freeze_ngram_embeddings qsa_force_sparse
+    decoder_sparse_step head_dim mlp_only_layers pretrained_model_name
 """
 
 _GROUPS = ("_", *f"{_RUNNING_GROUPS} {_PART_GROUPS}".split())

@@ -125,7 +125,9 @@ _MULTIMODAL = {
     "qwen3_5": _QWEN3_5_VL,
     "qwen3_5_moe": _QWEN3_5_VL.having(_float32_router),
     "qwen3_vl": Class("qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider").having(towers.qwen),
-    "qwen3_vl_moe": Class("qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider").having(towers.qwen),
+    "qwen3_vl_moe": Class("qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider").having(
+        towers.qwen, towers.all_sparse
+    ),
     "qwen4_exp": _QWEN4._replace(
         name="qwen.modeling_qwen4_exp.vl_model.Qwen4ExpVLModelConfig",
         builder="qwen.modeling_qwen4_exp.vl_model.Qwen4ExpVLModelBuilder",

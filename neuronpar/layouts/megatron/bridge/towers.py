@@ -66,6 +66,12 @@ def qwen(draft: Draft) -> None:
     _tokens(draft, **{key: key for key in _TOKENS})
 
 
+def all_sparse(draft: Draft) -> None:
+    """Qwen3-VL's class with experts has one spec for all layers."""
+    if len(draft.model.sparse_layers) < draft.model.layers:
+        draft.needs.append("layers without experts")
+
+
 def gemma3(draft: Draft) -> None:
     vision = _vision_config(draft) | {"vision_use_head": False}
     tokens = numeric("mm_tokens_per_image", draft.model.config.get("mm_tokens_per_image", 256))
