@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks import models
 from benchmarks.convert import OUT, SHARDS, against, side_by_side
 from benchmarks.figures import Figure, table
+from benchmarks.models import DEEPSEEK_V3
 from benchmarks.process import NEURONPAR, Cost, remove, run
 from neuronpar import HuggingFace
 from neuronpar.dtypes import BFLOAT16
@@ -26,10 +27,6 @@ LLAMA_405B = {
     "head_dim": 128,
     "tie_word_embeddings": False,
 }
-DEEPSEEK_V3 = {
-    "model_type": "deepseek_v3",
-    "architectures": ["DeepseekV3ForCausalLM"],
-}  # the defaults are its own
 # 26 GB, with an embedding and a head of 4.4 GB each.
 LARGE = {
     **LLAMA_405B,
