@@ -17,11 +17,13 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 SECTIONS = {
     "convert": ("convert", "measure"),
+    "hybrid": ("hybrid", "measure"),
     "sharded": ("sharded", "measure"),
     "optimizer": ("optimizer", "measure"),
     "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
     "share": ("share", "measure"),
+    "slow": ("slow", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
     "adapter": ("adapter", "measure"),

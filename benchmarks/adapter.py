@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.convert import OUT, side_by_side
+from benchmarks.convert import OUT, against, side_by_side
 from benchmarks.figures import Figure, table
 from benchmarks.process import NEURONPAR, run
 
@@ -34,10 +34,10 @@ def measure() -> list[Figure]:
         ["cp", "-r", base, OUT],
         rounds=5,
     )
-    name, fast = "`--merge-adapter`", 4 * ours.seconds <= theirs.seconds
+    name = "`--merge-adapter`"
     return [
-        Figure(name, ours.seconds, "s", "PEFT", theirs.seconds, "at least 4x as fast", fast),
-        Figure(name, ours.seconds, "s", "`cp -r`", copy.seconds),
+        against(name, ours, "PEFT", theirs, 0.25),
+        against(name, ours, "`cp -r`", copy),
         Figure(
             f"{name}, memory",
             ours.megabytes,

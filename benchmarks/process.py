@@ -1,6 +1,7 @@
 """Timing a whole process."""
 
 import compileall
+import mmap
 import os
 import re
 import shutil
@@ -13,10 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import neuronpar
+from benchmarks.models import SCRATCH
 
 # pip does this for every install but an editable one.
 compileall.compile_dir(Path(neuronpar.__file__).parent, quiet=1)
 NEURONPAR = [str(Path(sys.executable).with_name("neuronpar"))]
+_POPULATE_WRITE = 23  # Linux's advice, which Python does not name
 
 # A child's peak memory starts at that of its parent, so the parent must be small: this, not the benchmark.
 _PARENT = """
@@ -25,7 +28,7 @@ started = time.perf_counter()
 silence = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
 child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=silence)
 _, status, usage = os.wait4(child, 0)
-print(time.perf_counter() - started, usage.ru_maxrss)
+print(time.perf_counter() - started, usage.ru_maxrss, usage.ru_utime + usage.ru_stime)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -33,6 +36,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Cost(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory
+    cpu: float  # seconds
+    rounds: Sequence[float] = ()  # the seconds of each, if the others are medians
 
 
 def run(command: Sequence[object]) -> Cost:
@@ -42,8 +47,26 @@ def run(command: Sequence[object]) -> Cost:
     )
     if result.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{result.stderr}")
-    seconds, peak = result.stdout.split()
-    return Cost(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    seconds, peak, cpu = result.stdout.split()
+    return Cost(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6, float(cpu))
+
+
+def touch_memory(size: int) -> None:
+    """Leaves free pages that are quick to use.
+
+    A virtual machine may hand free pages back to its host, and whoever touches them next pays more than for a copy.
+    """
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(_POPULATE_WRITE)
+
+
+def compiled(name: str, *flags: str) -> Path:
+    """One of the C files beside this one."""
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    built = SCRATCH / name.removesuffix(".c")
+    run([os.environ.get("CC", "cc"), "-O3", "-pthread", *flags, Path(__file__).with_name(name), "-o", built])
+    return built
 
 
 def remove(*folders: Path) -> None:

@@ -194,7 +194,8 @@ class Binding:
             adapter.require_unmerged()
         self._merging = Merging(adapter, found) if adapter and not self._written else None
         found |= self._merging.replaced if self._merging else {}
-        model = self.layout.spelled(self._given, found)
+        held = {name: tuple(getattr(home.tensor, "shape", ())) for name, home in found.items()}
+        model = self.layout.spelled(self._given, held)
         on_disk = self._on_disk(state, model, found)
         if not on_disk.has_table:
             model = on_disk

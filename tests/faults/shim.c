@@ -20,7 +20,7 @@ const char *core_start, *core_end;
 long counted, forbidden; /* sets of calls */
 long first, last;        /* the counted calls that fail, from 0 */
 long failure;            /* an errno, or minus a signal */
-long flaky, read_microseconds;
+long flaky, read_microseconds, write_microseconds;
 atomic_long count, logged, turn;
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -41,6 +41,7 @@ static int at_path(int call, const char *path) {
     long at = atomic_fetch_add(&logged, size);
     if (at + size < (long)sizeof journal) memcpy(journal + at, line, (size_t)size);
     if (call == READ && read_microseconds) usleep((useconds_t)read_microseconds);
+    if ((call == WRITE || call == ALTER) && write_microseconds) usleep((useconds_t)write_microseconds);
     if (flaky && (call == READ || call == WRITE) && turn++ % 3 == 0) return errno = EINTR;
     return fails(call);
 }
