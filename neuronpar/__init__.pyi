@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 from neuronpar._core import HashableSlice
 from neuronpar.checkpoint.find import PathLike
-from neuronpar.checkpoint.reports import Mismatch, Report, Verification
+from neuronpar.checkpoint.reports import Distance, Health, Mismatch, Report, Verification
 from neuronpar.compat.arguments import (
     NeuronTrainingArguments,
     NeuronTrainingArgumentsMixin,
@@ -41,6 +41,7 @@ from neuronpar.jobs.verify import verify
 from neuronpar.jobs.verify_shards import verify_shards
 from neuronpar.layouts import DCP, VLLM, DeepSpeed, HuggingFace, Layout, Megatron, Neuron, Rank
 from neuronpar.layouts.contents import Policy
+from neuronpar.layouts.fitting import Fit
 from neuronpar.live.saving import Saved
 from neuronpar.live.state_dict import State
 from neuronpar.models import Custom, Family, Role, Row, Split, register_family
@@ -75,9 +76,12 @@ __all__ = [
     "Conversion",
     "Custom",
     "DeepSpeed",
+    "Distance",
     "Family",
+    "Fit",
     "HF2MGSynchronizer",
     "HashableSlice",
+    "Health",
     "HuggingFace",
     "Inspection",
     "LayoutError",

@@ -51,6 +51,8 @@ def run_plan(
     findings: bytearray,
     checked: bytearray,
     opened: bytearray,
+    measures: bytearray | None,
+    tolerance: tuple[float, float] | None,
     /,
 ) -> tuple[_Result, int, int]: ...
 

@@ -35,6 +35,10 @@ def quoted(word: str) -> str:
     return shlex.quote(plain(word))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Joins names for a message, cutting a long list short."""
     items = list(names)

@@ -58,14 +58,38 @@ bool npar_transfer(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
     return narrows && overflowed(dst, src, rows, cols);
 }
 
+#define COUNT_UNEQUAL(type)                                                                                  \
+    {                                                                                                        \
+        int32_t unequal = 0;                                                                                 \
+        for (int64_t i = 0; i < count; i++) {                                                                \
+            type left, right;                                                                                \
+            memcpy(&left, x + i * (int64_t)sizeof left, sizeof left);                                        \
+            memcpy(&right, y + i * (int64_t)sizeof right, sizeof right);                                     \
+            unequal += left != right;                                                                        \
+        }                                                                                                    \
+        return unequal;                                                                                      \
+    }
+
+/* `count` is that of a tile at most. */
+static int64_t count_unequal(const char *x, const char *y, int64_t count, int64_t size) {
+    if (size == 1) COUNT_UNEQUAL(uint8_t)
+    if (size == 2) COUNT_UNEQUAL(uint16_t)
+    if (size == 4) COUNT_UNEQUAL(uint32_t)
+    if (size == 8) COUNT_UNEQUAL(uint64_t)
+    COUNT_UNEQUAL(__int128)
+}
+
 int64_t npar_count_differences(npar_matrix a, npar_matrix b, npar_box box, npar_box *first) {
     int64_t size = npar_dtype_size(a.dtype), count = 0;
     for (int64_t r = 0; r < box.rows; r++) {
         const char *x = npar_matrix_at(a, r, 0).data, *y = npar_matrix_at(b, r, 0).data;
         if (!memcmp(x, y, (size_t)(box.cols * size))) continue;
-        for (int64_t c = 0; c < box.cols; c++)
-            if (memcmp(x + c * size, y + c * size, (size_t)size) != 0 && !count++)
-                *first = (npar_box){box.row + r, box.col + c, 1, 1};
+        if (!count) {
+            int64_t byte = 0;
+            while (byte < box.cols * size - 1 && x[byte] == y[byte]) byte++;
+            *first = (npar_box){box.row + r, box.col + byte / size, 1, 1};
+        }
+        count += count_unequal(x, y, box.cols, size);
     }
     return count;
 }

@@ -13,7 +13,8 @@ npar_dtype npar_move_dtype(const npar_job *job, const npar_move *move) {
     if (job->kind == NPAR_FILL || job->kind == NPAR_WRITE) return npar_rect_dtype(job, move->to);
     npar_dtype ours = read_as(job, move->from);
     /* Copies of a tensor in two types are equal if their values are. */
-    return !move->to || read_as(job, move->to) == ours ? ours : NPAR_F64;
+    npar_dtype theirs = move->to ? read_as(job, move->to) : ours;
+    return theirs == ours ? ours : ours == NPAR_F64 || theirs == NPAR_F64 ? NPAR_F64 : NPAR_F32;
 }
 
 static bool converts(const npar_job *job, const npar_rect *rect, npar_dtype dtype) {

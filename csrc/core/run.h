@@ -2,6 +2,7 @@
 #ifndef NPAR_RUN_H
 #define NPAR_RUN_H
 
+#include "core/measure.h"
 #include "core/plan.h"
 
 /* What the program around the engine does for it. Returning false stops the run. */
@@ -37,7 +38,12 @@ typedef struct {
     bool flush;
     bool uncached; /* leave as little as possible in the page cache */
 
-    npar_finding *findings;            /* out: per tensor, zeroed by the caller */
+    npar_finding *findings; /* out: per tensor, zeroed by the caller */
+    /* Out, unless null: per tensor, zeroed by the caller. A comparison of floating-point tensors then
+     * measures what differs, and in place of a fingerprint the values are measured and those amiss are
+     * counted. */
+    npar_measures *measures;
+    const npar_tolerance *tolerance;   /* with `measures`: what counts as a difference, if not any bit */
     bool *checked;                     /* out, unless null: per checksum, whether all its range was read */
     bool *opened;                      /* out, unless null: per store, set for each file that was read */
     int64_t bytes_read, bytes_written; /* out */

@@ -1,4 +1,5 @@
 /* One tile of each kind of job. */
+#include <math.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -115,14 +116,35 @@ typedef struct {
     npar_matrix ours, theirs;
 } pair;
 
+/* The pair's share of its tensor's finding. */
+static uint64_t judge(const npar_run *run, const pair *p, int64_t pitch, npar_measures *part,
+                      npar_box *first) {
+    bool measured = run->measures && p->ours.dtype >= NPAR_F64;
+    if (!p->move->to)
+        return measured
+                   ? (uint64_t)npar_measure_values(part, p->ours, p->box, first)
+                   : npar_matrix_fingerprint(&p->ours, p->box.rows, p->box.cols,
+                                             (uint64_t)(p->box.row * pitch + p->box.col), (uint64_t)pitch);
+    if (measured && run->tolerance)
+        return (uint64_t)npar_measure_distance(part, p->ours, p->theirs, p->box, *run->tolerance, first);
+    int64_t count = npar_count_differences(p->ours, p->theirs, p->box, first);
+    if (measured && count)
+        npar_measure_distance(part, p->ours, p->theirs, p->box, (npar_tolerance){INFINITY, INFINITY},
+                              &(npar_box){0});
+    return (uint64_t)count;
+}
+
 static void examine(npar_runner *runner, const pair *p) {
     const npar_rect *from = p->move->from;
     int64_t pitch = runner->job->tensors.at[from->tensor].cols;
     npar_box first = p->box;
-    uint64_t value =
-        p->move->to ? (uint64_t)npar_count_differences(p->ours, p->theirs, p->box, &first)
-                    : npar_matrix_fingerprint(&p->ours, first.rows, first.cols,
-                                              (uint64_t)(first.row * pitch + first.col), (uint64_t)pitch);
+    npar_measures part = {0};
+    uint64_t value = judge(runner->run, p, pitch, &part, &first);
+    if (runner->run->measures) {
+        pthread_mutex_lock(&runner->lock);
+        npar_measures_add(&runner->run->measures[from->tensor], &part);
+        pthread_mutex_unlock(&runner->lock);
+    }
     if (!value) return;
     npar_finding found = {0, first.row * pitch + first.col, from->stored,
                           p->move->to ? p->move->to->stored : -1};

@@ -175,20 +175,22 @@ static bool parse_destinations(const npar_job *job, PyObject *paths, PyObject *f
 
 /* The memory of a bytearray that the caller has zeroed and leaves at its size, or null. */
 static void *results(PyObject *array, int64_t count, size_t item_size) {
-    if (PyByteArray_Size(array) == count * (int64_t)item_size) return PyByteArray_AsString(array);
+    if (PyByteArray_Check(array) && PyByteArray_Size(array) == count * (int64_t)item_size)
+        return PyByteArray_AsString(array);
     PyErr_SetString(PyExc_ValueError, "a buffer for results is not the size that was planned");
     return NULL;
 }
 
 static PyObject *run_plan(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *capsule, *addresses, *paths, *frames, *found, *summed, *touched, *answer = NULL;
+    PyObject *capsule, *addresses, *paths, *frames, *found, *summed, *touched, *measured, *allowed,
+        *answer = NULL;
     host h = {0};
     long long threads, window, open_reads;
     int flush, uncached;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O(LLL)ppYYY", &capsule, &PyTuple_Type, &addresses, &PyTuple_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O(LLL)ppYYYOO", &capsule, &PyTuple_Type, &addresses, &PyTuple_Type,
                           &paths, &PyTuple_Type, &frames, &h.object, &threads, &window, &open_reads, &flush,
-                          &uncached, &found, &summed, &touched))
+                          &uncached, &found, &summed, &touched, &measured, &allowed))
         return NULL;
     const planned *p = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!p) return NULL;
@@ -196,7 +198,12 @@ static PyObject *run_plan(PyObject *module, PyObject *args) {
     npar_finding *findings = results(found, job->tensors.count, sizeof *findings);
     bool *checked = results(summed, job->checksums.count, sizeof *checked);
     bool *opened = results(touched, job->stores.count, sizeof *opened);
-    if (!findings || !checked || !opened) return NULL;
+    npar_measures *measures =
+        measured == Py_None ? NULL : results(measured, job->tensors.count, sizeof *measures);
+    npar_tolerance tolerance;
+    if (PyErr_Occurred() ||
+        (allowed != Py_None && !PyArg_ParseTuple(allowed, "dd", &tolerance.rtol, &tolerance.atol)))
+        return NULL;
     char **places = PyMem_Calloc((size_t)job->stores.count + 1, sizeof *places);
     npar_destination *destinations = PyMem_Calloc((size_t)job->files.count + 1, sizeof *destinations);
     if (!places || !destinations) {
@@ -211,6 +218,8 @@ static PyObject *run_plan(PyObject *module, PyObject *args) {
                         .flush = flush,
                         .uncached = uncached,
                         .findings = findings,
+                        .measures = measures,
+                        .tolerance = allowed == Py_None ? NULL : &tolerance,
                         .checked = checked,
                         .opened = opened};
         PyThreadState *state = PyEval_SaveThread();

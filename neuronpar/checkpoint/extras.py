@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from neuronpar.errors import CheckpointError, listing, plain, quoted
+from neuronpar.errors import CheckpointError, counted, listing, plain, quoted
 from neuronpar.layouts import diagnosis
 from neuronpar.layouts.binder import layer_count, layer_of
 from neuronpar.layouts.contents import Contents, without
@@ -54,7 +54,9 @@ def taken_from(contents: Contents, original: Contents) -> Contents:
     held = [one for one in original.held if one.pieces[0].name in theirs.extras]
     count = len(theirs.extras.keys() - model.extras.keys())
     contents = added(replace(contents, model=model), theirs.extras, held)
-    return contents.said(notes=[f"{count} tensors outside the language model are taken from {original.root}"])
+    return contents.said(
+        notes=[f"{original.root} supplies {counted(count, 'tensor')} outside the language model"]
+    )
 
 
 def dropped(contents: Contents, names: Collection[str], reason: str) -> Contents:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, counted
 from neuronpar.formats import jsonfile, safetensors
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model, Spelling
@@ -30,8 +30,8 @@ def add(output: Output, model: Model, extras: Sequence[Entry]) -> None:
     if extras:
         output.files[EXTRAS] = safetensors.frame(extras)
         note = (
-            f"{len(extras)} tensors outside the language model, such as {extras[0].name}, are kept whole in "
-            f"{EXTRAS} and return when this is converted back"
+            f"{EXTRAS} keeps {counted(len(extras), 'tensor')} outside the language model, such as {extras[0].name}, "
+            "whole until this is converted back"
         )
         output.notes = [*output.notes, note]
 

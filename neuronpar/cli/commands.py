@@ -33,7 +33,7 @@ def run(given: dict[str, Any]) -> int:
             from neuronpar.jobs.inspect import inspect
 
             report = inspect(**options)
-            text = printing.inspection(report, tensors)
+            text, status = printing.inspection(report, tensors), 1 if report.faults else 0
         elif command == "verify":
             from neuronpar.jobs.verify import verify
 

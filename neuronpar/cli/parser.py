@@ -14,9 +14,10 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
     """The layouts add their own options. Without those, nothing more is imported."""
     parser = argparse.ArgumentParser(
         prog="neuronpar",
-        description="Move model weights between Hugging Face, AWS Neuron, Megatron-Core, FSDP and DeepSpeed layouts.",
+        description="Convert, check and compare checkpoints of Hugging Face, AWS Neuron, Megatron, FSDP,\n"
+        "DeepSpeed and vLLM.",
         epilog="example:\n  neuronpar convert my-model shards --to neuron --tp 8\n\n"
-        "exit status: 0 done or equal, 1 verify found a difference, 2 refused or failed, 130 interrupted",
+        "exit status: 0 done or equal, 1 a difference or a fault was found, 2 refused or failed, 130 interrupted",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"neuronpar {__version__}")
@@ -68,17 +69,41 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
         "inspect",
         "show a checkpoint's layout and sizes, and the layouts that would fit it",
         "shards",
-        "my-model --fingerprint",
+        "my-model --check --tensors",
+        "my-model/config.json --world-size 32",
     )
     inspect.add_argument("path", metavar="PATH", help=_SOURCE)
     _flag(inspect, "--tensors", "list every tensor")
     _flag(inspect, "--fingerprint", "read the weights and print a hash per tensor and for the model")
+    _flag(
+        inspect,
+        "--check",
+        "read the weights, and exit with 1 if any is NaN or infinite; with --tensors, show each one's range and norm",
+    )
+    _count(
+        inspect,
+        "--world-size",
+        "list the layouts that N devices can train in, with the memory of the fullest rank; a config is enough",
+    )
     _reading(inspect)
 
-    verify = command("verify", "compare two checkpoints byte for byte, in any layouts", "my-model shards")
+    verify = command(
+        "verify",
+        "compare two checkpoints in any layouts, and say how far apart they are",
+        "my-model shards",
+        "my-model-bf16 my-model --rtol 0.004",
+    )
     verify.add_argument("a", metavar="A", help=_SOURCE)
     verify.add_argument("b", metavar="B", help="likewise")
     _flag(verify, "--optimizer", "compare the optimizer's moments, masters and step too")
+    verify.add_argument(
+        "--rtol",
+        type=float,
+        metavar="X",
+        help="compare values, across types: accept a difference of atol plus X times the value in B "
+        "(default with --atol: 1e-5)",
+    )
+    verify.add_argument("--atol", type=float, metavar="X", help="likewise (default with --rtol: 1e-8)")
     _reading(verify)
     _running(verify)
 

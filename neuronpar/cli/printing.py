@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from neuronpar.errors import listing, plain
+from neuronpar.errors import counted, listing, plain
 from neuronpar.units import format_size
 
 if TYPE_CHECKING:
-    from neuronpar.checkpoint.reports import Report, Verification
+    from neuronpar.checkpoint.reports import Health, Report, Verification
     from neuronpar.jobs.convert import Conversion
     from neuronpar.jobs.inspect import Inspection
+    from neuronpar.layouts import Layout
+    from neuronpar.layouts.fitting import Fit
 
 
 def remarks(report: Report, only_warnings: bool) -> Iterator[str]:
@@ -31,12 +33,17 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
     types = ", ".join(f"{format_size(size)} {dtype}" for dtype, size in report.bytes_by_dtype.items())
     rows = [
         ("checkpoint", report.path),
-        ("layout", f"{report.layout}, {_files(report.file_count)}"),
+        (
+            "layout",
+            f"{report.layout}, {counted(report.file_count, 'file')}"
+            if report.file_count
+            else "only a config",
+        ),
         (
             "model",
             f"{report.model_type}: {', '.join(traits) or 'no table, so its tensors are known by name'}",
         ),
-        ("weights", f"{report.parameters:,} parameters in {report.tensor_count:,} tensors: {types}"),
+        ("weights", f"{report.parameters:,} parameters in {counted(report.tensor_count, 'tensor')}: {types}"),
         ("disk needed", f"{format_size(report.bytes)}, plus any copies that a layout makes"),
     ]
     if state := report.optimizer:
@@ -47,24 +54,68 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
         rows.append((f"to {layout}", "; ".join(f"{axis} {_runs(values)}" for axis, values in sizes.items())))
     if report.fingerprint:
         rows.append(("fingerprint", report.fingerprint))
+    if report.health is not None:
+        rows += _findings(report.health)
     lines = [f"{label:<12} {text}" for label, text in rows]
+    if report.fits is not None:
+        lines += _fits(report.fits, report.excluded)
     if report.tensors and (tensors or report.fingerprint):
-        width = max(map(len, report.tensors))
+        width, health = max(map(len, report.tensors)), report.health or {}
         for name, (dtype, shape, fingerprint) in report.tensors.items():
-            lines.append(
-                f"{plain(name):<{width}}  {dtype:<9} {list(shape)!s:<16} {fingerprint or ''}".rstrip()
-            )
+            more = filter(None, (fingerprint, name in health and _values(health[name])))
+            lines.append(f"{plain(name):<{width}}  {dtype:<9} {list(shape)!s:<16} {'  '.join(more)}".rstrip())
     return "\n".join(lines)
 
 
+def _findings(health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
+    faulty = {name: one for name, one in health.items() if one.first is not None}
+    every = counted(len(health), "tensor")
+    yield (
+        "check",
+        f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",
+    )
+    for name, one in faulty.items():
+        counts = [
+            f"{count:,} {kind}" for count, kind in ((one.nans, "NaN"), (one.infinities, "infinite")) if count
+        ]
+        yield "", f"{plain(name)}: {' and '.join(counts)}, first at {list(one.first or ())}"
+    if zeros := [name for name, one in health.items() if one.all_zeros]:
+        yield "all zeros", listing(zeros)
+
+
+def _values(one: Health) -> str:
+    return "none finite" if one.least is None else f"{one.least:.4g} to {one.most:.4g}, norm {one.norm:.5g}"
+
+
+def _fits(fits: Sequence[Fit], excluded: Mapping[str, str]) -> Iterator[str]:
+    names = ["fully sharded (FSDP, ZeRO-3)" if fit.layout.by_name else _arranged(fit.layout) for fit in fits]
+    width = max(map(len, names))
+    yield f"\n{'on the fullest rank':<{width}} {'dp':>6} {'weights':>12} {'training state':>15}"
+    for name, fit in zip(names, fits, strict=True):
+        yield f"{name:<{width}} {fit.dp:>6} {format_size(fit.weights):>12} {format_size(fit.training_state):>15}"
+    yield "Training state is float32 gradients, and Adam's state shared among the replicas. Activations come on top."
+    yield from (f"excluded: {what}: {why}" for what, why in excluded.items())
+
+
+def _arranged(layout: Layout) -> str:
+    """As the options of `convert`."""
+    usual = type(layout)().options()
+    flags = (
+        f" --{key.replace('_', '-')} {value}"
+        for key, value in layout.options().items()
+        if value != usual[key]
+    )
+    return layout.name + "".join(flags)
+
+
 def conversion(report: Conversion) -> str:
-    output = f"{format_size(report.bytes)} in {_files(report.file_count)} to {report.path} as {report.layout}"
+    output = f"{format_size(report.bytes)} in {counted(report.file_count, 'file')} to {report.path} as {report.layout}"
     if report.dry_run:
         return f"{inspection(report.source)}\ndry run: would write {output}"
     if report.resumed_files == report.file_count:
         return f"{report.path} already holds this output: {format_size(report.bytes)} as {report.layout}"
     if report.resumed_files:
-        kept = _files(report.resumed_files)
+        kept = counted(report.resumed_files, "file")
         return f"wrote {output} in {report.seconds:.2f} s, keeping {kept} from the interrupted run"
     return f"wrote {output} {_speed(report.bytes, report.seconds)}"
 
@@ -79,10 +130,6 @@ def verification(report: Verification) -> str:
 
 def _speed(size: int, seconds: float) -> str:
     return f"in {seconds:.2f} s ({format_size(size / max(seconds, 1e-9))}/s)"
-
-
-def _files(count: int) -> str:
-    return f"{count:,} file{'' if count == 1 else 's'}"
 
 
 def _runs(values: Sequence[int]) -> str:

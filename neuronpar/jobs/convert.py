@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from neuronpar import storage
 from neuronpar.checkpoint import less_one
@@ -23,7 +23,8 @@ from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.models.config import CONFIG, ConfigLike
 from neuronpar.plan.budget import make_limits
 from neuronpar.ranks.joining import for_files
-from neuronpar.ranks.team import SILENCE
+from neuronpar.ranks.team import SILENCE, Team
+from neuronpar.storage import hub
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ def convert(
     if optimizer and (beside or merge_adapter is not None):
         raise LayoutError("an optimizer's state is not carried beside other files, or into a merged adapter")
 
-    def opened() -> tuple[Contents, Contents]:
+    def opened(src: PathLike, dry_run: bool) -> tuple[Contents, Contents]:
         """The source, and what is to be written."""
         # The config that stays beside the weights decides whether they keep a padded vocabulary.
         staying = storage.join(os.fspath(dst), CONFIG)
@@ -114,8 +115,21 @@ def convert(
         fsync=fsync,
         limits=limits,
     )
+
+    def at_hand() -> PathLike:
+        """A Hub id is looked at first, so that what its headers refuse costs no download."""
+        if optimizer or not (view := hub.view(src)):
+            return src
+        if dry_run:
+            return view.path
+        source, contents = opened(view.path, dry_run=True)
+        write(contents, replace(target, dry_run=True, resume=False, overwrite=overwrite or resume), Team())
+        return view.download(
+            [*source.files, *(one for one in source.side_files.values() if isinstance(one, str))]
+        )
+
     with for_files(distributed, timeout) as team:
-        source, contents = team.run(opened)
+        source, contents = team.run(lambda: opened(at_hand(), dry_run))
         written = write(contents, target, team)
     report = Conversion(
         source=summary(source),

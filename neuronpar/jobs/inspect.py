@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from neuronpar import dtypes, storage
 from neuronpar.checkpoint import optimizer
-from neuronpar.checkpoint.find import PathLike, find_trained
+from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
+from neuronpar.checkpoint.measures import health
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import require_agreement, settled
-from neuronpar.checkpoint.reports import Report
-from neuronpar.errors import CheckpointError, ReadFailure, warn
-from neuronpar.layouts import LAYOUTS, Layout
+from neuronpar.checkpoint.reports import Health, Report
+from neuronpar.errors import CheckpointError, ReadFailure, require_count, warn
+from neuronpar.layouts import LAYOUTS, HuggingFace, Layout
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.fitting import MOST_DEVICES, Fit, fits
 from neuronpar.layouts.training import ESSENTIAL, Training
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import MASTER, MOMENTS
-from neuronpar.models.config import ConfigLike
+from neuronpar.models.config import DTYPE_KEYS, ConfigLike, load_config
 from neuronpar.models.roles import BY_HEADS
 from neuronpar.plan import Shape
 from neuronpar.plan.budget import make_limits
+from neuronpar.storage import hub
 
 
 class TensorInfo(NamedTuple):
@@ -60,6 +66,10 @@ class Inspection(Report):
     tensors: dict[str, TensorInfo] | None = None
     fingerprint: str | None = None
     optimizer: OptimizerInfo | None = None
+    health: dict[str, Health] | None = None
+    faults: list[str] = field(default_factory=list)  # the tensors that have a NaN or an infinity
+    fits: list[Fit] | None = None
+    excluded: dict[str, str] = field(default_factory=dict)  # by layout and size, why it does not fit
 
 
 def inspect(
@@ -71,6 +81,8 @@ def inspect(
     source_kv_order: str | None = None,
     replicas: Policy = None,
     threads: int | None = None,
+    check: bool = False,
+    world_size: int | None = None,
 ) -> Inspection:
     """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
     opened = partial(
@@ -81,6 +93,15 @@ def inspect(
         replicas=replicas,
         optimizer=None,
     )
+    if world_size is not None:
+        require_count("world_size", world_size)
+        if world_size > MOST_DEVICES:
+            raise ValueError(f"world_size is {world_size:,}, and the limit is {MOST_DEVICES:,}")
+    reads = fingerprint or check
+    if world_size and not reads and (planned := _from_config_alone(path, config)):
+        return _with_fits(summary(planned), planned, world_size)
+    if not reads and (view := hub.view(path)):
+        path = view.path
     contents = opened(path)
     try:
         found = optimizer.read(contents, tensors=False)
@@ -91,10 +112,11 @@ def inspect(
     except CheckpointError as error:
         found, contents = None, contents.said(notes=[f"the optimizer's state cannot be carried: {error}"])
     prints: dict[str, int] = {}
-    if fingerprint:
-        limits = make_limits(threads)
+    limits = make_limits(threads)
+    if reads:
         contents = settled(contents, limits)
         require_agreement(contents, contents.source.check_replicas(limits))
+    if fingerprint:
         prints = fingerprints(contents, limits)
     tensors = {
         name: TensorInfo(
@@ -104,7 +126,39 @@ def inspect(
     }
     warn(contents.warnings)
     report = summary(contents, tensors, _combined(tensors) if fingerprint else None)
-    return replace(report, optimizer=found and _described(found[0]))
+    report = replace(report, optimizer=found and _described(found[0]))
+    if check:
+        values = health(contents, limits)
+        report = replace(
+            report, health=values, faults=[name for name, one in values.items() if one.first is not None]
+        )
+    return _with_fits(report, contents, world_size) if world_size else report
+
+
+def _from_config_alone(path: PathLike, config: ConfigLike | None) -> Contents | None:
+    """A model that has a table, in the type that its config states, unless there are weights here to look at."""
+    if not os.fspath(path).endswith(".json") or os.fspath(path).endswith(".index.json"):
+        with suppress(NoWeights):
+            if storage.exists(os.fspath(path)) and find(path):
+                return None
+    try:
+        values, folder = load_config(path if config is None else config)
+    except CheckpointError:
+        if storage.exists(os.fspath(path)) and not os.fspath(path).endswith(".json"):
+            return None  # opening it says what is wrong
+        raise
+    if not (model := Model(values)).has_table:
+        return None
+    stated = next((value for key in DTYPE_KEYS if (value := values.get(key)) in dtypes.BY_NAME), "bf16")
+    types = dict.fromkeys(model.shapes, dtypes.parse(stated))
+    return Contents(model=model, layout=HuggingFace(), types=types, root=folder or os.fspath(path))
+
+
+def _with_fits(report: Inspection, contents: Contents, devices: int) -> Inspection:
+    """A quantized model is trained in 16 bits."""
+    commonest = dtypes.parse(next(iter(report.bytes_by_dtype)))
+    found, excluded = fits(contents.model, devices, max(commonest.size, 2) if commonest.castable else 2)
+    return replace(report, fits=found, excluded=excluded)
 
 
 def _described(run: Training) -> OptimizerInfo:

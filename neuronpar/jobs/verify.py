@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from math import prod
+from math import inf, prod
 
 from neuronpar import storage
 from neuronpar.checkpoint import crc
+from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
+from neuronpar.checkpoint.measures import distances, has_values
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.optimizer import promoted
 from neuronpar.checkpoint.replicas import settled
-from neuronpar.checkpoint.reports import Mismatch, Verification
+from neuronpar.checkpoint.reports import Distance, Mismatch, Verification
 from neuronpar.checkpoint.tie import untied
 from neuronpar.checkpoint.whole import with_copies, with_names
+from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import Changed, Inconsistent, NoConfig, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.training import Training
@@ -29,6 +32,7 @@ from neuronpar.models.renaming import own_renamer
 from neuronpar.models.vocabulary import unstored
 from neuronpar.plan import Difference, Held, Limits, check_members
 from neuronpar.plan.budget import make_limits
+from neuronpar.plan.engine import Tolerance
 from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
 from neuronpar.storage import side_files
@@ -50,6 +54,8 @@ def verify(
     timeout: float = SILENCE,
     progress: Callable[[int, int], None] | None = None,
     optimizer: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Verification:
     """Compares every tensor of `a` and `b`, and the copies of a tensor within each.
 
@@ -57,17 +63,19 @@ def verify(
     With `optimizer` the moments, masters and step count too, and by value, so that a widened tensor is equal.
     """
     started = time.perf_counter()
-    limits = make_limits(threads, max_memory, progress)
+    limits, tolerance = make_limits(threads, max_memory, progress), _tolerance(rtol, atol)
 
     def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
-        return open_contents(
+        contents = open_contents(
             path,
             fallback_config=fallback,
             drop=drop,
             source_kv_order=source_kv_order,
             replicas=replicas,
             optimizer=bool(optimizer),
+            dequantize=bool(tolerance),
         )
+        return cast(contents, FLOAT32) if tolerance and contents.scaled else contents
 
     def both() -> tuple[Contents, Contents]:
         first = None
@@ -78,25 +86,37 @@ def verify(
         second = opened(b, None)
         return opened(a, second.config), second
 
-    def compared() -> tuple[Contents, Contents, list[Mismatch], list[str]]:
+    def compared() -> tuple[Contents, Contents, list[Mismatch], dict[str, Distance], list[str]]:
         try:
-            return *_compare(*pair, limits, team), []
+            return *_compare(*pair, limits, team, tolerance), []
         except Changed:
             raise
         except Inconsistent as error:
             # A changed byte also breaks its zip member's CRC, but where it is makes the better answer.
-            return *_compare(_unchecked(pair[0]), _unchecked(pair[1]), limits, team), [str(error)]
+            return *_compare(_unchecked(pair[0]), _unchecked(pair[1]), limits, team, tolerance), [str(error)]
 
     with for_files(distributed, timeout) as team:
         pair = team.run(both)
         if team.size > 1:
             team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
-        found, damaged = zip(*team.gather(own), strict=True)
+        found, measured, damaged = zip(*team.gather(own), strict=True)
         damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
         heads = team.lead(lambda: _other_heads(*pair))
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
-    differences = sorted(chain(*found), key=lambda mismatch: order[mismatch.name])
+    apart = dict(
+        sorted(
+            chain(*(one.items() for one in measured)), key=lambda item: (-item[1].absolute, order[item[0]])
+        )
+    )
+
+    def badness(mismatch: Mismatch) -> tuple[float, int]:
+        measurable = mismatch.kind in ("values", "dtype")
+        return -apart.get(mismatch.name, Distance(0, 0)).absolute if measurable else -inf, order[
+            mismatch.name
+        ]
+
+    differences = sorted(chain(*found), key=badness)
     if first.training and second.training and (ours := _steps(first.training)) != _steps(second.training):
         differences.insert(0, Mismatch("step", "values", f"{ours} against {_steps(second.training)}"))
     if damage and not differences:
@@ -111,10 +131,22 @@ def verify(
         bytes=sum(prod(shape) * first.dtypes[name].size for name, shape in first.model.shapes.items()),
         seconds=time.perf_counter() - started,
         differences=differences,
+        distances=apart,
         left_out={**first.left_out, **second.left_out},
         notes=[*first.notes, *second.notes],
         warnings=warnings,
     )
+
+
+def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
+    if rtol is None and atol is None:
+        return None
+    tolerance = Tolerance(1e-5 if rtol is None else float(rtol), 1e-8 if atol is None else float(atol))
+    if not all(0 <= value < inf for value in tolerance):
+        raise ValueError(
+            f"rtol and atol must be finite and not negative, not {tolerance.rtol} and {tolerance.atol}"
+        )
+    return tolerance
 
 
 def _steps(run: Training) -> str:
@@ -123,8 +155,8 @@ def _steps(run: Training) -> str:
 
 
 def _compare(
-    a: Contents, b: Contents, limits: Limits, team: Team
-) -> tuple[Contents, Contents, list[Mismatch]]:
+    a: Contents, b: Contents, limits: Limits, team: Team, tolerance: Tolerance | None
+) -> tuple[Contents, Contents, list[Mismatch], dict[str, Distance]]:
     """Both as they were compared, and the differences in this rank's share of the tensors."""
     quiet = team.watching(limits._replace(progress=None))
     a, b = settled(a, quiet), settled(b, quiet)
@@ -136,7 +168,7 @@ def _compare(
     own = team.share(
         {name: prod(shape) * types[name].size for name, shape in (a.model.shapes | b.model.shapes).items()}
     )
-    found, comparable = [], []
+    found, comparable, retyped = [], [], {}
     for name in own:
         if name not in a.model.shapes or name not in b.model.shapes:
             found.append(Mismatch(name, "missing", f"only in {a.root if name in a.model.shapes else b.root}"))
@@ -146,18 +178,25 @@ def _compare(
                     name, "shape", f"shape {list(a.model.shapes[name])} against {list(b.model.shapes[name])}"
                 )
             )
-        elif a.dtypes[name] is not b.dtypes[name] and not (a.training and types[name].castable):
-            found.append(Mismatch(name, "dtype", f"{a.dtypes[name]} against {b.dtypes[name]}"))
         else:
-            comparable.append(name)
-    differences = a.source.select(comparable).compare(b.source.select(comparable), team.watching(limits))
-    found += _described(differences, "values", "")
+            ours, theirs = a.dtypes[name], b.dtypes[name]
+            floats = ours.castable and theirs.castable
+            by_value = (tolerance and has_values(a, name) and has_values(b, name)) or (a.training and floats)
+            if ours is not theirs and not by_value:
+                retyped[name] = f"{ours} against {theirs}"
+            if name not in retyped or (floats and name not in a.scaled and name not in b.scaled):
+                comparable.append(name)
+    differences, apart = distances(a, b, comparable, tolerance, team.watching(limits))
+    found += _described([one for one in differences if one.name not in retyped], "values", "", apart)
+    for name, detail in retyped.items():
+        values = f"; the values differ {apart[name]}" if name in apart else ""
+        found.append(Mismatch(name, "dtype", detail + values))
     for contents in (a, b):
         differences = contents.source.select(
             name for name in own if name in contents.model.shapes
         ).check_replicas(quiet)
-        found += _described(differences, "replicas", f"its copies within {contents.root} disagree: ")
-    return a, b, found
+        found += _described(differences, "replicas", f"its copies within {contents.root} disagree: ", {})
+    return a, b, found, apart
 
 
 def _damage_in_the_rest(
@@ -200,12 +239,16 @@ def _same_bytes(a: str, b: str) -> bool:
     )
 
 
-def _described(differences: Sequence[Difference], kind: str, lead: str) -> list[Mismatch]:
+def _described(
+    differences: Sequence[Difference], kind: str, lead: str, apart: Mapping[str, Distance]
+) -> list[Mismatch]:
     return [
         Mismatch(
             name,
             kind,
-            f"{lead}{count:,} {'element differs' if count == 1 else 'elements differ'}, first at {list(index)}"
+            f"{lead}{count:,} {'element differs' if count == 1 else 'elements differ'}"
+            + (f" {apart[name]}" if name in apart else "")
+            + f", first at {list(index)}"
             + (f" ({ours} against {theirs})" if ours != theirs else ""),
             index,
             count,

@@ -55,6 +55,9 @@ class Layout(ABC):
     name: ClassVar[str]
     # Whether it takes any tensor under its own name, and so needs no table. Otherwise it has no place for extras.
     by_name: ClassVar[bool] = False
+    trains: ClassVar[bool] = (
+        False  # whether a trainer cuts a model so. It then has `arranged` and `expert_ranks`
+    )
     less_one: ClassVar[bool] = False  # whether it holds a delta net's norm as its difference from one
     derived: ClassVar[
         tuple[str, ...]
@@ -93,6 +96,16 @@ class Layout(ABC):
     def sizes(cls, model: Model) -> dict[str, list[int]]:
         """The values that would work for each kind of parallelism; empty if the model does not fit at all."""
         return {}
+
+    @classmethod
+    def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Layout:
+        """With these sizes, and whatever else a trainer's user would set for them."""
+        raise NotImplementedError
+
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks of a stage hold one copy of its experts between them."""
+        raise NotImplementedError
 
     def spelled(self, model: Model, names: Mapping[str, Shape]) -> Model:
         """The model, in the spelling that a rank with tensors of these names and shapes uses."""

@@ -57,6 +57,29 @@ class Finding(NamedTuple):
     theirs: int
 
 
+class Tolerance(NamedTuple):
+    """npar_tolerance"""
+
+    rtol: float
+    atol: float
+
+
+class Measures(NamedTuple):
+    """npar_measures"""
+
+    absolute: float
+    relative: float
+    least: float = 0.0
+    most: float = 0.0
+    squares: float = 0.0
+    finite: int = 0
+    nans: int = 0
+    infinities: int = 0
+
+
+_MEASURES = struct.Struct("5d3q")
+
+
 class Result(NamedTuple):
     bytes_read: int
     bytes_written: int
@@ -190,7 +213,22 @@ class Job:
         found = compress(self.tables.tensors.items(), rows[::4])
         return [Finding(name, *rows[4 * i : 4 * i + 4]) for name, i in found]
 
-    def run(self, *, flush: bool = False, finished: Callable[[int], None] | None = None) -> Result:
+    def measure(self, tolerance: Tolerance | None = None) -> tuple[Result, dict[str, Measures]]:
+        """Runs a comparison, or a fingerprint's job, for the numbers about its floating-point tensors."""
+        rows = bytearray(_MEASURES.size * len(self.tables.tensors))
+        result = self.run(measures=rows, tolerance=tolerance)
+        return result, dict(
+            zip(self.tables.tensors, map(Measures._make, _MEASURES.iter_unpack(rows)), strict=True)
+        )
+
+    def run(
+        self,
+        *,
+        flush: bool = False,
+        finished: Callable[[int], None] | None = None,
+        measures: bytearray | None = None,
+        tolerance: Tolerance | None = None,
+    ) -> Result:
         host, budget = _Host(self, finished), self._budget
         self._findings = bytearray(32 * len(self.tables.tensors))
         checked = bytearray(len(self.tables.checksums))
@@ -208,6 +246,8 @@ class Job:
                 self._findings,
                 checked,
                 host.was_read,
+                measures,
+                tolerance,
             )
         finally:
             host.abort()

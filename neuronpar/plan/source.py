@@ -10,7 +10,7 @@ from typing import NamedTuple
 from neuronpar.dtypes import FLOAT8_E8M0, UINT8
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.plan.budget import DEFAULT_LIMITS, Limits
-from neuronpar.plan.engine import Job, Kind, Member, OutputFile, Result, coverage
+from neuronpar.plan.engine import Job, Kind, Measures, Member, OutputFile, Result, Tolerance, coverage
 from neuronpar.plan.piece import Piece, Shape, whole
 from neuronpar.plan.stores import Held, Memory, View, held_whole, require_readable, row_major
 from neuronpar.plan.tables import Tables
@@ -61,15 +61,16 @@ def _check_view(name: str, view: View) -> None:
         )
 
 
+def index_of(position: int, shape: Shape) -> Shape:
+    return tuple(position // pitch % n for pitch, n in zip(row_major(shape, 1), shape, strict=True))
+
+
 def _differences(tables: Tables, result: Result) -> list[Difference]:
-    differences = []
-    for name, count, position, ours, theirs in result.findings:
-        shape = tables.shapes[name]
-        index = tuple(position // pitch % n for pitch, n in zip(row_major(shape, 1), shape, strict=True))
-        differences.append(
-            Difference(name, index, count, tables.stored_names[ours], tables.stored_names[theirs])
-        )
-    return differences
+    stored = tables.stored_names
+    return [
+        Difference(name, index_of(position, tables.shapes[name]), count, stored[ours], stored[theirs])
+        for name, count, position, ours, theirs in result.findings
+    ]
 
 
 class Transfer:
@@ -173,17 +174,31 @@ class Source:
         return self.prepare_write(files, limits).run(flush=flush)
 
     def compare(self, other: Source, limits: Limits = DEFAULT_LIMITS) -> list[Difference]:
-        """Compares the bytes of every element that both hold; if their types differ, as float64."""
+        """Compares the bytes of every element that both hold; if their types differ, once widened."""
+        return self.measure(other, limits)[0]
+
+    def measure(
+        self, other: Source, limits: Limits = DEFAULT_LIMITS, tolerance: Tolerance | None = None
+    ) -> tuple[list[Difference], dict[str, Measures]]:
+        """`compare`, and how far apart floating-point tensors are. With a `tolerance`, their close values are equal."""
         names = [name for name in self.shapes if name in other.shapes]
         tables = self._with_sources(Tables(self.shapes), names)
         for name in names:
             if self.shapes[name] != other.shapes[name]:
                 raise ValueError(f"{plain(name)} has shapes {self.shapes[name]} and {other.shapes[name]}")
             tables.add_inputs(tables.targets, other._pieces[name])
-        result = Job(Kind.COMPARE, tables, limits).run()
+        result, measures = Job(Kind.COMPARE, tables, limits).measure(tolerance)
         for side in (self, other):
             side.checked.update(result.checked)
-        return _differences(tables, result)
+        return _differences(tables, result), measures
+
+    def survey(self, limits: Limits = DEFAULT_LIMITS) -> dict[str, tuple[Measures, Shape | None]]:
+        """For floating-point tensors, the numbers about their values and the first index that is not finite."""
+        job = Job(Kind.FINGERPRINT, self._with_sources(Tables(self.shapes), self.shapes), limits)
+        result, measures = job.measure()
+        self.checked.update(result.checked)
+        firsts = {found.name: index_of(found.position, self.shapes[found.name]) for found in result.findings}
+        return {name: (one, firsts.get(name)) for name, one in measures.items()}
 
     def excess(self) -> dict[str, int]:
         """For each tensor of several pieces, by how many elements they outweigh it: about its replicas' size."""

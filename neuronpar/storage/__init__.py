@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from os.path import join
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from neuronpar.errors import CheckpointError
 from neuronpar.plan.stores import File, Reader, Writer
+from neuronpar.storage import hub_view
 from neuronpar.storage.local import Local
 from neuronpar.storage.overlap import map_io, stop_if_abandoned
 from neuronpar.storage.paths import basename, inside, is_remote, parent
@@ -52,6 +53,8 @@ def _backend(path: str) -> Local | Remote:
     stop_if_abandoned()
     if not is_remote(path):
         return _LOCAL
+    if path.startswith(hub_view.SCHEME):
+        return cast("Remote", hub_view.of(path))  # which only reads
     from neuronpar.storage.remote import Remote, connect
 
     fs = connect(path)

@@ -1,15 +1,18 @@
-"""Turning a Hub id into a local folder."""
+"""Turning a Hub id into a local folder, or into a view of one whose files are read by range."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, listing
+from neuronpar.errors import CheckpointError, ReadFailure, listing
 from neuronpar.storage import hub_files
+from neuronpar.storage.hub_view import Repository
 
 _HUB_ID = re.compile(
     r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?P<folder>(/\w[\w.-]*)*)(@(?P<revision>[\w./-]+))?", re.ASCII
@@ -22,6 +25,49 @@ _REASONS = {
     "RepositoryNotFoundError": f"there is no such repository, or it is private. Check the name, or {_LOG_IN}",
     "OfflineModeIsEnabled": "it is not in the cache, and HF_HUB_OFFLINE forbids a download",
 }
+_MOST_VIEWED = 2000  # weight files. Each header costs a request, as a download does
+
+
+class _Id(NamedTuple):
+    text: str
+    repo: str
+    folder: str
+    revision: str | None
+
+    @contextmanager
+    def explained(self, failure: type[CheckpointError] = CheckpointError) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except ImportError:
+            raise failure(
+                f"{self.text}: no such file or folder. If it is a Hub id, install huggingface_hub to download it"
+            ) from None
+        except Exception as error:  # the client's errors share no base across its versions
+            raise failure(
+                f"{self.text}: no such file or folder. It was also tried as a Hub id, but {_reason(error)}"
+            ) from error
+
+    def sizes(self) -> dict[str, int]:
+        from huggingface_hub import HfApi
+
+        tree = HfApi().list_repo_tree(self.repo, revision=self.revision, recursive=True)
+        return {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
+
+    def download(self, names: Collection[str], among: Collection[str]) -> str:
+        from huggingface_hub import snapshot_download
+
+        patterns = hub_files.patterns(names, among)
+        root = snapshot_download(self.repo, revision=self.revision, allow_patterns=patterns)
+        return os.path.normpath(os.path.join(root, self.folder))
+
+
+def _parsed(path: str) -> _Id | None:
+    match = _HUB_ID.fullmatch(path)
+    if match is None or os.path.exists(match["owner"]):
+        return None
+    return _Id(path, match["repo"], match["folder"].lstrip("/"), match["revision"])
 
 
 def resolve(source: str | os.PathLike[str], weights: bool = True) -> str:
@@ -29,42 +75,63 @@ def resolve(source: str | os.PathLike[str], weights: bool = True) -> str:
     path = os.fspath(source)
     if storage.exists(path):
         return path if storage.is_remote(path) else os.path.abspath(path)
-    match = _HUB_ID.fullmatch(path)
-    if match is None or os.path.exists(match["owner"]):
+    if (given := _parsed(path)) is None:
         raise CheckpointError(f"{path}: no such file or folder")
+    with given.explained():
+        return _fetch(given, weights)
+
+
+class View:
+    """A checkpoint on the Hub. `path` has the files that `resolve` would download."""
+
+    def __init__(self, given: _Id, sizes: Mapping[str, int], names: Collection[str]) -> None:
+        self._id, self._sizes, self._names = given, sizes, names
+        shown = {name: sizes[name] for name in names}
+        self._repository = Repository(given.repo, given.revision, shown, lambda: given.explained(ReadFailure))
+        self.path = posixpath.join(self._repository.root, given.folder).rstrip("/")
+
+    def download(self, used: Collection[str]) -> str:
+        """Fetches the files that were opened, those at the paths `used`, and all that hold no weights."""
+        root = self._repository.root + "/"
+        needed = self._repository.opened | {path.removeprefix(root) for path in used}
+        with self._id.explained():
+            names = [name for name in self._names if name in needed or not hub_files.is_weights(name)]
+            return self._id.download(names, self._sizes)
+
+
+def view(source: str | os.PathLike[str]) -> View | None:
+    """None unless it is a Hub id that can be listed, and whose weights are few files and not all in the cache."""
+    if (given := _parsed(os.fspath(source))) is None:
+        return None
+    with suppress(CheckpointError), given.explained():  # `resolve` then says why, or takes what the cache has
+        from huggingface_hub import try_to_load_from_cache
+
+        names = _chosen(given.repo, given.folder, sizes := given.sizes(), weights=True)
+        weights = list(filter(hub_files.is_weights, names))
+        cached = (try_to_load_from_cache(given.repo, name, revision=given.revision) for name in weights)
+        if len(weights) <= _MOST_VIEWED and not all(isinstance(one, str) for one in cached):
+            return View(given, sizes, names)
+    return None
+
+
+def _fetch(given: _Id, weights: bool) -> str:
+    from huggingface_hub import snapshot_download
+
     try:
-        return _fetch(match["repo"], match["folder"].lstrip("/"), match["revision"], weights)
-    except CheckpointError:
-        raise
-    except ImportError:
-        raise CheckpointError(
-            f"{path}: no such file or folder. If it is a Hub id, install huggingface_hub to download it"
-        ) from None
-    except Exception as error:  # the client's errors share no base across its versions
-        raise CheckpointError(
-            f"{path}: no such file or folder. It was also tried as a Hub id, but {_reason(error)}"
-        ) from error
-
-
-def _fetch(repo: str, folder: str, revision: str | None, weights: bool) -> str:
-    from huggingface_hub import HfApi, snapshot_download
-
-    try:
-        tree = HfApi().list_repo_tree(repo, revision=revision, recursive=True)
-        sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
+        sizes = given.sizes()
     except Exception as error:
         # As transformers does, take what the cache has. Asking for no file keeps the client from wanting all.
         try:
-            root = snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
+            root = snapshot_download(
+                given.repo, revision=given.revision, local_files_only=True, allow_patterns=[]
+            )
         except OSError:
             raise error from None
-        found = storage.walk(os.path.join(root, folder))
+        found = storage.walk(folder := os.path.normpath(os.path.join(root, given.folder)))
         if not (hub_files.has_own_weights(found) if weights else found):
             raise
-    else:
-        patterns = hub_files.patterns(_chosen(repo, folder, sizes, weights), sizes)
-        root = snapshot_download(repo, revision=revision, allow_patterns=patterns)
-    return os.path.normpath(os.path.join(root, folder))
+        return folder
+    return given.download(_chosen(given.repo, given.folder, sizes, weights), sizes)
 
 
 def _chosen(repo: str, folder: str, sizes: Mapping[str, int], weights: bool) -> list[str]:

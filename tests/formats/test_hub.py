@@ -44,6 +44,11 @@ class Handler(BaseHTTPRequestHandler):
             body = files["/".join(path)]
             headers["ETag"] = hashlib.sha1(body).hexdigest()
             self.server.asked.add("/".join(path))
+            if self.server.ranges and (span := self.headers.get("Range")):
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                status, body = 206, body[first : last + 1]
+            elif self.command == "GET":
+                self.server.downloaded.add("/".join(path))
         self.send_response_only(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, value)
@@ -71,6 +76,7 @@ def hub(tmp_path):
             return subprocess.run(command, env=environ | more, capture_output=True, text=True, timeout=100)
 
         server.repos, server.asked, server.run = {}, set(), run
+        server.ranges, server.downloaded = True, set()
         yield server
         server.shutdown()
 
@@ -94,6 +100,30 @@ def test_second_copies_and_trainer_state_are_not_fetched(hub, tiny_checkpoint, o
     hub.repos["tiny"] = own | others | below("last-checkpoint", files) | below("fp32", files)
     assert_same(convert(hub, "me/tiny", out), load(model))
     assert hub.asked == set(own)
+
+
+def test_a_look_downloads_nothing_and_a_conversion_only_what_it_uses(hub, tiny_checkpoint, out):
+    model = tiny_checkpoint(layout=npar.HuggingFace(max_file_size="20kB"), vocab_size=4000)
+    hub.repos["tiny"] = snapshot(model) | {"model-00001-of-00099.safetensors": b"stale"}
+    assert "llama" in hub.run("-m", "neuronpar", "inspect", "me/tiny").stdout
+    assert (
+        "megatron (tp=2"
+        in hub.run(
+            "-m", "neuronpar", "convert", "me/tiny", out, "--dry-run", "--to", "megatron", "--tp", 2
+        ).stdout
+    )
+    assert (
+        "tp can be"
+        in hub.run("-m", "neuronpar", "convert", "me/tiny", out, "--to", "neuron", "--tp", 5).stderr
+    )
+    assert not hub.downloaded
+    assert_same(convert(hub, "me/tiny", out), load(model))
+    assert hub.downloaded == set(snapshot(model))
+
+
+def test_a_mirror_that_ignores_ranges_still_serves(hub, tiny_checkpoint, out):
+    hub.repos["tiny"], hub.ranges = snapshot(model := tiny_checkpoint(vocab_size=4000)), False
+    assert_same(convert(hub, "me/tiny", out), load(model))
 
 
 def test_neuron_shards_in_a_subfolder_are_fetched_with_their_config(hub, tiny_checkpoint, out):

@@ -21,7 +21,7 @@ from neuronpar.checkpoint.lora.targets import Change, changes_for
 from neuronpar.checkpoint.lora.update import Update
 from neuronpar.checkpoint.unread import adapter_beside
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, counted
 from neuronpar.layouts.contents import Contents, without
 from neuronpar.models import quantization
 from neuronpar.plan import Entry, Held, Limits, Piece, Tensor, View, row_major, whole
@@ -66,7 +66,6 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
     left_out = {**base.left_out, **adapter.left_out}
     if adapter.root == base.root:  # each lists the other's files
         left_out = {name: why for name, why in base.left_out.items() if name in adapter.left_out}
-    count = "1 tensor" if len(changes) == 1 else f"{len(changes)} tensors"
     return replace(
         base,
         left_out=left_out,
@@ -74,7 +73,10 @@ def merged(base: Contents, adapter: Contents, dtype: object) -> Contents:
         files=[*base.files, *adapter.files],
         side_files=beside,
     ).said(
-        notes=[*adapter.notes, f"folded the adapter in {adapter.root} into {count}"],
+        notes=[
+            *adapter.notes,
+            f"folded the adapter in {adapter.root} into {counted(len(changes), 'tensor')}",
+        ],
         warnings=[
             *adapter.warnings,
             *side_files.passed_over([own], beside),

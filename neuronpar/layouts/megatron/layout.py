@@ -39,6 +39,20 @@ class Megatron(MegatronOptions, OnDisk):
         r"|run_config\.yaml|train_state\.pt|tokenizer/.*"  # these would be taken to describe the new weights
     )
     holds_companions: ClassVar[bool] = False
+    trains: ClassVar[bool] = True
+
+    @classmethod
+    def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Megatron:
+        """Experts that are spread are not cut. Where the layers do not divide, the end stages get fewer."""
+        each = -(-model.layers // pp)
+        ends = model.layers - each * (pp - 2)
+        first, last = (ends - ends // 2, ends // 2) if model.layers % pp and ends > 1 else (None, None)
+        etp = 1 if ep > 1 and tp > 1 else None
+        return cls(tp=tp, pp=pp, ep=ep, etp=etp, first_stage_layers=first, last_stage_layers=last)
+
+    @property
+    def expert_ranks(self) -> int:
+        return self.expert_tp * self.ep
 
     def check(self, model: Model) -> None:
         fit.check(self, model)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from neuronpar import arithmetic
 from neuronpar.layouts.base import Option, Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
@@ -42,6 +43,17 @@ class Neuron(NeuronOptions, OnDisk):
             choices=("tiled", "blocked", cut.MISPAIRED),
         )
     }
+
+    trains: ClassVar[bool] = True
+
+    @classmethod
+    def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Neuron:
+        rows = arithmetic.padded_vocab(model.vocab, tp, 1)
+        return cls(tp=tp, pp=pp, ep=ep, padded_vocab_size=rows if rows > model.vocab else None)
+
+    @property
+    def expert_ranks(self) -> int:
+        return self.tp * self.ep
 
     def check(self, model: Model) -> None:
         fit.check(self, model)

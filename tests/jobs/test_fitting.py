@@ -1,0 +1,44 @@
+"""The layouts that fit a number of devices, against the tensors that their ranks really load."""
+
+import json
+from math import prod
+
+import pytest
+
+import neuronpar as npar
+from neuronpar.models import Model
+
+
+def held(model, layout, rank):
+    """Elements outside the experts, and in them."""
+    shard = {id(x): (name, x.size) for name, x in npar.load_shard(model, layout, rank).items()}.values()
+    experts = sum(size for name, size in shard if "expert" in name)
+    return sum(size for _, size in shard) - experts, experts
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_bytes_are_those_of_the_fullest_rank(family, tiny_checkpoint):
+    model = tiny_checkpoint(family, num_hidden_layers=3)
+    config = json.loads((model / "config.json").read_text())
+    sharded, *fits = npar.inspect(model / "config.json", world_size=8).fits
+    assert sharded.weights == -(-sum(map(prod, Model(config).shapes.values())) // 8) * 2
+    assert {fit.layout.name for fit in fits} == {"neuron", "megatron"}
+    assert any(fit.layout.pp == 2 for fit in fits if fit.layout.name == "megatron")
+    for layout, dp, weights, state in fits:
+        assert layout.tp * layout.pp * dp == 8
+        copies = 8 // layout.pp // (layout.ep * (getattr(layout, "etp", None) or layout.tp))
+        ranks = [held(model, layout, npar.Rank(pp=stage)) for stage in range(layout.pp)]
+        costs = [(2 * (a + b), 4 * (a + b) + 12 * (a // dp + b // copies)) for a, b in ranks]
+        assert (weights, state) == max(costs, key=sum), layout
+
+
+def test_a_config_is_enough_and_exclusions_have_reasons(cli, tmp_path):
+    config = {"model_type": "qwen2", "num_attention_heads": 28, "num_key_value_heads": 4, "hidden_size": 3584}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"num_hidden_layers": 28, "intermediate_size": 18944})
+    )
+    text = cli("inspect", tmp_path, "--world-size", 32).out
+    assert "megatron --tp 4 --pp 2 " in text and "--tp 8" not in text
+    assert "excluded: megatron tp=8: " in text and "28" in text.partition("megatron tp=8")[2].splitlines()[0]
+    assert json.loads(cli("inspect", tmp_path, "--world-size", 32, "--json").out)["fits"][0]["dp"] == 32
+    assert cli("inspect", tmp_path, "--world-size", 0).status == 2

@@ -1,0 +1,116 @@
+"""Distances, tolerances and the check for NaN. The oracle is torch."""
+
+import json
+
+import pytest
+
+import neuronpar as npar
+from tests.support.folders import edit_weights, load
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.torch
+
+from safetensors.torch import save_file  # noqa: E402
+
+FLOATS = ["float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"]
+WHOLE = ["bool", "uint8", "int8", "int16", "int32", "int64"]
+SHAPES = [(), (3,), (5, 7), (2, 3, 1030), (300, 1111)]
+Q, NORM = "model.layers.1.self_attn.q_proj.weight", "model.norm.weight"
+
+
+def drawn(dtype, seed):
+    torch.manual_seed(seed)
+    return {str(shape): (torch.randn(shape) * 5).clamp(min=0).to(getattr(torch, dtype)) for shape in SHAPES}
+
+
+def signed(tensors):
+    return {name: (x.double() * torch.randn(x.shape).sign()).to(x.dtype) for name, x in tensors.items()}
+
+
+def saved(path, tensors):
+    save_file(tensors, path)
+    return path
+
+
+def first_of(mask):
+    return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *WHOLE])
+def test_ranges_norms_and_faults_are_torchs(dtype, tmp_path):
+    tensors = signed(drawn(dtype, 0)) if dtype in FLOATS else drawn(dtype, 0)
+    if dtype in FLOATS:
+        tensors["(2, 3, 1030)"][1, 1, 1029] = tensors["(300, 1111)"][200, 5] = float("nan")
+        tensors["(300, 1111)"][17, 1110] = float("-inf")
+    tensors["zeros"] = torch.zeros(40, 40).to(tensors["()"].dtype)
+    report = npar.inspect(saved(tmp_path / "a.safetensors", tensors), check=True)
+    for name, x in ((name, x.double()) for name, x in tensors.items()):
+        finite = x[x.isfinite()]
+        expected = (finite.min(), finite.max(), pytest.approx(finite.norm().item(), rel=1e-12))
+        assert report.health[name] == (*expected, x.isnan().sum(), x.isinf().sum(), first_of(~x.isfinite()))
+    assert sorted(report.faults) == (["(2, 3, 1030)", "(300, 1111)"] if dtype in FLOATS else [])
+    assert report.health["zeros"].all_zeros and not report.health["(5, 7)"].all_zeros
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        *((one, one) for one in FLOATS + WHOLE),
+        ("bfloat16", "float32"),
+        ("float64", "float16"),
+        ("int32", "float32"),
+    ],
+    ids="-".join,
+)
+def test_distances_and_closeness_are_torchs(types, tmp_path):
+    a = drawn(types[0], 0)
+    moved = {name: x.double() + torch.randn(x.shape) * (torch.rand(x.shape) < 0.7) for name, x in a.items()}
+    b = {name: x.clamp(min=0).to(getattr(torch, types[1])) for name, x in moved.items()}
+    paths = saved(tmp_path / "a.safetensors", a), saved(tmp_path / "b.safetensors", b)
+    exact, close = npar.verify(*paths), npar.verify(*paths, rtol=0.125, atol=0.5)
+    far = {one.name: (one.index, one.count) for one in close.differences}
+    for name in a:
+        x, y = a[name].double(), b[name].double()
+        gaps, mask = (x - y).abs(), ~torch.isclose(x, y, rtol=0.125, atol=0.5)
+        assert far.get(name, (None, 0)) == (first_of(mask), mask.sum())
+        expected = gaps.any() and (gaps.max().item(), (gaps / y.abs())[gaps > 0].max().item())
+        for report in (close, exact) if "int32" not in types or types[0] == types[1] else (close,):
+            assert report.distances.get(name) == (pytest.approx(expected, rel=1e-6) if expected else None)
+    sizes = [close.distances[one.name].absolute for one in close.differences]
+    assert sizes == sorted(sizes, reverse=True) and not exact
+
+
+@pytest.mark.parametrize("size", [1, 2000])
+@pytest.mark.parametrize(
+    ("a", "b"), [("nan", "nan"), ("inf", "inf"), ("inf", "-inf"), ("nan", "1"), ("1", "inf"), ("0", "-0")]
+)
+def test_what_is_not_finite_is_close_as_in_torch(a, b, size, tmp_path):
+    x, y = (torch.full((size,), float(value)) for value in (a, b))
+    paths = saved(tmp_path / "a.safetensors", {"x": x}), saved(tmp_path / "b.safetensors", {"x": y})
+    assert bool(npar.verify(*paths, rtol=1)) == torch.allclose(x, y, rtol=1)
+    report = npar.verify(*paths)
+    assert bool(report) == (a == b)
+    assert json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_a_cast_is_close_across_layouts(cli, tiny_checkpoint, out):
+    model = tiny_checkpoint(dtype="fp32")
+    npar.convert(model, out, npar.Megatron(tp=2), "bf16", fsync=False)
+    assert "bfloat16 against float32; the values differ by up to" in cli("verify", out, model).out
+    assert cli("verify", out, model, "--rtol", 2**-8).out.startswith("close: all")
+    assert cli("verify", out, model, "--rtol", 2**-11).status == 1
+    assert cli("verify", out, model, "--atol", -1).status == 2
+
+
+def test_the_check_names_faults_in_any_layout(cli, tiny_checkpoint, out):
+    model = tiny_checkpoint()
+    assert cli("inspect", model, "--check").status == 0
+    weights = load(model)
+    broken = weights[Q].copy()
+    broken[19, 3] = float("nan")
+    edit_weights(model, {Q: broken, NORM: weights[NORM] * 0})
+    npar.convert(model, out, npar.Neuron(tp=2, pp=2), fsync=False)
+    result = cli("inspect", out, "--check", "--tensors")
+    assert result.status == 1
+    assert f"{Q}: 1 NaN, first at [19, 3]" in result.out and f"all zeros    {NORM}" in result.out
+    assert ", norm " in result.out

@@ -1,0 +1,64 @@
+"""A rank opens only what holds its share, and gets what it would from the whole checkpoint."""
+
+import json
+
+import pytest
+
+import neuronpar as npar
+from neuronpar import HuggingFace, Megatron, Neuron, Rank, storage
+from neuronpar.jobs import load_shard
+from neuronpar.testing import tiny_checkpoint
+from tests.live.helpers import assert_same, blank, ranks_of
+
+SOURCES = [
+    Neuron(tp=4, pp=2),
+    Neuron(tp=2, pp=2, xser=False),
+    Megatron(tp=2),
+    HuggingFace(max_file_size=3000),
+]
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    names, open_store = set(), storage.open_store
+    monkeypatch.setattr(storage, "open_store", lambda path: names.add(path) or open_store(path))
+    return names
+
+
+@pytest.mark.parametrize("stored", SOURCES, ids=str)
+@pytest.mark.parametrize(
+    ("family", "config", "layout"),
+    [
+        ("llama", {"tie_word_embeddings": True}, Neuron(tp=2, pp=4)),
+        ("qwen3", {}, Megatron(tp=4, pp=2)),  # whose last ranks have only padding of the vocabulary
+        ("qwen3_moe", {}, Megatron(tp=2, pp=2, ep=2)),
+    ],
+)
+def test_every_rank_gets_the_same_as_from_all_headers(tmp_path, monkeypatch, stored, family, config, layout):
+    model = tiny_checkpoint(tmp_path, family, layout=stored, num_hidden_layers=4, **config)
+    shards = {rank: npar.load_shard(model, layout, rank) for rank in ranks_of(layout, model)}
+    for rank, shard in shards.items():
+        npar.load_into(filled := blank(shard), model, layout, rank)
+        assert_same(filled, shard)
+    monkeypatch.setattr(load_shard, "share_of", lambda *_: None)
+    for rank, shard in shards.items():
+        assert_same(shard, npar.load_shard(model, layout, rank))
+
+
+@pytest.mark.parametrize(
+    ("stored", "most"), [(Neuron(tp=4, pp=4), 0.2), (HuggingFace(max_file_size=3000), 0.35)], ids=str
+)
+def test_other_ranks_files_stay_shut(tmp_path, opened, stored, most):
+    model = tiny_checkpoint(tmp_path, layout=stored, num_hidden_layers=8)
+    opened.clear()
+    npar.load_shard(model, Neuron(tp=4, pp=4), Rank(tp=1, pp=2))
+    assert len(opened) < most * sum(path.is_file() for path in model.rglob("*"))
+
+
+def test_a_fault_in_the_share_is_still_refused(tmp_path):
+    model = tiny_checkpoint(tmp_path, layout=HuggingFace(max_file_size=3000), num_hidden_layers=4)
+    index = json.loads((model / "model.safetensors.index.json").read_text())
+    (model / index["weight_map"]["model.layers.3.mlp.up_proj.weight"]).unlink()
+    assert npar.load_shard(model, Neuron(pp=2), Rank(pp=0))
+    with pytest.raises(npar.CheckpointError, match="files that are missing"):
+        npar.load_shard(model, Neuron(pp=2), Rank(pp=1))
