@@ -31,8 +31,8 @@ def health(contents: Contents, limits: Limits) -> dict[str, Health]:
 
 
 def _health(measures: Measures, first: Shape | None) -> Health:
-    ends = (measures.least, measures.most) if measures.finite else (None, None)
-    return Health(*ends, sqrt(measures.squares), measures.nans, measures.infinities, first)
+    least, most = (measures.least, measures.most) if measures.finite else (None, None)
+    return Health(least, most, sqrt(measures.squares), measures.nans, measures.infinities, first)
 
 
 def distances(

@@ -62,7 +62,7 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
     if report.tensors and (tensors or report.fingerprint):
         width, health = max(map(len, report.tensors)), report.health or {}
         for name, (dtype, shape, fingerprint) in report.tensors.items():
-            more = filter(None, (fingerprint, name in health and _values(health[name])))
+            more = filter(None, (fingerprint, _values(health[name]) if name in health else None))
             lines.append(f"{plain(name):<{width}}  {dtype:<9} {list(shape)!s:<16} {'  '.join(more)}".rstrip())
     return "\n".join(lines)
 

@@ -84,6 +84,10 @@ class _End:
             part.attach(other)
         return False
 
+    def fetch(self) -> None:
+        if self.binding:
+            self.binding.fetch()
+
     def release(self) -> None:
         self.stand_ins = None
         if self.binding:
@@ -345,7 +349,7 @@ class Sync:
         try:
             planned = all(self._team.collect(find))
             if self._merging:  # its factors may have to be gathered, which no rank begins unless all will
-                self._team.run(lambda: self._source.binding and self._source.binding.fetch())
+                self._team.run(self._source.fetch)
             if not planned:
                 self._delivery = None
                 self._delivery = self._plan()

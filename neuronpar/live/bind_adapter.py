@@ -163,7 +163,7 @@ def to_checkpoint(
 
 def described(binding: Binding | None) -> Described | None:
     """What a sync's other end must know of an adapter."""
-    return binding and (strength(binding.model.config), binding.twins)
+    return (strength(binding.model.config), binding.twins) if binding else None
 
 
 def require_alike(ends: Sequence[Sequence[Described | None]]) -> None:
@@ -202,7 +202,7 @@ def _unfused(config: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any]:
     if isinstance(targets := config.get("target_modules"), list):
         changed["target_modules"] = sorted(name for stated in targets for name in names(stated))
     elif targets:
-        for fused, own in parts.items():
-            targets = targets.replace(fused, f"(?:{'|'.join(own)})") if list(own) != [fused] else targets
+        for fused, apart in parts.items():
+            targets = targets.replace(fused, f"(?:{'|'.join(apart)})") if list(apart) != [fused] else targets
         changed["target_modules"] = targets
     return config | changed

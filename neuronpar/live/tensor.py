@@ -134,7 +134,7 @@ class Elements:
 
     def _copy(self, box: Box, buffer: memoryview) -> None:
         box = tuple(map(add, box[0], self._origin)), box[1]
-        tensor = self._part.tensor if self._part else self.owner
+        tensor: Any = self._part.tensor if self._part else self.owner
         if isinstance(tensor, Computed):
             tensor.write(box, numpy.frombuffer(buffer, self._dtype.numpy()).reshape(box[1]))
         elif framework_of(tensor) == "numpy":
