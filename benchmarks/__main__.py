@@ -22,6 +22,7 @@ SECTIONS = {
     "optimizer": ("optimizer", "measure"),
     "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
+    "indexes": ("indexes", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
     "adapter": ("adapter", "measure"),

@@ -6,7 +6,7 @@
 #   make -C csrc arm        cross-compiled for aarch64 and run under qemu
 #   make -C csrc warnings   gcc and clang with warnings as errors, the binding included
 #   make -C csrc tidy       clang-tidy, a file at a time; tidy-core/walk.c checks one
-#   make -C csrc fuzz       the planner under libFuzzer, for SECONDS
+#   make -C csrc fuzz       the planner under libFuzzer, for SECONDS; FUZZ=pickle runs the pickle interpreter
 #
 # ONLY=matrix runs tests/test_matrix.c alone. A test that needs link flags sets LINK_test_<name> below.
 
@@ -14,6 +14,7 @@ PYTHON ?= python3
 MODE ?= test
 ONLY ?= *
 SECONDS ?= 180
+FUZZ ?= plan
 OUT := ../build/c/$(MODE)
 
 BASE := -std=c11 -I. -pthread -ffp-contract=off -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -Wall -Wextra
@@ -55,11 +56,14 @@ $(OUT)/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	@$(COMPILE) -MMD -MP -c $< -o $@
 
-fuzz:
-	@$(MAKE) --no-print-directory MODE=fuzz ../build/c/fuzz/plan
-	../build/c/fuzz/plan -max_total_time=$(SECONDS) -max_len=400 -len_control=0 -timeout=10 -artifact_prefix=../build/c/fuzz/
+FUZZING_plan := -max_len=400 -len_control=0
+FUZZING_pickle = -max_len=16384 -seed_inputs=$(shell find ../tests/reference -name .metadata -size -32 | paste -sd,)
 
-$(OUT)/plan: $(OUT)/fuzz/plan.o $(CORE)
+fuzz:
+	@$(MAKE) --no-print-directory MODE=fuzz ../build/c/fuzz/$(FUZZ)
+	../build/c/fuzz/$(FUZZ) -max_total_time=$(SECONDS) $(FUZZING_$(FUZZ)) -timeout=10 -artifact_prefix=../build/c/fuzz/
+
+$(OUT)/$(FUZZ): $(OUT)/fuzz/$(FUZZ).o $(CORE)
 	@$(COMPILE) -fsanitize=fuzzer $^ -lm -o $@
 
 warnings:

@@ -25,14 +25,18 @@ static bool sized_fault(npar_call call, size_t *size) {
 
 static bool fault(npar_call call) { return sized_fault(call, &(size_t){0}); }
 
+void *npar_list_reserve(npar_list *list, int64_t more, size_t item_size) {
+    if (list->items && list->count + more <= list->capacity) return list->items;
+    int64_t capacity = list->capacity ? 2 * list->capacity : 16;
+    if (capacity < list->count + more) capacity = list->count + more;
+    void *items = fault(NPAR_CALL_ALLOCATE) ? NULL : realloc(list->items, (size_t)capacity * item_size);
+    if (!items) return NULL;
+    list->capacity = capacity;
+    return list->items = items;
+}
+
 void *npar_list_push(npar_list *list, size_t item_size) {
-    if (list->count == list->capacity) {
-        int64_t capacity = list->capacity ? 2 * list->capacity : 16;
-        void *items = fault(NPAR_CALL_ALLOCATE) ? NULL : realloc(list->items, (size_t)capacity * item_size);
-        if (!items) return NULL;
-        list->items = items;
-        list->capacity = capacity;
-    }
+    if (!npar_list_reserve(list, 1, item_size)) return NULL;
     return (char *)list->items + (size_t)list->count++ * item_size;
 }
 

@@ -32,6 +32,7 @@ typedef struct {
 
 /* These return null on failure. */
 void *npar_list_push(npar_list *list, size_t item_size);
+void *npar_list_reserve(npar_list *list, int64_t more, size_t item_size); /* returns the items */
 void *npar_sys_zeroed(int64_t count, size_t item_size);
 void *npar_sys_buffer(int64_t size); /* aligned to a page, and resident only where it is touched */
 

@@ -3,7 +3,8 @@
 #include "python/module.h"
 
 static int exec_module(PyObject *module) {
-    return npar_add_arrays(module) < 0 || npar_add_engine(module) < 0 || npar_add_keys(module) < 0 ? -1 : 0;
+    if (npar_add_arrays(module) < 0 || npar_add_engine(module) < 0 || npar_add_keys(module) < 0) return -1;
+    return npar_add_pickles(module);
 }
 
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)exec_module}, {0, NULL}};

@@ -9,5 +9,6 @@
 int npar_add_arrays(PyObject *module);
 int npar_add_engine(PyObject *module);
 int npar_add_keys(PyObject *module);
+int npar_add_pickles(PyObject *module);
 
 #endif

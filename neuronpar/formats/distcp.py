@@ -12,7 +12,7 @@ from neuronpar import storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import limits, pickles, torchzip, ziparchive
-from neuronpar.formats.limits import Malformed
+from neuronpar.formats.chunk_index import ChunkIndex, Place
 from neuronpar.formats.pickles import Global, Raw, Record
 from neuronpar.formats.pickles.writer import integer
 from neuronpar.plan.piece import Shape
@@ -32,14 +32,6 @@ _STRIDED = Record(Global("torch.serialization", "_get_layout"), ("torch.strided"
 _CONTIGUOUS = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
 
 
-class GlobalTensor(NamedTuple):
-    """A global tensor, as `.metadata` describes it."""
-
-    dtype: DType | Global  # a Global if it is a type that we lack; its chunks then cannot be opened
-    shape: Shape
-    chunks: Sequence[tuple[Shape, Shape]]  # offsets and sizes
-
-
 class Chunk(NamedTuple):
     """A box of the global tensor `key`, to be written. The entry's shape has as many axes as `shape`."""
 
@@ -54,96 +46,20 @@ def read(folder: str) -> Index:
     return Index(folder, storage.read_bytes(storage.join(folder, METADATA), limits.PICKLE_BYTES))
 
 
-def _fields(value: object, what: str) -> dict[Any, Any]:
-    if type(value) is not Record or type(value.state) is not dict:
-        raise Malformed(f"{what} is not a record with fields")
-    return value.state
-
-
-def _tensor(record: object) -> GlobalTensor:
-    fields = _fields(record, "its entry")
-    properties = getattr(fields.get("properties"), "state", None)
-    if type(properties) is dict:  # before torch 2.3
-        properties = (properties.get("dtype"),)
-    dtype = properties[0] if type(properties) is tuple and properties else None
-    if not isinstance(dtype, (DType, Global)) or type(fields.get("chunks")) is not list:
-        raise Malformed("it has no dtype or no chunks")
-    shape = limits.counts(fields.get("size"), "shape")
-    limits.byte_count(shape, dtype.size if isinstance(dtype, DType) else 1)
-    chunks = []
-    for chunk in fields["chunks"]:
-        box = _fields(chunk, "a chunk")
-        chunks.append(
-            (
-                limits.counts(box.get("offsets"), "chunk offset"),
-                limits.counts(box.get("sizes"), "chunk shape"),
-            )
-        )
-    return GlobalTensor(dtype, shape, chunks)
-
-
-class Index:
+class Index(ChunkIndex):
     """What a checkpoint holds. Items are opened only when they are asked for."""
 
     def __init__(self, folder: str, metadata: bytes) -> None:
         self.folder = folder
-        self.tensors: dict[str, GlobalTensor] = {}
-        self.objects: list[str] = []
-        self._paths: object = None
         self._name = storage.join(folder, METADATA)
-        self._places: dict[tuple[str, Shape | None], tuple[Any, ...]] = {}
         self._stores: dict[str, File | Reader] = {}
         self._opening: dict[str, threading.Lock] = {}
-        try:
-            self._parse(pickles.loads(metadata, self._name, bounded=False), len(metadata))
-        except (Malformed, MemoryError) as error:
-            raise CheckpointError(
-                f"{self._name} is not a valid checkpoint index: {limits.reason(error)}"
-            ) from None
-
-    def _parse(self, root: object, credit: int) -> None:
-        fields = _fields(root, "its top level")
-        entries, places = fields.get("state_dict_metadata"), fields.get("storage_data")
-        if type(entries) is not dict or type(places) is not dict:
-            raise Malformed("it lacks state_dict_metadata or storage_data")
-        self._paths = fields.get("planner_data")
-        for key, record in entries.items():
-            if type(key) is not str:
-                raise Malformed("a key is not text")
-            if type(record) is Record and record.kind.name == _BYTES.name:
-                self.objects.append(key)
-                continue
-            try:
-                self.tensors[key] = _tensor(record)
-            except Malformed as error:
-                raise Malformed(f"tensor {plain(key)}: {error}") from None
-            credit -= len(self.tensors[key].chunks)
-            if credit < 0:  # tensors that share one long list
-                raise Malformed("it lists more chunks than it has bytes")
-        for index, place in places.items():
-            index, place = _fields(index, "an item's index"), _fields(place, "an item's place")
-            key, offsets = index.get("fqn"), index.get("offset")
-            if type(key) is not str:
-                raise Malformed("an item has no key")
-            self._places[key, None if offsets is None else limits.counts(offsets, "chunk offset")] = (
-                place.get("relative_path"),
-                place.get("offset"),
-                place.get("length"),
-                place.get("transform_descriptors"),
-            )
-
-    def path(self, key: str) -> tuple[str, ...] | None:
-        """The way to an item through the dicts that were saved, if that was recorded. Its key joins it with dots."""
-        path = self._paths.get(key) if type(self._paths) is dict else None
-        if type(path) is not tuple or len(path) > limits.NESTING or not {*map(type, path)} <= {str, int}:
-            return None
-        steps = tuple(map(str, path))
-        return steps if ".".join(steps) == key else None
+        super().__init__(metadata, self._name)
 
     def files(self, keys: Collection[str]) -> list[str]:
         """The names of the files that hold any of these items."""
-        named = (place[0] for (key, _), place in self._places.items() if key in keys)
-        return sorted({file for file in named if type(file) is str})
+        named = (place.file for key in keys for place in self.places(key).values())
+        return sorted({file for file in named if file is not None})
 
     def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
         """`chunks` for several tensors at once."""
@@ -152,8 +68,7 @@ class Index:
     @cached_property
     def sample(self) -> str | None:
         """One of the files, for `storage.map_io`."""
-        files = (place[0] for place in reversed(self._places.values()) if type(place[0]) is str)
-        return next((storage.inside(self.folder, file) for file in files), None)
+        return None if self.last_file is None else storage.inside(self.folder, self.last_file)
 
     def chunks(self, key: str) -> list[tuple[Shape, View]]:
         """The offsets and bytes of each chunk of a tensor, but for empty chunks of a tensor that is not."""
@@ -177,7 +92,7 @@ class Index:
                 found = "no tensor" if view is None else f"{view.dtype} {list(view.shape)}"
                 raise CheckpointError(
                     f"{where} should have {dtype} {list(sizes)} at {list(offsets)}, but "
-                    f"{self._places[key, offsets][0]} holds {found}; the files may come from different saves"
+                    f"{self.places(key)[offsets].file} holds {found}; the files may come from different saves"
                 )
             results.append((offsets, view))
         return results
@@ -186,9 +101,9 @@ class Index:
         """The value of an object, as it was given to torch. Megatron wraps each of its own in a list."""
         return self._items(key, [None])[0]
 
-    def _place(self, key: str, offsets: Shape | None) -> tuple[str, int, int]:
-        file, start, size, transforms = self._places.get((key, offsets)) or (None, None, None, None)
-        if type(file) is not str or type(start) is not int or type(size) is not int:
+    def _checked(self, key: str, offsets: Shape | None, place: Place) -> tuple[str, int, int]:
+        file, start, size, transforms = place
+        if file is None or start is None or size is None:
             at = "" if offsets is None else f" at {list(offsets)}"
             raise CheckpointError(f"{self._name} does not say where {plain(key)}{at} is stored")
         if transforms:
@@ -199,7 +114,8 @@ class Index:
         return file, start, size
 
     def _items(self, key: str, chunks: Iterable[Shape | None]) -> list[Any]:
-        places = [self._place(key, offsets) for offsets in chunks]
+        known = self.places(key)
+        places = [self._checked(key, offsets, known.get(offsets, Place())) for offsets in chunks]
         by_file: dict[str, list[tuple[int, int]]] = {}
         for file, start, size in places:
             by_file.setdefault(file, []).append((start, size))

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from neuronpar.checkpoint import optimizer
-from neuronpar.checkpoint.find import PathLike, find_trained
+from neuronpar.checkpoint.find import PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
@@ -84,8 +84,12 @@ def inspect(
     contents = opened(path)
     try:
         found = optimizer.read(contents, tensors=False)
-        if not found and OPTIMIZER in contents.left_out.values():
-            found = optimizer.read(opened(find_trained(path)), tensors=False)
+        if (
+            not found
+            and OPTIMIZER in contents.left_out.values()
+            and (other := find_trained(path)) != find(path)
+        ):
+            found = optimizer.read(opened(other), tensors=False)
     except ReadFailure:
         raise
     except CheckpointError as error:

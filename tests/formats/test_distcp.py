@@ -53,7 +53,8 @@ def test_megatron_folders(case):
 def test_items_are_read_only_on_demand(folder):
     os.remove(f"{folder}/__2_0.distcp")
     index = distcp.read(folder)
-    assert index.tensors["w"] == (dtypes.FLOAT32, (4, 3), [((0, 0), (2, 3)), ((2, 0), (2, 3))])
+    dtype, shape, boxes = index.tensors["w"]
+    assert (dtype, shape, list(boxes)) == (dtypes.FLOAT32, (4, 3), [((0, 0), (2, 3)), ((2, 0), (2, 3))])
     assert assemble(index, "w") == content(TOP) + content(BOTTOM)
     assert {key: index.object(key) for key in index.objects} == OBJECTS
     with pytest.raises(CheckpointError, match=r"__2_0\.distcp is missing"):

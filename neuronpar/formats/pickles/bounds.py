@@ -12,27 +12,6 @@ TOO_DEEP = f"it nests deeper than the limit of {limits.NESTING} levels, or conta
 _CONTAINERS = frozenset((dict, list, tuple, set, frozenset))
 
 
-def check_key(key: object) -> int:
-    """Returns the number of values in a key, which is what hashing it costs.
-
-    Hashing a tuple recurses in C with no guard, and huge integers can be made to collide.
-    """
-    weight = count = 0
-    todo = [(key, 0)]
-    while todo:
-        value, depth = todo.pop()
-        count += 1
-        if isinstance(value, (str, bytes, tuple, frozenset)):
-            weight += len(value)
-        if weight > limits.KEY_WEIGHT or (type(value) is int and value.bit_length() > 64):
-            raise Malformed("a key of a dict or set is too large")
-        if isinstance(value, (tuple, frozenset)):
-            if depth == limits.NESTING:
-                raise Malformed(TOO_DEEP)
-            todo += [(item, depth + 1) for item in value]
-    return count
-
-
 def check_graph(root: object, most: int) -> None:
     """Checks the depth of containers, and their weight with every shared part written out.
 

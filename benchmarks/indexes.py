@@ -1,0 +1,76 @@
+"""Opening a torch_dist checkpoint whose `.metadata` is large, beside `pickle.load`. Needs torch."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+import neuronpar as npar
+from benchmarks import models
+from benchmarks.figures import Figure, table
+from benchmarks.process import NEURONPAR, remove, run
+from neuronpar.testing.generate import generate
+
+CHUNKS, RANKS, PER_BUCKET = 300_000, 500, 10
+ROUNDS, MEMORY = 3, 200
+SMALL = {**models.LLAMA_1B, "vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "head_dim": 8}
+_LOAD = """
+import pickle, sys, time, torch.distributed.checkpoint
+started = time.perf_counter()
+loaded = pickle.load(open(sys.argv[1], "rb"))
+print(time.perf_counter() - started)
+"""
+
+
+def add_optimizer(path: Path) -> None:
+    """Lists the chunks of a distributed optimizer's buckets. As after a gather, ranks share no object."""
+    root, length = pickle.loads(path.read_bytes()), 1 << 20
+    for rank in range(RANKS):
+        file, start = f"__{rank}_9.distcp", 0
+        for bucket in range(CHUNKS // RANKS // PER_BUCKET):
+            key = (
+                "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_(torch.bfloat16, torch.float32)."
+                f"bucket_idx_{bucket // 3}.{('param', 'exp_avg', 'exp_avg_sq')[bucket % 3]}"
+            )
+            whole = torch.Size([RANKS * PER_BUCKET * length])
+            empty = dcp.TensorStorageMetadata(dcp.TensorProperties(torch.float32), whole, [])
+            chunks = root.state_dict_metadata.setdefault(key, empty).chunks
+            for _ in range(PER_BUCKET):
+                offsets = [len(chunks) * length]
+                index = dcp.MetadataIndex(key, offsets, len(chunks))
+                chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size([length])))
+                root.storage_data[index] = _StorageInfo(file, start, 4 * length + 1577)
+                start += 4 * length + 1577
+    path.write_bytes(pickle.dumps(root))
+
+
+def measure() -> list[Figure]:
+    folder = models.SCRATCH / "indexes"
+    remove(folder)
+    generate(folder, SMALL, layout=npar.Megatron(tp=2))
+    (path,) = folder.rglob(".metadata")
+    add_optimizer(path)
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        ours.append(run([*NEURONPAR, "inspect", folder]))
+        theirs.append(float(subprocess.check_output([sys.executable, "-c", _LOAD, path])))
+    remove(folder)
+    seconds, peer, peak = (
+        median(one.seconds for one in ours),
+        median(theirs),
+        max(one.megabytes for one in ours),
+    )
+    title = f"`inspect`, {CHUNKS:,} chunks of an optimizer"
+    return [
+        Figure(title, seconds, "s", "`pickle.load` alone", peer, "at most 0.25x", seconds <= peer / 4),
+        Figure(f"{title}, memory", peak, "MB", target=f"at most {MEMORY} MB", met=peak <= MEMORY),
+    ]
+
+
+if __name__ == "__main__":
+    print(table(measure()))
