@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.convert import OUT, side_by_side
+from benchmarks.convert import OUT, against, side_by_side
 from benchmarks.figures import Figure, table
 from benchmarks.process import NEURONPAR, run
 
@@ -17,7 +17,9 @@ def with_peft(job: str, base: Path, adapter: Path, out: Path | None = None) -> N
 
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="auto")
     if job == "make":
-        settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        settings = peft.LoraConfig(
+            r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+        )
         peft.get_peft_model(model, settings).save_pretrained(adapter)
     else:
         peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(out)
@@ -32,11 +34,19 @@ def measure() -> list[Figure]:
         ["cp", "-r", base, OUT],
         rounds=5,
     )
-    name, fast = "`--merge-adapter`", 4 * ours.seconds <= theirs.seconds
+    name = "`--merge-adapter`"
     return [
-        Figure(name, ours.seconds, "s", "PEFT", theirs.seconds, "at least 4x as fast", fast),
-        Figure(name, ours.seconds, "s", "`cp -r`", copy.seconds),
-        Figure(f"{name}, memory", ours.megabytes, "MB", "PEFT", theirs.megabytes, "at most 128 MB", ours.megabytes <= 128),
+        against(name, ours, "PEFT", theirs, 0.25),
+        against(name, ours, "`cp -r`", copy),
+        Figure(
+            f"{name}, memory",
+            ours.megabytes,
+            "MB",
+            "PEFT",
+            theirs.megabytes,
+            "at most 128 MB",
+            ours.megabytes <= 128,
+        ),
     ]
 
 

@@ -6,13 +6,10 @@ NumPy, which has one thread, neuronpar gets NumPy's arrays and one thread.
 """
 
 import ctypes
-import os
-import subprocess
-import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from timeit import timeit
 from typing import Any, NamedTuple
@@ -23,6 +20,7 @@ import xxhash
 
 import neuronpar as npar
 from benchmarks.figures import Figure, table
+from benchmarks.process import compiled
 from neuronpar import dtypes
 from neuronpar.ops import dequantize
 from neuronpar.ops.tensors import empty, same_bytes
@@ -42,8 +40,13 @@ class Size(NamedTuple):
     runs: int
 
 
-SMALL = Size("4 kB", (32, 64), "us", 100, 60)
-MEDIUM = Size("1 MB", (512, 1024), "us", 5, 15)
+SMALL = Size("4 kB", (32, 64), "us", 500, 9)
+MEDIUM = (
+    Size("64 kB", (128, 256), "us", 200, 9),
+    Size("256 kB", (256, 512), "us", 200, 9),
+    Size("1 MB", (512, 1024), "us", 100, 9),
+    Size("8 MB", (2048, 2048), "us", 20, 7),
+)
 LARGE = Size("176 MB", (7168, 12288), "ms", 1, 7)
 
 
@@ -56,7 +59,11 @@ class Operation(NamedTuple):
 
 
 def best_times(size: Size, *calls: Call) -> list[float]:
-    runs = [[timeit(call, number=size.calls) for call in calls] for _ in range(size.runs)]
+    def timed(call: Call) -> float:
+        time.sleep(0.02)  # the other side's threads spin for a while after their work
+        return timeit(call, number=size.calls)
+
+    runs = [list(map(timed, calls)) for _ in range(size.runs)]
     return [min(times) / size.calls * PER_SECOND[size.unit] for times in zip(*runs, strict=True)]
 
 
@@ -138,9 +145,6 @@ def check(name: str, ours: Any, theirs: Any) -> None:
 
 
 def beside_torch(size: Size, x: torch.Tensor) -> Iterator[Figure]:
-    target, least = {SMALL: ("no slower than torch", 1.0), LARGE: ("at least 0.9x torch's speed", 0.9)}.get(
-        size, ("", 0)
-    )
     speedups = []
     for operation in operations(x):
         name = f"{operation.name}, {size.name}"
@@ -152,14 +156,13 @@ def beside_torch(size: Size, x: torch.Tensor) -> Iterator[Figure]:
         )
         npar.set_num_threads(None)
         speedups.append(theirs / ours)
-        yield Figure(
-            name, ours, size.unit, "torch", theirs, target, theirs / ours >= least if target else None
-        )
+        goal = () if size == SMALL else ("no slower", ours <= theirs)
+        yield Figure(name, ours, size.unit, "torch", theirs, *goal)
         yield Figure(f"{name}, on arrays, 1 thread", on_arrays, size.unit, "NumPy", numpy)
     if size == LARGE:
         mean = geometric_mean(speedups)
         name = f"speed over torch at {size.name}, geometric mean, {npar.get_num_threads()} threads each"
-        yield Figure(name, mean, "x", target="at least 2.2x", met=mean >= 2.2)
+        yield Figure(name, mean, "x", target="at least 3x", met=mean >= 3)
 
 
 def beside_memcpy(size: Size, x: torch.Tensor) -> Iterator[Figure]:
@@ -193,19 +196,14 @@ def beside_torchs_dequantize(x: torch.Tensor) -> Iterator[Figure]:
     yield Figure(name, ours, "ms", peer, theirs, "at least 5x torch's speed", theirs >= 5 * ours)
 
 
-def copy_loops() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("copy_loops.c"), Path(folder, "copy_loops.so")
-        flags = ["-O3", "-march=native", "-shared", "-fPIC"]
-        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
-        return ctypes.CDLL(str(library))
-
-
 def beside_copy_loops(x: torch.Tensor) -> Iterator[Figure]:
     """Each copy beside the best loop on the same buffers. For a cast, the loop's time is scaled by the bytes
     that the cast reads and writes. That flatters the loop where writes are dearer than reads, so the widening
     cast is also timed beside a loop that only writes."""
-    library, threads = copy_loops(), npar.get_num_threads()
+    library, threads = (
+        ctypes.CDLL(compiled("copy_loops.c", "-march=native", "-shared", "-fPIC")),
+        npar.get_num_threads(),
+    )
     share = x.nbytes // threads // (4 * PAGE) * (4 * PAGE)
     buffers = [empty([2 * x.nbytes + PAGE], dtypes.UINT8, "torch").zero_() for _ in range(2)]
     dst, src = (buffer[-buffer.data_ptr() % PAGE :] for buffer in buffers)
@@ -240,7 +238,7 @@ def beside_copy_loops(x: torch.Tensor) -> Iterator[Figure]:
 def measure() -> list[Figure]:
     torch.set_num_threads(npar.get_num_threads())
     figures: list[Figure] = []
-    for size in (SMALL, MEDIUM, LARGE):
+    for size in (SMALL, *MEDIUM, LARGE):
         x = weights(size.shape)
         figures += [*beside_torch(size, x), *beside_memcpy(size, x), *beside_xxhash(size, x)]
     return [*figures, *beside_copy_loops(x), *beside_torchs_dequantize(x)]

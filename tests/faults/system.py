@@ -25,7 +25,17 @@ class Record:
 
 
 @contextmanager
-def faulty(folder, calls=(), nth=0, failure=0, lasting=False, forbidden=(), flaky=False, read_microseconds=0):
+def faulty(
+    folder,
+    calls=(),
+    nth=0,
+    failure=0,
+    lasting=False,
+    forbidden=(),
+    flaky=False,
+    read_microseconds=0,
+    write_microseconds=0,
+):
     """Within `folder`, call number `nth` of the kinds `calls` gives the errno `failure`, or minus it as a signal."""
     mapped = [
         line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if _core.__file__ in line
@@ -38,6 +48,7 @@ def faulty(folder, calls=(), nth=0, failure=0, lasting=False, forbidden=(), flak
         "failure": failure,
         "flaky": flaky,
         "read_microseconds": read_microseconds,
+        "write_microseconds": write_microseconds,
         "counted": _set_of(calls),
         "forbidden": _set_of(forbidden),
         "count": 0,
