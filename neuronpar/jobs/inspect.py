@@ -105,8 +105,12 @@ def inspect(
     contents = opened(path)
     try:
         found = optimizer.read(contents, tensors=False)
-        if not found and OPTIMIZER in contents.left_out.values():
-            found = optimizer.read(opened(find_trained(path)), tensors=False)
+        if (
+            not found
+            and OPTIMIZER in contents.left_out.values()
+            and (other := find_trained(path)) != find(path)
+        ):
+            found = optimizer.read(opened(other), tensors=False)
     except ReadFailure:
         raise
     except CheckpointError as error:
