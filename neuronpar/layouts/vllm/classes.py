@@ -8,7 +8,9 @@ from typing import NamedTuple
 from neuronpar.errors import LayoutError
 from neuronpar.models import Model, Role
 
-INSTEAD = "Give vLLM Hugging Face files, or sync through its own loader with Sync(target=model.load_weights)"
+INSTEAD = (
+    "give vLLM Hugging Face files, or sync through its own loader with Sync(target=worker.reload_weights)"
+)
 
 
 class Class(NamedTuple):
@@ -68,15 +70,14 @@ def class_of(model: Model) -> Class:
     name, stated = model.model_type, model.config.get("architectures")
     if name not in CLASSES:
         raise LayoutError(
-            f"the vllm layout does not know vLLM's tensors for {name}. {INSTEAD}. It knows {', '.join(sorted(CLASSES))}"
+            f"the vllm layout does not know vLLM's tensors for {name}; {INSTEAD}. It knows {', '.join(sorted(CLASSES))}"
         )
     if model.multimodal or (stated and model.family.architecture not in stated):
         other = stated[0] if stated else "a multimodal model"
-        raise LayoutError(f"the vllm layout knows {model.family.architecture}, and not {other}. {INSTEAD}")
+        raise LayoutError(f"the vllm layout knows {model.family.architecture}, and not {other}; {INSTEAD}")
     found = CLASSES[name]
     if (model.tied and not found.ties) or not (model.tied or found.has_head):
         raise LayoutError(
             f"vLLM's class for {name} ignores tie_word_embeddings={model.tied}, and would compute with another head"
-            + ("; give the model a head of its own with --untie" if model.tied else "")
         )
     return found

@@ -75,14 +75,23 @@ def read(make: Callable[..., VLLMOptions], root: str, config: Mapping[str, Any])
             for tensor in [one for one in names if one.name in views] or names[:1]
         ]
         binder.bind(tensors, views, _stem(rank.pp, rank.tp, layout.pp > 1) + "*.safetensors")
-    return binder.finish().said(warnings=_warnings(scales, bool(model.experts) and not as_loaded))
+    return binder.finish().said(warnings=[*_tuned(scales), *(() if as_loaded else _doubts(layout, model))])
 
 
-def _warnings(scales: list[tuple[str, View]], rearranged: bool) -> Iterable[str]:
+def _tuned(scales: list[tuple[str, View]]) -> Iterable[str]:
     values = small.read([view for _, view in scales]) if scales else []
     if tuned := {name: None for (name, _), own in zip(scales, values, strict=True) if set(own) != {1}}:
         yield f"{listing(tuned, 2)} are not 1, and are left out; a quantized KV cache would need them"
-    if rearranged:
+
+
+def _doubts(layout: VLLMOptions, model: Model) -> Iterable[str]:
+    """What an engine's files do not show."""
+    if layout.tp > 1 and any(row.roles == (Role.GATE, Role.UP) for row in model.family.rows):
+        yield (
+            f"how vLLM cuts the gate_up_proj of {model.model_type} depends on its version and model_impl, which it "
+            "does not record. Unless those were 0.35 and the default, check the result with verify or by generating"
+        )
+    if model.experts:
         yield (
             "vLLM saves experts as its kernels hold them, and does not record how. They are read as those of "
             "moe_backend='triton', in linear placement. From FlashInfer's kernels, the default on recent NVIDIA "

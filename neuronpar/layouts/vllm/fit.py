@@ -38,7 +38,7 @@ def require_plain(model: Model) -> None:
     if model.companions:
         raise LayoutError(
             f"the vllm layout has no quantized weights. Dequantize them with --dtype bf16 (dtype= in Python). "
-            f"Or else: {INSTEAD}"
+            f"Or else {INSTEAD}"
         )
 
 

@@ -10,6 +10,7 @@ from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
 from neuronpar.layouts.vllm import cut, files, fit, running
+from neuronpar.layouts.vllm.classes import class_of
 from neuronpar.layouts.vllm.options import VLLMOptions
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
@@ -42,7 +43,8 @@ class VLLM(VLLMOptions, OnDisk):
 
     def check_live(self, model: Model, rank: Rank, modules: Iterable[Any]) -> None:
         fit.require_plain(model)
-        running.require_as_loaded(modules, self.experts(model, rank))
+        paired = class_of(model).pairs_gate_up if self.tp > 1 else None
+        running.require_as_loaded(modules, self.experts(model, rank), paired)
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
         self.check(model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from neuronpar.errors import LayoutError
@@ -20,28 +21,36 @@ _FROM_WEIGHTS = (
 _PLAIN_KERNELS = ("TRITON", "BATCHED_TRITON")
 
 
-def require_as_loaded(modules: Iterable[Any], experts: range) -> None:
-    """`experts` are those that the caller takes the rank to have."""
+def require_as_loaded(modules: Iterable[Any], experts: range, paired: bool | None) -> None:
+    """The caller takes the rank to have `experts` and, unless None, a gate and up that are `paired` or not."""
     for module in modules:
-        if type(module).__module__.startswith("vllm.") and (change := next(_changes(module, experts), None)):
+        if change := next(chain(_changes(module, experts), _other_cut(module, paired)), None):
             raise LayoutError(
                 f"this vLLM model cannot be read or written in place: {change}. Sync through its own loader "
-                "instead, as docs/vllm.md shows"
+                "instead, with Sync(target=worker.reload_weights)"
             )
 
 
 def _changes(module: Any, experts: range) -> Iterator[str]:
+    if not _is_vllms(module):
+        return
     kind, method = type(module).__name__, getattr(module, "quant_method", None)
     method = getattr(method, "old_quant_method", method)
-    if method is not None and not any(one.__name__.startswith("Unquantized") for one in type(method).__mro__):
+    if method is not None and not _is_kind_of(method, "Unquantized"):
         yield f"its {kind} is quantized by {type(method).__name__}"
-    if getattr(getattr(module, "cpu_linear", None), "__name__", "linear") != "linear":
+    if getattr(getattr(module, "cpu_linear", None), "__closure__", None):  # which holds the packed copy
         yield f"its {kind} is packed for the CPU's kernels"
     for name in _FROM_WEIGHTS:
         if (tensor := getattr(module, name, None)) is not None and not _is_view(tensor, module):
             yield f"its {kind} computes with {name}, a copy of weights"
     if hasattr(module, "w13_weight"):
         yield from _expert_changes(module, method, experts)
+
+
+def _other_cut(module: Any, paired: bool | None) -> Iterator[str]:
+    linear = getattr(module, "gate_up_proj", None)
+    if paired is not None and _is_vllms(linear) and paired != _is_kind_of(linear, "MergedColumn"):
+        yield f"its gate_up_proj is cut by {type(linear).__name__}, as with another model_impl or version of vLLM"
 
 
 def _expert_changes(module: Any, method: Any, experts: range) -> Iterator[str]:
@@ -53,6 +62,14 @@ def _expert_changes(module: Any, method: Any, experts: range) -> Iterator[str]:
         own = [expert for expert, slot in enumerate(slots.tolist()) if slot >= 0]
         if own != list(experts):
             yield f"it has the experts {own}, where the layout and the Rank give {list(experts)}"
+
+
+def _is_vllms(module: Any) -> bool:
+    return any(one.__module__.startswith("vllm.") for one in type(module).__mro__)
+
+
+def _is_kind_of(value: Any, start: str) -> bool:
+    return any(one.__name__.startswith(start) for one in type(value).__mro__)
 
 
 def _is_view(tensor: Any, module: Any) -> bool:
