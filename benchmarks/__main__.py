@@ -6,24 +6,28 @@ import platform
 import re
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
-from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import chart, models
 from benchmarks.figures import table
+from benchmarks.process import alone
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 SECTIONS = {
     "convert": ("convert", "measure"),
+    "hybrid": ("hybrid", "measure"),
     "sharded": ("sharded", "measure"),
     "optimizer": ("optimizer", "measure"),
     "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
+    "share": ("share", "measure"),
+    "slow": ("slow", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
+    "adapter": ("adapter", "measure"),
+    "many_ranks": ("many_ranks", "measure"),
     "kernels": ("kernels", "measure"),
     "keys": ("keys", "measure"),
     "pretrained": ("pretrained", "measure"),
@@ -70,9 +74,7 @@ def main() -> None:
     for section in sys.argv[1:] or [name for name in SECTIONS if name not in ONLY_BY_NAME]:
         module, function = SECTIONS[section]
         measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-        # A process each, so that one benchmark's threads and memory do not linger through the next.
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            figures = pool.submit(measure).result()
+        figures = alone(measure)
         print(table(figures), end="\n\n", flush=True)
         rewrite(section, table(figures))
         if section == "convert":

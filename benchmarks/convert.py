@@ -6,10 +6,11 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import models
-from benchmarks.figures import Figure, table
-from benchmarks.process import NEURONPAR, Cost, remove, run
+from benchmarks.figures import Figure, paired, table
+from benchmarks.process import NEURONPAR, Cost, compiled, remove, run, touch_memory
 
 ROUNDS = 7
+TOUCHED = 4 << 30  # bytes of memory, before each run
 SHARDS, OUT = models.SCRATCH / "shards", models.SCRATCH / "out"
 LAYOUTS = {
     "Neuron TP 8": ("--to", "neuron", "--tp", "8"),
@@ -22,31 +23,22 @@ MOE_LAYOUTS = {
 }
 
 
-def side_by_side(*commands: Sequence[object], rounds: int = ROUNDS) -> list[Cost]:
-    """The median time and the peak memory of commands that take turns, after a few unmeasured turns."""
+def side_by_side(*commands: Sequence[object], rounds: int = ROUNDS, touched: int = TOUCHED) -> list[Cost]:
+    """The median times and the peak memory of commands that take turns, after one unmeasured turn."""
     costs: list[list[Cost]] = [[] for _ in commands]
-    for _ in range(1 + rounds // 4 + rounds):
+    for _ in range(1 + rounds):
         for command, taken in zip(commands, costs, strict=True):
             remove(OUT)
+            touch_memory(touched)
             taken.append(run(command))
     remove(OUT)
-    return [
-        Cost(median(c.seconds for c in taken[-rounds:]), max(c.megabytes for c in taken)) for taken in costs
-    ]
+    columns = (list(zip(*taken[1:], strict=True)) for taken in costs)
+    return [Cost(median(seconds), max(peaks), median(cpu), seconds) for seconds, peaks, cpu, _ in columns]
 
 
 def against(name: str, ours: Cost, peer: str, theirs: Cost, most: float | None = None) -> Figure:
-    if most is None:
-        return Figure(name, ours.seconds, "s", peer, theirs.seconds)
-    return Figure(
-        name,
-        ours.seconds,
-        "s",
-        peer,
-        theirs.seconds,
-        f"at most {most:g}x",
-        ours.seconds <= most * theirs.seconds,
-    )
+    figure = paired(name, ours.rounds or [ours.seconds], peer, theirs.rounds or [theirs.seconds], most)
+    return figure._replace(cpu=(ours.cpu, theirs.cpu))
 
 
 def conversion(
@@ -59,7 +51,7 @@ def conversion(
         f"{name}, memory", ours.megabytes, "MB", target=f"at most {memory} MB", met=ours.megabytes <= memory
     )
     if flushed:
-        ours, copy = side_by_side(command, ["sh", "-c", 'cp -r "$0" "$1" && sync', source, OUT], rounds=3)
+        ours, copy = side_by_side(command, ["sh", "-c", 'cp -r "$0" "$1" && sync', source, OUT], rounds=5)
         yield against(f"{name}, flushed", ours, "`cp -r` and `sync`", copy, 1)
 
 
@@ -67,7 +59,7 @@ def there_and_back(
     label: str, source: Path, layout: str, options: Sequence[str], most: float, memory: int
 ) -> Iterator[Figure]:
     """Leaves the sharded checkpoint in SHARDS."""
-    flushed = source == models.llama_1b()
+    flushed = label == "Llama" and "--format" not in options
     remove(SHARDS)
     yield from conversion(f"{label} to {layout}", source, options, most, memory, flushed)
     run([*NEURONPAR, "convert", source, SHARDS, *options])
@@ -89,7 +81,7 @@ def reading(source: Path) -> Iterator[Figure]:
     run(["cp", "-r", source, copy])
     verify = [*NEURONPAR, "verify", source]
     compare = ["cmp", source / "model.safetensors", copy / "model.safetensors"]
-    same, across, theirs = side_by_side([*verify, copy], [*verify, SHARDS], compare)
+    same, across, theirs = side_by_side([*verify, copy], [*verify, SHARDS], compare, touched=1 << 27)
     remove(copy)
     yield against("`verify`, two copies", same, "`cmp`", theirs, 1)
     yield against("`verify`, against Neuron TP 8", across, "`cmp`", theirs)
@@ -98,14 +90,26 @@ def reading(source: Path) -> Iterator[Figure]:
         ("inspect", [source], 300),
         ("inspect", [SHARDS], 300),
     ):
-        ours, bare = side_by_side([*NEURONPAR, name, *arguments], [sys.executable, "-c", ""], rounds=15)
+        ours, bare = side_by_side(
+            [*NEURONPAR, name, *arguments], [sys.executable, "-c", ""], rounds=15, touched=1 << 27
+        )
         what = f"`neuronpar {name}`" + (", Neuron TP 8" if SHARDS in arguments else "")
         taken = ours.seconds * 1e3
         yield Figure(what, taken, "ms", "bare Python", bare.seconds * 1e3, f"under {most} ms", taken < most)
 
 
 def measure(peers: bool = True) -> list[Figure]:
-    llama, figures = models.llama_1b(), []
+    llama = models.llama_1b()
+    loop = [
+        "sh",
+        "-c",
+        'mkdir "$2" && exec "$0" "$1" "$2/copy"',
+        compiled("file_loop.c"),
+        llama / "model.safetensors",
+        OUT,
+    ]
+    bare, copy = side_by_side(loop, ["cp", "-r", llama, OUT])
+    figures = [against("The limit: a bare C loop copies the Llama's file", bare, "`cp -r`", copy)]
     for layout, options in LAYOUTS.items():
         figures += there_and_back("Llama", llama, layout, options, 1, 128)
         there, back = f"Llama to {layout}", f"Llama from {layout}"
@@ -122,7 +126,7 @@ def measure(peers: bool = True) -> list[Figure]:
             figures += torch_peer(there, "torch's DCP", [llama, OUT, *options], "dcp-save", llama)
             figures += torch_peer(back, "torch's DCP", [SHARDS, OUT], "dcp-load", SHARDS / "release")
     for layout, options in MOE_LAYOUTS.items():
-        figures += there_and_back("MoE", models.moe(), layout, options, 1.6, 200)
+        figures += there_and_back("MoE", models.moe(), layout, options, 1.3, 128)
         if peers and "torch_dist" in layout:
             figures += torch_peer(
                 f"MoE from {layout}", "torch's DCP", [SHARDS, OUT], "dcp-load", SHARDS / "release"

@@ -107,10 +107,28 @@ int npar_sys_read(int fd, char *data, int64_t size, int64_t offset) {
     return 0;
 }
 
-int npar_sys_write(int fd, const char *data, int64_t size) {
+bool npar_sys_writes_anywhere(int fd) {
+#ifdef __linux__
+    /* ext4, XFS, Btrfs, ZFS, tmpfs, overlayfs, NFS, Lustre, GPFS, Ceph, BeeGFS and Weka */
+    static const uint32_t known[] = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630,
+                                     0x6969, 0x0BD00BD0, 0x47504653, 0x00C36400, 0x19830326, 0x18031977};
+    struct statfs about;
+    if (fstatfs(fd, &about)) return false;
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        if ((uint32_t)about.f_type == known[i]) return true;
+    return false;
+#else
+    (void)fd;
+    return false;
+#endif
+}
+
+int npar_sys_write(int fd, const char *data, int64_t size, int64_t offset) {
     for (int64_t at = 0; at < size;) {
         size_t wanted = (size_t)(size - at < MOST_PER_CALL ? size - at : MOST_PER_CALL);
-        ssize_t done = sized_fault(NPAR_CALL_WRITE, &wanted) ? -1 : write(fd, data + at, wanted);
+        ssize_t done = sized_fault(NPAR_CALL_WRITE, &wanted) ? -1
+                       : offset < 0                          ? write(fd, data + at, wanted)
+                                                             : pwrite(fd, data + at, wanted, offset + at);
         if (done == 0) return ENOSPC;
         if (done < 0 && errno != EINTR) return errno;
         if (done > 0) at += done;
@@ -145,6 +163,15 @@ void npar_sys_uncache(int fd, int64_t offset, int64_t size) {
 int64_t npar_sys_disk_reads(void) {
     struct rusage usage;
     return getrusage(RUSAGE_SELF, &usage) ? 0 : (int64_t)usage.ru_inblock * 512;
+}
+
+int64_t npar_sys_sleeps(void) {
+#ifdef RUSAGE_THREAD
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_nvcsw;
+#else
+    return 0;
+#endif
 }
 
 int npar_sys_flush(int fd) {

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+from neuronpar.layouts.share import Share
 from neuronpar.models import Group, Model, Role, Spelling, quantization
 from neuronpar.models.config import is_borrowed
 from neuronpar.models.model import WRAPPER
-from neuronpar.plan import Tensor, whole
+from neuronpar.plan import Shape, Tensor, whole
 from neuronpar.plan.compose import in_turns, rows, stack, transpose
 
 
@@ -62,18 +63,31 @@ def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:
             yield own
 
 
-def spelled(model: Model, names: Collection[str]) -> Model:
-    """The model in the spelling of these names."""
+def spelled(model: Model, names: Mapping[str, Shape]) -> Model:
+    """The model in the spelling of the tensors that have these names and shapes."""
     if not model.has_table:
         return model
     spelling = spelling_of(model, names)
     found = model.having(spelling=spelling or model.usual_spelling)
+    if model.family.turned:
+        found = _by_shapes(found, names)
     if model.multimodal and not (spelling and has_layers(found, names)):
         # The table is its language model's, which this wrapper keeps under names that are not known here.
         return Model(model.config, table=False)
     if is_borrowed(model.config) and not _are_its_own(found, names):
         return Model(model.config, table=False)
     return found
+
+
+def _by_shapes(model: Model, shapes: Mapping[str, Shape]) -> Model:
+    """In the form of experts that has these shapes, where both have the same names. With neither it has no table."""
+    stacks = tuple(row.name.rpartition("{layer}")[2] for row in model.family.turned)
+    for fused in (False, True):
+        one = model.having(spelling=model.spelling._replace(fused_experts=fused))
+        own = [tensor for tensor in tensors(one) if tensor.name.endswith(stacks) and tensor.name in shapes]
+        if own and all(shapes[tensor.name] == tensor.shape for tensor in own):
+            return one
+    return Model(model.config, table=False)
 
 
 def _are_its_own(model: Model, names: Collection[str]) -> bool:
@@ -102,19 +116,52 @@ def head_name(model: Model) -> str:
     )
 
 
-def stored(model: Model, tied_head: bool = False) -> list[Tensor]:
+def stored(model: Model, tied_head: bool = False, without: Collection[str] = ()) -> list[Tensor]:
     """Those of the table, then with `tied_head` the embedding under the head's name, and then the extras."""
-    found = list(tensors(model))
+    found = list(tensors(model, without))
     if tied_head and model.tied_head:
         found.append(whole(model.embedding.name, model.embedding.shape, head_name(model)))
     return [*found, *(whole(name, shape) for name, shape in model.extras.items())]
 
 
-def tensors(model: Model) -> Iterator[Tensor]:
-    """Those of the table. A tied head is not among them."""
-    body, (own_body, own_head, _, endings) = model.body, model.spelling
+def known(model: Model) -> set[str]:
+    """The names of `stored`, with a tied head's."""
+    if model.spelling.endings:
+        return {tensor.name for tensor in stored(model, tied_head=True)}
+    return {
+        *(name for name, _ in _named(model)),
+        *([head_name(model)] if model.tied_head else ()),
+        *model.extras,
+    }
+
+
+def modules_outside(model: Model, share: Share) -> set[str]:
+    """The table's modules that have nothing of a share."""
+    inside: dict[str, bool] = {}
+    for name, group in _named(model):
+        module = name.rpartition(".")[0]
+        inside[module] = inside.get(module) or any(param.name in share for param in group.params)
+    if model.tied_head:
+        inside[head_name(model).rpartition(".")[0]] = model.embedding.name in share
+    # A module's tensors may be stored under other names, whose modules are then read.
+    return {module for module, needed in inside.items() if not needed and not model.spelling.endings}
+
+
+def _named(model: Model) -> Iterator[tuple[str, Group]]:
+    body, (own_body, own_head, _, _) = model.body, model.spelling
     for group in model.groups():
-        name = own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name
+        yield (
+            own_body + group.name[len(body) :] if group.name.startswith(body) else own_head + group.name,
+            group,
+        )
+
+
+def tensors(model: Model, without: Collection[str] = ()) -> Iterator[Tensor]:
+    """Those of the table, but for the modules `without`. A tied head is not among them."""
+    endings = model.spelling.endings
+    for name, group in _named(model):
+        if without and name.rpartition(".")[0] in without:
+            continue
         if not name.endswith(endings):
             yield tensor_of(name, group)
             continue
