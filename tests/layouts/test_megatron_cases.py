@@ -411,7 +411,8 @@ def test_the_flags_for_a_layout(job):
     assert beside_args == (
         "--norm-epsilon 1e-06 --qk-layernorm --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
         "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1 --sequence-parallel "
-        "--transformer-impl transformer_engine --fp16 --ckpt-format torch --finetune"
+        "--transformer-impl transformer_engine --fp16 --ckpt-format torch "
+        "--no-use-tokenizer-model-from-checkpoint-args --finetune"
     )
 
 
@@ -434,7 +435,8 @@ def test_a_multimodal_models_tower_waits_beside_the_language_model(job):
 def test_every_size_that_is_offered_works(family):
     model = Model(tiny_config(family))
     sizes = Megatron.sizes(model)
-    assert sizes.get("tp") == {"granite": None, "minimax_m2": [1, 2]}.get(family, [1, 2, 4])
+    fewer = {"granite": None, "minimax_m2": [1, 2], "mimo_v2_flash": [1, 2], "deepseek_v4": [1]}
+    assert sizes.get("tp") == fewer.get(family, [1, 2, 4])
     for option, values in sizes.items():
         for value in values:
             Megatron(**{"etp": 1, option: value}).check(model)

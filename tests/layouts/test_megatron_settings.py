@@ -140,6 +140,15 @@ def test_other_spellings_of_the_configs_own_model_are_quiet(job, family, config,
     assert not job.report.warnings
 
 
+def test_the_flags_describe_an_indexer(job):
+    job.write(Megatron(), "glm_moe_dsa", num_hidden_layers=6, index_topk_pattern="FFSSFS")
+    assert not job.report.warnings
+    assert (
+        "--dsa-indexer-rope-interleaved --dsa-indexer-k-norm-epsilon 1e-06 --dsa-indexer-skip-topk-offset 2 "
+        "--dsa-indexer-topk-freq 3 "
+    ) in job.report.notes[0]
+
+
 def test_no_setting_is_both_harmless_and_compared():
     names = [*known.FORWARD, *known.OTHER_WEIGHTS]
     assert [name for name in names if harmless.is_harmless(name)] == [
@@ -201,8 +210,12 @@ def test_leftovers_in_released_configs_are_quiet(family, keys):
 def test_every_key_of_a_familys_config_class_is_accounted_for(name):
     transformers = pytest.importorskip("transformers")
     family, defaults = families()[name], transformers.AutoConfig.for_model(name).to_dict()
-    assert not config_keys.unaccounted(family, defaults)
-    left_to_the_provider = {"clip_qkv", "use_bidirectional_attention", "add_cross_attention", "swiglu_alpha"}
+    falcons = {*known.FALCON.values()} if name == "falcon_h1" else set()  # only a provider builds it
+    assert config_keys.unaccounted(family, defaults).keys() <= falcons
+    left_to_the_provider = {
+        "clip_qkv", "use_bidirectional_attention", "add_cross_attention", "swiglu_alpha", "mamba_hidden_act",
+        "time_step_limit", "mamba_proj_bias", "residual_in_fp32", *falcons,
+    }  # fmt: skip
     changed = config_keys.unaccounted(family, dict.fromkeys(defaults, 3))
     assert changed.keys() <= {*left_to_the_provider, "is_encoder_decoder"}
 

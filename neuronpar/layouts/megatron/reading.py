@@ -68,7 +68,8 @@ def find_run(
             written = bridge.own_terms(layout, model, count(described, "mtp_num_layers") or 0)
             own = mixers.as_whole_layers(run_config.args_of(written), model) if written else {}
     for where, settings in saved.items():
-        compare.require_usual_weights(where, {n: v for n, v in settings.items() if v != own.get(n)})
+        others = {name: value for name, value in settings.items() if name not in own or value != own[name]}
+        compare.require_usual_weights(where, others)
     if model:
         model.require_table("megatron")
         if has_head and not model.causal:

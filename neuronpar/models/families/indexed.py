@@ -56,7 +56,10 @@ DEEPSEEK_V32 = Family(
     sparse=_sparse,
     fused_experts=FUSED_EXPERTS,
     traits=frozenset({"sigmoid_router"}),
-    harmless=("aux_loss_alpha", "ep_size", "mlp_layer_types", "qk_head_dim", "seq_aux"),
+    harmless=(
+        "aux_loss_alpha", "ep_size", "index_skip_topk_offset", "index_topk_freq", "index_topk_pattern",
+        "indexer_rope_interleave", "indexer_types", "mlp_layer_types", "qk_head_dim", "seq_aux",
+    ),
     prediction=after_the_last(),
 )  # fmt: skip
 

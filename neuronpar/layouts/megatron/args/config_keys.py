@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 from neuronpar.models import Family
@@ -43,10 +44,16 @@ _HARMLESS = """
 """
 _HARMLESS_STARTS = ("_", "neuronpar_")
 _HARMLESS_ENDS = ("_token_id", "_token_index", "_version")
-# Keys at the one value that Megatron computes, for the families that have them.
-_FIXED = {"is_causal": True, "swiglu_alpha": 1.702, "moe_layer_freq": 1}
-_SIGMOID_ROUTER = {"scoring_func": "sigmoid", "score_function": "sigmoid", "topk_method": "noaux_tc"}
-_SOFTMAX_ROUTER = {"scoring_func": "softmax"}
+# Keys at the values that Megatron computes, for the families that have them. transformers 5 spells infinity its way.
+_FIXED: dict[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "swiglu_alpha": (1.702,),
+    "moe_layer_freq": (1,),
+    "mamba_hidden_act": ("silu", "swish"),
+    "time_step_limit": ([0, inf], (0, inf), [0, {"__float__": "Infinity"}]),
+}
+_SIGMOID_ROUTER = {"scoring_func": ("sigmoid",), "score_function": ("sigmoid",), "topk_method": ("noaux_tc",)}
+_SOFTMAX_ROUTER = {"scoring_func": ("softmax",)}
 # Those of other kinds of RoPE need no entry, since such a kind is itself left to the provider.
 ROPE = frozenset({
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
@@ -87,5 +94,5 @@ def unaccounted(family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
         if key not in keys
         and not str(key).startswith(_HARMLESS_STARTS)
         and not str(key).endswith(_HARMLESS_ENDS)
-        if (value not in (None, fixed[key]) if key in fixed else is_on(value))
+        if (value not in (None, *fixed[key]) if key in fixed else is_on(value))
     }

@@ -72,6 +72,7 @@ class Architecture:
             if model.experts:
                 self._experts()
             self._set(mixers.values(model))
+            self.needs += mixers.needs(model)
         except (TypeError, ValueError, AttributeError, KeyError, ArithmeticError) as error:
             raise CheckpointError(
                 f"a setting in the config is missing or has the wrong type: {error}"
@@ -143,7 +144,7 @@ class Architecture:
             ):
                 sizes = settings.explain(*row.shape)
                 self.needs.append(f"a module for {row.name} of its own shape{f' ({sizes})' if sizes else ''}")
-        if len({kind.name for kind in model.kinds}) > 1 and not self._roles & {Role.DELTA_Q, Role.MAMBA_IN}:
+        if len({kind.name for kind in model.kinds}) > 1 and not self._roles & mixers.SIZES.keys():
             self.needs.append(
                 f"layers of the kinds {listing((kind.name for kind in model.kinds), model.layers)}"
             )

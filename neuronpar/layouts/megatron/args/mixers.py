@@ -29,7 +29,8 @@ SIZES: dict[Role, dict[str, str]] = {
 }  # fmt: skip
 ARGUMENTS = (
     *(name for sizes in SIZES.values() for name in sizes), "linear_attention_freq", "hybrid_layer_pattern",
-    "mtp_num_layers",
+    "mtp_num_layers", "dsa_indexer_rope_interleaved", "dsa_indexer_k_norm_epsilon", "dsa_indexer_skip_topk_offset",
+    "dsa_indexer_topk_freq",
 )  # fmt: skip
 _VARIANT = "experimental_attention_variant"
 _VARIANTS = {Role.DELTA_Q: ("gated_delta_net", "gdn"), Role.INDEX_Q: ("dsa",)}
@@ -47,9 +48,43 @@ def values(model: Model) -> dict[str, Any]:
     if Role.DELTA_Q in model.roles:
         kinds = (model.find(Role.DELTA_Q, layer) for layer in range(model.layers))
         found["linear_attention_freq"] = [int(bool(one)) for one in kinds]
+    if Role.INDEX_Q in model.roles:
+        found |= _indexer(model)
     if model.experts and model.settings["moe_latent_size"]:
         found["moe_latent_size"] = model.settings.size("moe_latent_size")
     return found
+
+
+def _indexer(model: Model) -> dict[str, Any]:
+    stated = model.settings["indexer_rope_interleave"]
+    interleaved = model.family.model_type == "glm_moe_dsa" if stated is None else bool(stated)
+    found = {"dsa_indexer_rope_interleaved": interleaved, "dsa_indexer_k_norm_epsilon": 1e-6}
+    if spacing := _spacing(model):
+        found["dsa_indexer_skip_topk_offset"], found["dsa_indexer_topk_freq"] = spacing
+    return found
+
+
+def _indexed(model: Model) -> list[int]:
+    return [layer for layer in range(model.layers) if model.find(Role.INDEX_Q, layer)]
+
+
+def _spacing(model: Model) -> tuple[int, int] | None:
+    """Megatron has an indexer in the first `offset` layers, and from the last of those on at a fixed `period`."""
+    indexed = _indexed(model)
+    if len(indexed) in (0, model.layers):
+        return None
+    offset = next(layer for layer in range(model.layers) if layer not in indexed)
+    period = next((layer for layer in indexed if layer > offset), model.layers) - offset + 1
+    return offset, period
+
+
+def needs(model: Model) -> list[str]:
+    """What `values` cannot say."""
+    if spacing := _spacing(model):
+        (offset, period), indexed = spacing, _indexed(model)
+        if indexed != [*range(offset - 1), *range(offset - 1, model.layers, period)]:
+            return [f"indexers in the layers {indexed}, which follow no period"]
+    return []
 
 
 def of_layout(layout: MegatronOptions, model: Model, predicting: int) -> dict[str, Any]:
