@@ -222,7 +222,7 @@ def _config(
 
 def _origin(layout: type[OnDisk], place: Place) -> ConfigSource | None:
     """A relative path is looked for beside the run first, since it was relative to where the run was started."""
-    if not (named := layout.origin(place)):
+    if not (named := layout.origin(place)) or storage.is_remote(named):  # a checkpoint chooses no host
         return None
     nearby = storage.join(storage.parent(place.root), named)
     with if_usable():

@@ -1,6 +1,7 @@
 """What is particular to hybrids, prediction layers and towers, beyond the files of Megatron-Bridge."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -201,6 +202,17 @@ def test_only_a_loaders_files_come_from_the_model_that_a_run_names(tmp_path, out
     assert any(f"taken from {tmp_path / 'hf'}" in note for note in report.notes)
     assert (out / "generation_config.json").exists()
     assert not (out / "private.py").exists()
+
+
+def test_a_url_that_a_run_names_is_not_followed(tmp_path, out):
+    fsspec = pytest.importorskip("fsspec")
+    fsspec.filesystem("memory").pipe("/origin/config.json", (NEMOTRON / "hf/config.json").read_bytes())
+    shutil.copytree(NEMOTRON / "sharded", tmp_path / "run", copy_function=shutil.copyfile)
+    saved = tmp_path / "run/iter_0000000/run_config.yaml"
+    saved.write_text(re.sub("(hf_model_id|tokenizer_model): .*", r"\1: memory://origin", saved.read_text()))
+    with pytest.raises(npar.CheckpointError, match="give --config memory://origin"):
+        npar.convert(tmp_path / "run", out)
+    npar.convert(tmp_path / "run", out, config="memory://origin", fsync=False)
 
 
 def test_overwriting_replaces_an_import_but_not_a_runs_first_iteration(tiny_checkpoint, out):

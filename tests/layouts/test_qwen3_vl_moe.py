@@ -46,6 +46,10 @@ def test_either_form_gives_megatron_the_experts_that_transformers_loads(released
     for theirs, name in (("gate_up_proj", "linear_fc1"), ("down_proj", "linear_fc2")):
         key = f"language_model.decoder.layers.mlp.experts.experts.{name}.weight"
         np.testing.assert_array_equal(ours[key][1], experts[theirs])
+    shard = npar.load_shard(tmp_path / "hf", npar.Megatron(pp=2, ep=2), npar.Rank(pp=1, ep=1))
+    np.testing.assert_array_equal(
+        shard["decoder.layers.0.mlp.experts.linear_fc2.weight1"], experts["down_proj"][3]
+    )
     npar.convert(out, tmp_path / "back", fsync=False)
     assert_same(load(tmp_path / "back"), load(tmp_path / "hf"))
 

@@ -31,7 +31,7 @@ class _Selection:
             return stored
         with if_usable():  # or else all is read, and the fault is found in its usual place
             require_room(config, (() for _ in stored), "")
-            model = names.spelled(Model(config), stored)
+            model = names.spelled(Model(config), dict.fromkeys(stored, ()))
             if (
                 model.has_table
                 and names.has_embedding(model, model.spelling, stored)
