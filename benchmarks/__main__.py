@@ -23,6 +23,7 @@ SECTIONS = {
     "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
     "share": ("share", "measure"),
+    "slow": ("slow", "measure"),
     "large": ("scale", "measure_large"),
     "trainer": ("trainer", "measure"),
     "adapter": ("adapter", "measure"),

@@ -112,7 +112,7 @@ def converting() -> Iterator[Figure]:
         command = [*NEURONPAR, "convert", SHARDS, OUT, "--to", to, "--tp", "2", "--optimizer", "--no-fsync"]
         run(command)
         run([*NEURONPAR, "verify", SHARDS, OUT, "--optimizer"])
-        ours, copy = side_by_side(command, ["cp", "-r", SHARDS, OUT], rounds=3)
+        ours, copy = side_by_side(command, ["cp", "-r", SHARDS, OUT], rounds=3, touched=10 << 30)
         name = f"{form}, {size / 1e9:.1f} GB, TP 8 to TP 2"
         yield against(name, ours, "`cp -r`", copy, 1.2)
         yield Figure(

@@ -75,16 +75,16 @@ def measure() -> list[Figure]:
     def dry_run(config: dict[str, Any], options: str, rounds: int = 3) -> tuple[int, Cost]:
         with_holes(folder, config)
         command = [*FEW_FILES, *NEURONPAR, "convert", folder, OUT, "--dry-run", *options.split()]
-        return len(Model(config).params), side_by_side(command, rounds=rounds)[0]
+        return len(Model(config).params), side_by_side(command, rounds=rounds, touched=1 << 30)[0]
 
     megatron = "--to megatron --tp 2 --ep 32 --etp 1"
-    for name, config, options in (
-        ("Llama-3.1-405B to Neuron TP 64, PP 7", LLAMA_405B, "--to neuron --tp 64 --pp 7"),
-        ("DeepSeek-V3 to Megatron TP 2, EP 32", DEEPSEEK_V3, megatron),
+    for name, config, options, most in (
+        ("Llama-3.1-405B to Neuron TP 64, PP 7", LLAMA_405B, "--to neuron --tp 64 --pp 7", 5),
+        ("DeepSeek-V3 to Megatron TP 2, EP 32", DEEPSEEK_V3, megatron, 1.5),
     ):
         count, cost = dry_run(config, options)
         figures += [
-            Figure(name, cost.seconds, "s", target="under 5 s", met=cost.seconds < 5),
+            Figure(name, cost.seconds, "s", target=f"at most {most} s", met=cost.seconds <= most),
             memory(name, cost),
         ]
     more, longer = dry_run({**DEEPSEEK_V3, "num_hidden_layers": 584}, megatron, rounds=1)

@@ -81,7 +81,7 @@ def merging(name: str, model: Path, peer: str, theirs: Sequence[object]) -> Iter
     assert npar.verify(SHARDS, expected)
     remove(expected)
     command = [*NEURONPAR, "consolidate", SHARDS, OUT, "--no-fsync"]
-    ours, copy = side_by_side(command, ["cp", "-r", SHARDS, OUT])
+    ours, copy = side_by_side(command, ["cp", "-r", SHARDS, OUT], touched=7 << 30)
     yield against(name, ours, "`cp -r`", copy, 1.3)
     ours, merger = side_by_side(command, theirs, rounds=3)
     yield against(name, ours, peer, merger, 0.2)

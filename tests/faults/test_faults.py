@@ -204,6 +204,21 @@ def test_slow_reads_are_large(tmp_path):
     assert reads[0] > 256 and reads[1] < 64, reads
 
 
+@pytest.mark.parametrize("format", ["safetensors", "pytorch"])
+def test_slow_writes_to_one_file_overlap(tmp_path, format):
+    sizes = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 1}
+    model, layout = tiny_checkpoint(tmp_path / "model", **sizes), npar.HuggingFace(format)
+    npar.convert(model, tmp_path / "quick", layout, threads=1)
+    with faulty(tmp_path, ["alter"], write_microseconds=2000) as record:
+        npar.convert(model, tmp_path / "slow", layout, threads=8)
+    assert record.calls > 30
+    for file in (tmp_path / "quick").iterdir():
+        assert file.read_bytes() == (tmp_path / "slow" / file.name).read_bytes()
+    with faulty(tmp_path, ["alter"], 9, errno.EIO, write_microseconds=2000), pytest.raises(npar.OutputError):
+        npar.convert(model, tmp_path / "broken", layout, threads=8)
+    assert not (tmp_path / "broken/config.json").exists()
+
+
 @pytest.mark.parametrize("forbidden", [OBJECT_STORE, (*OBJECT_STORE, "remove")])
 @pytest.mark.parametrize(
     ("options", "index"),
