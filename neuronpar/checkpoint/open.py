@@ -24,6 +24,7 @@ from neuronpar.layouts import LAYOUTS
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.layouts.huggingface.files import is_stray
+from neuronpar.layouts.selection import Misjudged
 from neuronpar.layouts.share import Share
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import (
@@ -116,10 +117,11 @@ def open_contents(
         }
         beside = side_files.combined([beside, loaded])
     folding = Folding(place.root)
-    contents = layout.read(
-        place,
-        Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share),
-    )
+    hints = Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share)
+    try:
+        contents = layout.read(place, hints)
+    except Misjudged:
+        contents = layout.read(place, hints._replace(share=None))
     model = contents.model
     model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)
     model = run_record.spelled(model, place.root) if layout.by_name else model

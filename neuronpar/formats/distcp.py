@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from neuronpar.formats import limits, pickles, torchzip, ziparchive
 from neuronpar.formats.chunk_index import ChunkIndex, Place
 from neuronpar.formats.pickles import Global, Raw, Record
 from neuronpar.formats.pickles.writer import integer
+from neuronpar.plan.boxes import Box
 from neuronpar.plan.piece import Shape
 from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View
 
@@ -61,21 +62,19 @@ class Index(ChunkIndex):
         named = (place.file for key in keys for place in self.places(key).values())
         return sorted({file for file in named if file is not None})
 
-    def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
-        """`chunks` for several tensors at once."""
-        return storage.map_io(self.chunks, keys, self.sample)
-
     @cached_property
     def sample(self) -> str | None:
         """One of the files, for `storage.map_io`."""
         return None if self.last_file is None else storage.inside(self.folder, self.last_file)
 
-    def chunks(self, key: str) -> list[tuple[Shape, View]]:
+    def chunks(self, key: str, wanted: Callable[[Box], bool] | None = None) -> list[tuple[Shape, View]]:
         """The offsets and bytes of each chunk of a tensor, but for empty chunks of a tensor that is not."""
         dtype, shape, boxes = self.tensors[key]
         where = f"{self._name}: tensor {plain(key)}"
         if not isinstance(dtype, DType):
             raise CheckpointError(f"{where} has the type {dtype}, which is not supported")
+        if wanted:
+            boxes = list(filter(wanted, boxes))
         if all(shape):
             boxes = [box for box in boxes if all(box[1])]
         for offsets, sizes in boxes:

@@ -18,11 +18,13 @@ from neuronpar.errors import LayoutError, listing, plain, warn
 from neuronpar.layouts import Layout, Rank, as_layout
 from neuronpar.layouts.contents import Contents, Policy, renamed
 from neuronpar.live.adapter import Adapter
-from neuronpar.live.bind import Binding, share_of
+from neuronpar.live.bind import Binding
 from neuronpar.live.bind_adapter import to_checkpoint
+from neuronpar.live.dtensor import is_dtensor
 from neuronpar.live.fill import convertible, fill_from
 from neuronpar.live.meta_device import materialize, stale_buffers
 from neuronpar.live.optimizer import Loading, bound, follow
+from neuronpar.live.share import share_of, share_of_dtensors
 from neuronpar.live.state_dict import State, matcher, own_config, own_position, places
 from neuronpar.live.tensor import Part
 from neuronpar.live.under_adapter import UnderAdapter
@@ -65,6 +67,11 @@ def load_into(
         raise TypeError("extra= is loaded with an optimizer; pass optimizer= too")
     limits = make_limits(threads)
     layout, rank = own_position(module_or_dict, layout, rank)
+    homes, share = places(module_or_dict, matcher(ignore), False), None
+    if layout:
+        share = partial(share_of, layout, rank)
+    elif any(is_dtensor(home.tensor) for home in homes.values()):
+        share = partial(share_of_dtensors, module_or_dict, ignore)
     contents = opened = open_contents(
         src,
         config,
@@ -73,8 +80,8 @@ def load_into(
         source_kv_order=source_kv_order,
         replicas=replicas,
         optimizer=optimizer is not None,
-        dequantize=not any(map(quantization.is_of_quantized, places(module_or_dict, matcher(ignore), False))),
-        share=partial(share_of, layout, rank) if layout and optimizer is None else None,
+        dequantize=not any(map(quantization.is_of_quantized, homes)),
+        share=share if optimizer is None else None,
     )
     contents = settled(contents, limits)
 

@@ -14,8 +14,9 @@ from neuronpar.checkpoint.replicas import settled
 from neuronpar.errors import warn
 from neuronpar.layouts import Layout, Rank
 from neuronpar.layouts.contents import Policy
-from neuronpar.live.bind import position, share_of
+from neuronpar.live.bind import position
 from neuronpar.live.fill import fill_from
+from neuronpar.live.share import share_of
 from neuronpar.live.tensor import Part
 from neuronpar.models.config import ConfigLike
 from neuronpar.ops.tensors import empty

@@ -13,6 +13,7 @@ from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Place
 from neuronpar.layouts.optimizer import modules
+from neuronpar.layouts.selection import Selection
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG, DTYPE_KEYS, amended, with_vocab_size
 from neuronpar.models.model import WRAPPER
@@ -95,6 +96,7 @@ def contents(
     *,
     lora: Mapping[str, Any] | None = None,
     trained: Collection[str] | None = None,
+    selection: Selection | None = None,
 ) -> Contents:
     """The model or adapter, as its library would save it.
 
@@ -111,12 +113,12 @@ def contents(
                 "only the adapter was trained; --merge-adapter folds it into its base"
             )
         tensors = own
-    known = named.identified(tensors, place, hints, lora=lora)
+    known = named.identified(tensors, place, hints, lora=lora, selection=selection)
     known = sharded_adapter.with_frozen_parts(known, place.root) if place.adapter else _with_its_rows(known)
     separate = (
         known.model.family.fused_experts and known.model.experts and not known.model.spelling.fused_experts
     )
-    found = named.bound(known, layout("separate" if separate else "fused"))
+    found = named.bound(known, layout("separate" if separate else "fused"), selection)
     model = found.model.having(spelling=found.model.spelling._replace(fused_experts=False))
     return truly_typed(replace(found, model=model)).said(left_out=left_out, notes=_on_config(model, place))
 

@@ -15,7 +15,7 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import Hints, Place
 from neuronpar.layouts.room import require_room
-from neuronpar.layouts.share import Share
+from neuronpar.layouts.selection import Selection
 from neuronpar.models import Model, Role, quantization
 from neuronpar.models.config import is_borrowed, labels
 from neuronpar.plan import Shape
@@ -43,14 +43,16 @@ def identified(
     promised: Collection[str] = (),
     lora: Mapping[str, Any] | None = None,
     nested: bool = False,
-    unread: Collection[str] = (),
-    expanded: Model | None = None,
+    selection: Selection | None = None,
 ) -> Identified:
     """`promised` are names that should be there too. `lora` is the config of factors among the weights.
 
-    `nested` says that they are those of a trainer's own module, which has the model as an attribute. `unread`
-    are the names of more, whose headers the caller does not need. `expanded` is the config's model, if it is at hand.
+    `nested` says that they are those of a trainer's own module, which has the model as an attribute.
+    `selection` has chosen them from more.
     """
+    unread, expanded = (
+        (selection.unread, selection.share.model) if selection and selection.share else ((), None)
+    )
     views: Mapping[str, Stored]
     views, notes = (wrappers.as_peft_saves if place.adapter else wrappers.unwrapped)(tensors)
     warnings: list[str] = []
@@ -104,16 +106,15 @@ def identified(
     return Identified(model, views, notes, warnings, left_out)
 
 
-def bound(
-    known: Identified, layout: Layout, share: Share | None = None, spare: Collection[str] = ()
-) -> Contents:
-    """`spare` are modules that have nothing of the `share`."""
+def bound(known: Identified, layout: Layout, selection: Selection | None = None) -> Contents:
     model, views, notes, warnings, left_out = known
-    tensors = names.stored(model, True, spare)
+    if selection:
+        selection.confirm(model)
+    tensors = names.stored(model, True, selection.spare if selection else ())
     if model.tied_head and tensors[-1].name in views:
         # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
         views = {tensors[0].name: views[tensors[-1].name], **views}
-    binder = Binder(model, layout, share)
+    binder = Binder(model, layout, selection and selection.share)
     binder.bind(tensors, views)
     return binder.finish().said(left_out=left_out, notes=notes, warnings=warnings)
 

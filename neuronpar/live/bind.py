@@ -12,7 +12,6 @@ from neuronpar import dtypes
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, listing
 from neuronpar.layouts import HuggingFace, Layout, Rank, as_layout
-from neuronpar.layouts.share import Share
 from neuronpar.live import aliasing, by_name, dtensor, own_model
 from neuronpar.live.adapter import Adapter
 from neuronpar.live.merging import Merging
@@ -46,15 +45,6 @@ def position(layout: Layout | str | None, rank: Rank | None, model: Model) -> tu
             raise TypeError(f"the layout {layout} has several ranks; say which this is, as in Rank(tp=0)")
         rank = Rank()
     return layout, layout.located(rank)
-
-
-def share_of(layout: Layout | str | None, rank: Rank | None, model: Model) -> Share | None:
-    """What a rank reads of a model's table. None where that may be all, or where something does not fit."""
-    with suppress(LayoutError, CheckpointError, TypeError):  # which is raised again later
-        layout, rank = position(layout, rank, model)
-        if not (layout.by_name or layout.placed(model, stored=False)):
-            return Share(model, (piece for tensor in layout.tensors(model, rank) for piece in tensor.pieces))
-    return None
 
 
 class Binding:

@@ -35,12 +35,16 @@ def narrow(piece: Piece, offset: Shape, extent: Shape) -> Piece:
     return Piece(piece.name, offset, extent, tuple(at), piece.axes, piece.steps)
 
 
-def meet(a: Piece, b: Piece) -> bool:
-    """Whether two boxes of one logical tensor have an element in common."""
-    for i, n, j, m in zip(a.offset, a.extent, b.offset, b.extent, strict=True):
+def overlap(a: Box, b: Box) -> bool:
+    for i, n, j, m in zip(*a, *b, strict=False):  # noqa: SIM110  a generator takes twice as long
         if i >= j + m or j >= i + n:
             return False
     return True
+
+
+def meet(a: Piece, b: Piece) -> bool:
+    """Whether two pieces of one logical tensor have an element in common."""
+    return overlap(a[1:3], b[1:3])
 
 
 def _along(piece: Piece, axis: int, first: int, stop: int) -> Piece:

@@ -1,5 +1,7 @@
 """FSDP2 and torch's tensor parallelism. The oracle is torch's own `full_tensor`."""
 
+import shutil
+
 import pytest
 
 import neuronpar as npar
@@ -89,3 +91,19 @@ def test_placements_stand_in_for_a_layout(tiny_checkpoint, tmp_path):
         saved = [files_of(tmp_path / f"{name}{i}") for i in range(3)]
         assert all(files.pop("generation_config.json") for files in saved)  # the live model's
         assert saved == [expected] * 3
+
+
+def _own_file_only(model, folder):
+    import torch.distributed.checkpoint as dcp
+
+    mesh, rank = init_device_mesh("cpu", (2,)), torch.distributed.get_rank()
+    saved, loaded = sharded(model, mesh, False), sharded(model, mesh, False)
+    npar.load_into(saved, model)
+    dcp.save(saved.state_dict(), checkpoint_id=folder / "all")
+    shutil.copytree(folder / "all", folder / str(rank), ignore=shutil.ignore_patterns(f"__{1 - rank}_*"))
+    npar.load_into(loaded, folder / str(rank))
+    assert_same(gathered(loaded.state_dict()), gathered(saved.state_dict()))
+
+
+def test_a_rank_opens_only_the_chunks_of_its_own_rows(tiny_checkpoint, tmp_path):
+    run_on_ranks(_own_file_only, 2, tiny_checkpoint(), tmp_path)

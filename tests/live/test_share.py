@@ -15,6 +15,7 @@ SOURCES = [
     Neuron(tp=2, pp=2, xser=False),
     Megatron(tp=2),
     HuggingFace(max_file_size=3000),
+    npar.DCP(),
 ]
 
 

@@ -12,6 +12,7 @@ from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.dcp import folder
 from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place, files_matching
 from neuronpar.layouts.in_memory import InMemoryNames
+from neuronpar.layouts.selection import Selection
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
 
@@ -71,9 +72,9 @@ class DCP(InMemoryNames):
         from neuronpar.layouts.dcp import optimizer, read, torchtitan
 
         index = read.index_in(storage.parent(place.weights))
-        tensors, left_out = read.weights(index)
+        tensors, left_out = read.weights(index, selection := Selection(hints))
         if release := torchtitan.release_of(tensors):
             contents = torchtitan.contents(cls(names=release), release, tensors, place, hints)
         else:
-            contents = in_memory.contents(cls, tensors, place, hints)
+            contents = in_memory.contents(cls, tensors, place, hints, selection=selection)
         return replace(contents, read_training=partial(optimizer.training, index)).said(left_out=left_out)

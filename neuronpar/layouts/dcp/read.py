@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from neuronpar import storage
 from neuronpar.dtypes import DType
@@ -12,6 +12,8 @@ from neuronpar.formats import distcp
 from neuronpar.formats.state_dicts import WRAPPERS
 from neuronpar.layouts.dcp import folder
 from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.selection import Selection
+from neuronpar.plan.boxes import Box, overlap
 from neuronpar.plan.chunked import Stored, assembled, is_complete
 from neuronpar.plan.stores import Unreadable
 
@@ -22,7 +24,7 @@ _MOMENT = re.compile(r"exp_avg(_sq)?|momentum_buffer")
 _MODEL = (*WRAPPERS, "model_state")
 
 
-def weights(index: distcp.Index) -> tuple[dict[str, Stored], dict[str, str]]:
+def weights(index: distcp.Index, selection: Selection) -> tuple[dict[str, Stored], dict[str, str]]:
     """The model's tensors by name, and why all else is left out."""
     where, paths = index.folder, _paths(index)
     top = _model_among({key: paths[key] for key in index.tensors if not _is_optimizers(paths[key])}, where)
@@ -36,8 +38,15 @@ def weights(index: distcp.Index) -> tuple[dict[str, Stored], dict[str, str]]:
             names[key] = ".".join(path[len(top) :])
         else:
             left_out[key] = "it is not a tensor"
-    require_files(index, names)
-    tensors = storage.map_io(lambda key: tensor(index, key), list(names), storage.join(where, folder.INDEX))
+    chosen = selection.select({name: index.tensors[key].shape for key, name in names.items()})
+    names = {key: name for key, name in names.items() if name in chosen}
+    if not selection.share:
+        require_files(index, names)
+    tensors = storage.map_io(
+        lambda key: tensor(index, key, selection.boxes(names[key])),
+        list(names),
+        storage.join(where, folder.INDEX),
+    )
     return dict(zip(names.values(), tensors, strict=True)), left_out
 
 
@@ -117,10 +126,13 @@ def require_files(index: distcp.Index, keys: Collection[str]) -> None:
         )
 
 
-def tensor(index: distcp.Index, key: str) -> Stored:
+def tensor(index: distcp.Index, key: str, wanted: Sequence[Box] | None = None) -> Stored:
+    """With `wanted`, it may have only the chunks that meet those boxes."""
     dtype, shape, boxes = index.tensors[key]
     if not isinstance(dtype, DType):
         return Unreadable(index.folder, f"of the type {dtype}").view()
+    if wanted and (chunks := index.chunks(key, lambda box: any(overlap(box, one) for one in wanted))):
+        return assembled(shape, chunks)
     chunks = index.chunks(key)
     if not chunks or not is_complete(stored := assembled(shape, chunks)):
         raise CheckpointError(

@@ -10,7 +10,7 @@ from neuronpar.errors import CheckpointError, if_usable, listing, plain
 from neuronpar.formats import jsonfile, safetensors, torchzip
 from neuronpar.formats.state_dicts import read_weights
 from neuronpar.layouts.huggingface.folder import INDEX, choose
-from neuronpar.plan import Entry, Frame, View
+from neuronpar.plan import Entry, Frame, Shape, View
 
 # Metadata on how one file was written. The rest is the model's, as a diffusers adapter's alpha is.
 _OF_THE_FILE = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")
@@ -44,7 +44,7 @@ def is_stray(path: str) -> bool:
 
 
 def read(
-    path: str, select: Callable[[Collection[str]], Collection[str]] = lambda names: names
+    path: str, select: Callable[[Mapping[str, Shape]], Collection[str]] = lambda names: names
 ) -> WeightFiles:
     """The tensors of a folder, an index or one file. Of those that an index names, only what `select` keeps."""
     if storage.is_dir(path):
@@ -61,7 +61,7 @@ def read(
             "and the index is ignored"
         )
     placed = _read_index(storage.join(folder, names[0])) if names[0].endswith(INDEX) else {}
-    chosen = select(placed) if placed else ()
+    chosen = select(dict.fromkeys(placed, ())) if placed else ()
     if placed:
         names = sorted({placed[name] for name in chosen})
         _require_all(folder, names)

@@ -23,8 +23,9 @@ from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Expected, Key
 from neuronpar.layouts.megatron.optimizer import dist as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model, Role
-from neuronpar.plan import Shape, Tensor
+from neuronpar.plan import Shape, Tensor, View
 from neuronpar.plan.boxes import Box
 
 _OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
@@ -56,12 +57,22 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     shapes = {name: index.tensors[name].shape for name in present}
     tower = towers.stored(model, shapes, hints.recorded.get(reading.TOWER))
     model, steps = reading.with_annexes(model, present, hints, tower)
-    binder, cutter = Binder(model, layout), MegatronCutter(layout, model, steps)
+    share = hints.share(model) if hints.share else None
+    if share and (wide := reading.in_float32(model)):  # all ranks must find the same type for these
+        share.add_whole([*wide, model.embedding.name])
+    binder, cutter = Binder(model, layout, share), MegatronCutter(layout, model, steps)
     expected = list(_expected(cutter, tower, prefix, present))
     found = [stored for stored in expected if stored.name in present]
-    for stored in found:
+    needed = [stored for stored in found if not share or _may_have_some(stored, share)]
+    for stored in needed:
         _require_whole(index, stored, model)
-    for stored, chunks in zip(found, index.chunks_of([stored.name for stored in found]), strict=True):
+
+    def chunks_of(stored: Expected) -> list[tuple[Shape, View]]:
+        return index.chunks(
+            stored.name, partial(_has_some, stored, share) if share and _is_tabled(stored, model) else None
+        )
+
+    for stored, chunks in zip(needed, storage.map_io(chunks_of, needed, index.sample), strict=True):
         for offsets, view in chunks:
             binder.bind([stored.chunk(offsets, view.shape)], {stored.name: view})
     for name, key, _, shape in expected:
@@ -79,6 +90,26 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     read_training = partial(optimizer.read, optimizer.Opened(index, common, args, found))
     contents = reading.finish(binder, warnings + resized, steps, place, hints)
     return replace(contents if args_of(common) else reading.narrowed(contents), read_training=read_training)
+
+
+def _is_tabled(stored: Expected, model: Model) -> bool:
+    """Whether it holds the table's tensors, and not those of a tower or a prediction layer."""
+    key = stored.key
+    pieces = key.weight.place(key.weight.share(1, 0), *key.at((0,) * len(key.lead)))
+    return any(piece.name in model.params for piece in pieces)
+
+
+def _may_have_some(stored: Expected, share: Share) -> bool:
+    if not _is_tabled(stored, share.model):
+        return share.extras
+    return stored.key.layer is None or stored.key.layer in share.layers
+
+
+def _has_some(stored: Expected, share: Share, box: Box) -> bool:
+    (offsets, sizes), axes = box, len(stored.key.lead)
+    if axes and prod(sizes[:axes]) == 1 and stored.key.at(offsets[:axes]) not in share.places:
+        return False
+    return share.meets(stored.chunk(offsets, sizes).pieces)
 
 
 def _common(index: distcp.Index) -> dict[str, Any]:

@@ -171,11 +171,11 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     cutter = cut.NeuronCutter(layout, model, order)
     layers = _place_layers(shards, model)
     share = hints.share(model) if hints.share else None
-    binder, wanted = Binder(model, layout, share), {layer for layer, _ in share.places} if share else None
+    binder = Binder(model, layout, share)
 
     def holds_some(stage: int) -> bool:
         ends = [None] if stage in (0, shards.pp - 1) else []
-        return wanted is None or not wanted.isdisjoint([*layers[stage], *ends])
+        return not share or not share.layers.isdisjoint([*layers[stage], *ends])
 
     held = {f: cutter.stage(f.rank, layers[f.rank.pp]) for f in shards.files if holds_some(f.rank.pp)}
     if share:
