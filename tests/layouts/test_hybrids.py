@@ -204,6 +204,14 @@ def test_only_a_loaders_files_come_from_the_model_that_a_run_names(tmp_path, out
     assert not (out / "private.py").exists()
 
 
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_next"])
+def test_a_hybrid_with_no_config_asks_for_one(family, tiny_checkpoint, tmp_path, out):
+    npar.convert(tiny_checkpoint(family), tmp_path / "run", npar.Megatron(), fsync=False)
+    (tmp_path / "run/config.json").unlink()
+    with pytest.raises(npar.CheckpointError, match=r"hybrid model\. Give the model's config"):
+        npar.convert(tmp_path / "run", out)
+
+
 def test_a_url_that_a_run_names_is_not_followed(tmp_path, out):
     fsspec = pytest.importorskip("fsspec")
     fsspec.filesystem("memory").pipe("/origin/config.json", (NEMOTRON / "hf/config.json").read_bytes())

@@ -67,10 +67,6 @@ def find_run(
         if layout and str(described.get("_target_")).startswith("megatron.bridge."):
             written = bridge.own_terms(layout, model, count(described, "mtp_num_layers") or 0)
             own = mixers.as_whole_layers(run_config.args_of(written), model) if written else {}
-    for where, settings in saved.items():
-        others = {name: value for name, value in settings.items() if name not in own or value != own[name]}
-        compare.require_usual_weights(where, others)
-    if model:
         model.require_table("megatron")
         if has_head and not model.causal:
             model = Model(hints.config, with_head=True)
@@ -86,6 +82,9 @@ def find_run(
             f"{place.root} has no config.json, so a {model.model_type} config was derived from its args. It has "
             "no token ids, and nothing that a custom model provider did; --config gives the original"
         )
+    for where, settings in saved.items():
+        others = {name: value for name, value in settings.items() if name not in own or value != own[name]}
+        compare.require_usual_weights(where, others)
     if saved:
         warnings += [*compare.against(model, saved, own), *compare.unknown(saved.values(), own)]
     return Run(model, args or described, warnings)

@@ -56,6 +56,10 @@ def model_of(args: Args, root: str) -> Model:
         raise unsettled(f"its args lack {listing(absent)}" if args else "no args were saved with it")
     if args.get(NEEDS):
         raise unsettled("its args describe only part of the model")
+    if any(
+        map(args.get, ("hybrid_layer_pattern", "hybrid_override_pattern", "experimental_attention_variant"))
+    ):
+        raise unsettled("none is derived for a hybrid model")
     vocab = count(args, "vocab_size")
     # Any real tokenizer overrides --vocab-size, and may itself have fewer entries than the model has rows.
     trusted = args.get("tokenizer_type") in (None, "NullTokenizer") or vocab == args.get("padded_vocab_size")
