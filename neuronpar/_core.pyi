@@ -30,6 +30,13 @@ def shard(
     x: _T, parts: int | Sequence[int], axis: int, stride: int, out: Sequence[_T] | None, rank: int = ..., /
 ) -> list[_T]: ...
 def unshard(shards: Iterable[_T], axis: int, stride: int, out: _T | None, /) -> _T: ...
+def load_pickle(
+    data: bytes, find: Callable[[str, str], object], call: Callable[[Any, Any], object], record_type: type, /
+) -> tuple[str, Any, int]: ...
+def read_metadata(
+    data: bytes, /
+) -> tuple[tuple[str, bool, int], list[tuple[str, bytes, int, bytes, bytes]], bytes, int]: ...
+def read_rows(table: bytes, most: int = ..., /) -> list[tuple[int, ...]]: ...
 
 _Result = tuple[int, int, int]  # code, index, errno
 
@@ -51,6 +58,8 @@ def run_plan(
     findings: bytearray,
     checked: bytearray,
     opened: bytearray,
+    measures: bytearray | None,
+    tolerance: tuple[float, float] | None,
     /,
 ) -> tuple[_Result, int, int]: ...
 
