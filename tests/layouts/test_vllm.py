@@ -261,3 +261,13 @@ def test_fp8_is_dequantized_or_refused(source, tmp_path):
 def test_the_docs_list_the_model_types():
     page = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
     assert ", ".join(sorted(CLASSES)) + "." in " ".join(page.split())
+
+
+def test_a_delta_reaches_a_tensor_that_has_several_names(source):
+    hf, name = source("deepseek_v3"), "model.layers.1.mlp.gate.weight"
+    trained, engine = npar.load_shard(hf), npar.load_shard(hf, "vllm")
+    with npar.Sync(trained, (engine, "vllm"), hf, delta=True) as sync:
+        for step in (1, 2):
+            trained[name][0, 0] = step
+            sync()
+            assert engine[name.replace("gate", "experts.gate")][0, 0] == step and sync.verify()

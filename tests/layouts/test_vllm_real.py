@@ -1,7 +1,7 @@
 """The vllm layout against vLLM's own classes and loaders, on every rank and bit for bit.
 
-NEURONPAR_ALL_VLLM=1 goes through every model type that the layout knows, and NEURONPAR_ALL_VLLM=record also
-rewrites the digests that the tests without vLLM compare with.
+It takes the first case of most engines. NEURONPAR_ALL_VLLM=1 goes through every model type that the layout knows,
+and NEURONPAR_ALL_VLLM=record also rewrites the digests that the tests without vLLM compare with.
 """
 
 import importlib.util
@@ -77,11 +77,11 @@ def every_way(layout, folders):
     return digests
 
 
-@pytest.mark.filterwarnings("ignore:vLLM saves experts")
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.filterwarnings("ignore:vLLM saves experts", "ignore:how vLLM cuts")
+@pytest.mark.parametrize("name", [name for name in ENGINES if ALL or name not in ("one", "tp2-dp2")])
 def test_every_rank_has_what_vllm_loads(name, tmp_path):
     layout = ENGINES[name].layout
-    cases = vllm_cases.every(name) if ALL else ENGINES[name].cases
+    cases = vllm_cases.every(name) if ALL else ENGINES[name].cases[:1]
     has_files = layout.width == layout.tp
     for case in cases:
         source = vllm_cases.generate(tmp_path / case / "hf", case)

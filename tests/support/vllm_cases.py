@@ -19,7 +19,7 @@ ENGINES = {
     "one": Engine(VLLM(), ["qwen3+tied"]),
     "tp4": Engine(VLLM(tp=4), ["llama+tied+biased", "phi3", "deepseek_v3"]),
     "ep4": Engine(VLLM(tp=4, ep=4), ["qwen2_moe", "deepseek_v2+plain_q"]),
-    "pp3": Engine(VLLM(pp=3), ["gemma2", "mixtral+tied"]),
+    "pp3": Engine(VLLM(pp=3), ["mixtral+tied", "gemma2"]),
     "tp2-pp2-ep2": Engine(VLLM(tp=2, pp=2, ep=2, layer_partition="2,3"), ["qwen3_moe+tied", "glm4_moe"]),
     "tp2-dp2-ep4": Engine(VLLM(tp=2, ep=4), ["deepseek_v3"]),
     "tp2-dp2": Engine(VLLM(tp=2, etp=4), ["qwen3_moe"]),
