@@ -22,6 +22,7 @@ SECTIONS = {
     "optimizer": ("optimizer", "measure"),
     "quantized": ("quantized", "measure"),
     "scale": ("scale", "measure"),
+    "indexes": ("indexes", "measure"),
     "share": ("share", "measure"),
     "slow": ("slow", "measure"),
     "large": ("scale", "measure_large"),

@@ -64,7 +64,7 @@ def _replaced_endings(model: Model, names: Collection[str]) -> Iterator[str]:
 
 
 def spelled(model: Model, names: Mapping[str, Shape]) -> Model:
-    """The model in the spelling of the tensors that have these names and shapes."""
+    """The model in the spelling of the tensors that have these names and shapes. One not yet seen has `()`."""
     if not model.has_table:
         return model
     spelling = spelling_of(model, names)
@@ -85,7 +85,7 @@ def _by_shapes(model: Model, shapes: Mapping[str, Shape]) -> Model:
     for fused in (False, True):
         one = model.having(spelling=model.spelling._replace(fused_experts=fused))
         own = [tensor for tensor in tensors(one) if tensor.name.endswith(stacks) and tensor.name in shapes]
-        if own and all(shapes[tensor.name] == tensor.shape for tensor in own):
+        if own and all(shapes[tensor.name] in ((), tensor.shape) for tensor in own):
             return one
     return Model(model.config, table=False)
 
