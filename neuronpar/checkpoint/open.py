@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -59,19 +57,6 @@ def open_model(source: PathLike, config: ConfigLike | None = None, **options: An
     return contents
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Headers become many small objects that stay, and each collection would search a trainer's whole heap."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_uncollected()
 def open_contents(
     source: PathLike,
     config: ConfigLike | None = None,

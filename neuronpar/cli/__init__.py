@@ -55,7 +55,7 @@ def _report(error: Exception, as_json: bool) -> int:
 def program() -> NoReturn:
     """`main`, as the whole of a process."""
     # A plan is millions of small objects that stay, and each full collection would search them all again.
-    gc.set_threshold(10_000, 10, 1000)
+    gc.set_threshold(1_000_000, 10, 1000)
     status = main()
     gc.freeze()  # or the exit would search the plan's many small objects for cycles
     sys.exit(status)

@@ -162,9 +162,11 @@ def frames(
                 metadata.add_chunk(chunk._replace(key=aliases[chunk.key]), file, span)
         if not results:
             spans: dict[object, tuple[int, int]] = {}  # equal objects share an item
-            parts = [data]
+            parts, previous = [data], object()
             for key, value in objects.items():
-                known = value if isinstance(value, torchzip.Scalar) else pickles.dumps(value)
+                if value is not previous:
+                    known = value if isinstance(value, torchzip.Scalar) else pickles.dumps(value)
+                previous = value
                 if known not in spans:
                     parts.append(torchzip.frame(value).data)
                     spans[known] = end, len(parts[-1])

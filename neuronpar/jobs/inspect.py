@@ -16,7 +16,6 @@ from neuronpar.checkpoint import optimizer
 from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
-from neuronpar.checkpoint.measures import health
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import require_agreement, settled
 from neuronpar.checkpoint.reports import Health, Report
@@ -132,6 +131,8 @@ def inspect(
     report = summary(contents, tensors, _combined(tensors) if fingerprint else None)
     report = replace(report, optimizer=found and _described(found[0]))
     if check:
+        from neuronpar.checkpoint.measures import health  # which a conversion need not import
+
         values = health(contents, limits)
         report = replace(
             report, health=values, faults=[name for name, one in values.items() if one.first is not None]

@@ -69,7 +69,7 @@ def _by_class(config: Mapping[str, Any]) -> Family:
 
 
 def _by_type(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
-    known = {**WITHIN, **families()}
+    known = families()
     nested = config.get("text_config")
     candidates = [(config.get("model_type"), config)]
     if isinstance(nested, Mapping):
@@ -78,7 +78,9 @@ def _by_type(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         candidates.append((nested.get("model_type", f"{config.get('model_type')}_text"), nested))
     for model_type, text in candidates:
         if isinstance(model_type, str) and (
-            family := known.get(model_type) or known.get(_ALIASES.get(model_type, ""))
+            family := known.get(model_type)
+            or WITHIN.get(model_type)
+            or known.get(_ALIASES.get(model_type, ""))
         ):
             return (NO_TABLE, config) if is_ambiguous(family, text) else (family, text)
     return NO_TABLE, config

@@ -132,7 +132,7 @@ def _distributed(
 ) -> dict[str, Frame]:
     wrapper = towers.LANGUAGE if tower else ""
     every = [*keys.every(cutter, _is_stacked(cutter), wrapper=wrapper), *keys.of_tower(tower)]
-    objects: dict[str, list[object]] = {key: [None] for key in _object_keys(every)}
+    objects = dict.fromkeys(_object_keys(every), [None])  # noqa: RUF024  nothing changes the list
     # Only a GPTModel does not ask for this one, and a family's own class may not be one.
     if cutter.layout.is_hybrid(cutter.model) or cutter.model.family.needs:
         objects[f"{wrapper}output_layer._extra_state/shard_0_1"] = [None]

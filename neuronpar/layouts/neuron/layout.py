@@ -1,4 +1,4 @@
-"""The layout as its users see it."""
+"""The layout as its users see it. Reading and writing are imported on first use, to keep start-up short."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from neuronpar import arithmetic
 from neuronpar.layouts.base import Option, Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
-from neuronpar.layouts.neuron import cut, fit, folder, lora, optimizer, read, write
+from neuronpar.layouts.neuron import cut, fit, folder
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
@@ -62,7 +62,10 @@ class Neuron(NeuronOptions, OnDisk):
         return cut.NeuronCutter(self, model).stage(rank, self.layers(model, rank.pp))
 
     def output(self, model: Model, entries_of: EntriesOf) -> Output:
-        output = lora.output if model.is_adapter else write.output
+        if model.is_adapter:
+            from neuronpar.layouts.neuron.lora import output
+        else:
+            from neuronpar.layouts.neuron.write import output  # type: ignore[assignment]
         return output(self, model, entries_of)
 
     @property
@@ -70,6 +73,8 @@ class Neuron(NeuronOptions, OnDisk):
         return self.zero1
 
     def training_output(self, contents: Contents) -> Output:
+        from neuronpar.layouts.neuron import optimizer
+
         return optimizer.added(self.output(contents.model, contents.entries), self, contents)
 
     @classmethod
@@ -90,4 +95,8 @@ class Neuron(NeuronOptions, OnDisk):
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
-        return lora.read(cls, place, hints) if place.adapter else read.read(cls, place, hints)
+        if place.adapter:
+            from neuronpar.layouts.neuron.lora import read
+        else:
+            from neuronpar.layouts.neuron.read import read
+        return read(cls, place, hints)

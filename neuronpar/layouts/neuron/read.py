@@ -18,7 +18,7 @@ from neuronpar.layouts.base import Rank
 from neuronpar.layouts.binder import Binder, layer_of
 from neuronpar.layouts.contents import NO_DRIFT, Contents, Drift, Trained
 from neuronpar.layouts.disk import OPTIMIZER, Fold, Hints, Place
-from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, optimizer, padding
+from neuronpar.layouts.neuron import cut, drift, folder, metadata, nxd_lora, padding
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.layouts.room import require_room
@@ -208,6 +208,8 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     drifting = shards.drift(drift.in_checkpoint(place.root, model, layout.tp, layout.pp, in_bf16))
 
     def read_training(contents: Contents, tensors: bool) -> Trained | None:
+        from neuronpar.layouts.neuron import optimizer
+
         own = {file.rank: cutter.parameters(file.rank, layers[file.rank.pp]) for file in shards.files}
         return optimizer.read(
             shards.tag, {rank: shards.in_order(rank, own[rank]) for rank in own}, contents, tensors

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib import import_module
 from types import MappingProxyType
 
@@ -39,13 +41,36 @@ _MODULES = (
     "mimo",
     "qwen4",
 )
-BUILT_IN = {one.model_type: one for name in _MODULES for one in import_module(f"{__name__}.{name}").FAMILIES}
-_FAMILIES = dict(BUILT_IN)
+
+
+@cache
+def _of_module(name: str) -> dict[str, Family]:
+    return {one.model_type: one for one in import_module(f"{__name__}.{name}").FAMILIES}
+
+
+class _BuiltIn(Mapping[str, Family]):
+    """It imports no more of the modules than it needs, which keeps start-up short."""
+
+    def __getitem__(self, model_type: str) -> Family:
+        for found in map(_of_module, _MODULES):
+            if model_type in found:
+                return found[model_type]
+        raise KeyError(model_type)
+
+    def __iter__(self) -> Iterator[str]:
+        return (model_type for name in _MODULES for model_type in _of_module(name))
+
+    def __len__(self) -> int:
+        return sum(len(_of_module(name)) for name in _MODULES)
+
+
+BUILT_IN = _BuiltIn()
+_FAMILIES: dict[str, Family] = {}  # those that were registered
 
 
 def families() -> Mapping[str, Family]:
     """Every supported architecture, by `model_type`."""
-    return MappingProxyType(_FAMILIES)
+    return MappingProxyType(ChainMap(_FAMILIES, BUILT_IN))  # type: ignore[arg-type]
 
 
 def register_family(family: Family) -> None:
