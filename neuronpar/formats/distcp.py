@@ -62,6 +62,10 @@ class Index(ChunkIndex):
         named = (place.file for key in keys for place in self.places(key).values())
         return sorted({file for file in named if file is not None})
 
+    def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
+        """`chunks` for several tensors at once."""
+        return storage.map_io(self.chunks, keys, self.sample)
+
     @cached_property
     def sample(self) -> str | None:
         """One of the files, for `storage.map_io`."""

@@ -114,7 +114,7 @@ def bound(known: Identified, layout: Layout, selection: Selection | None = None)
     if model.tied_head and tensors[-1].name in views:
         # safetensors' own saver keeps one name of a shared tensor, and it may be the head's.
         views = {tensors[0].name: views[tensors[-1].name], **views}
-    binder = Binder(model, layout, selection and selection.share)
+    binder = Binder(model, layout, selection.share if selection else None)
     binder.bind(tensors, views)
     return binder.finish().said(left_out=left_out, notes=notes, warnings=warnings)
 
