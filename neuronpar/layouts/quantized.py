@@ -74,8 +74,13 @@ class _Release:
         if quantization.is_fp8(stored.dtype):
             scales = next((n for n in (quantization.scale_name(name), sibling) if n in self._tensors), None)
             return name, self._scaled(name, self._take(name), scales or name + "_scale")
-        if stored.dtype.name == "int8" and self._stated["quant_method"] == "fp8" and sibling in self._tensors:
-            return name, self._fp4(name, str(sibling))
+        if (
+            stored.dtype.name == "int8"
+            and self._stated["quant_method"] == "fp8"
+            and sibling
+            and sibling in self._tensors
+        ):
+            return name, self._fp4(name, sibling)
         if quantization.is_quantized(name, stored.dtype) and name + "_scale" in self._tensors:
             raise quantization.Packed(
                 f"{self._stated['quant_method']} to {stored.dtype} (it has {plain(name)})"
