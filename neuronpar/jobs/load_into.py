@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
+import numpy
+
 from neuronpar import dtypes
 from neuronpar.checkpoint import crc, less_one
 from neuronpar.checkpoint.cast import cast
@@ -30,7 +32,7 @@ from neuronpar.live.tensor import Part
 from neuronpar.live.under_adapter import UnderAdapter
 from neuronpar.models import quantization
 from neuronpar.models.config import ConfigLike
-from neuronpar.plan import Limits, Source
+from neuronpar.plan import Limits, Source, whole
 from neuronpar.plan.budget import make_limits
 
 
@@ -100,6 +102,7 @@ def load_into(
     adapter = None if contents.model.is_adapter else Adapter.of(module_or_dict)
     under = adapter and UnderAdapter(adapter, binding.pairs)
     _require_tied(contents, binding.twins, limits)
+    _require_mirrored(contents, binding.mirrors, limits)
     warnings = [
         *contents.warnings,
         *stale_buffers(module_or_dict),
@@ -150,6 +153,19 @@ def _require_tied(contents: Contents, twins: Mapping[str, str], limits: Limits) 
                 if not contents.model.is_adapter
                 else f"the model has one tensor for {plain(twin)} and {plain(name)}, but the two differ in "
                 f"{contents.root}. Merge that adapter into its base with convert's --merge-adapter"
+            )
+
+
+def _require_mirrored(contents: Contents, mirrors: Mapping[str, str], limits: Limits) -> None:
+    """Likewise for an adapter's factor that is the transpose of another."""
+    for pair in mirrors.items():
+        tensors = [whole(name, contents.source.shapes[name]) for name in pair]
+        parts = [Part(one.name, numpy.empty(one.shape, numpy.float32), one.pieces) for one in tensors]
+        fill_from(contents, parts, limits)
+        if not numpy.array_equal(parts[0].tensor, parts[1].tensor.T, equal_nan=True):
+            raise LayoutError(
+                f"the model ties {plain(pair[0])} to {plain(pair[1])}, but the two differ in {contents.root}. "
+                "Wrap it without ensure_weight_tying"
             )
 
 

@@ -106,6 +106,8 @@ def save_shard(
             warn(["the model's head is no longer its embedding, so tie_word_embeddings is saved as false"])
         kind = AdapterBinding if alone else Binding
         binding = kind(model, *position, written=False, ignore=ignore, saving=True).bind(module_or_dict)
+        if isinstance(binding, AdapterBinding):
+            binding.warn_of_left_out()
         model, target = binding.model, on_disk(binding.layout if to is None else to)
         if binding.skipped:
             raise LayoutError(

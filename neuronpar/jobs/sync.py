@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from neuronpar.checkpoint.reports import Report, Verification
@@ -53,7 +54,13 @@ class _End:
     """This rank's source or target. Plans refer to `parts`, which are pointed at the tensors for each call."""
 
     def __init__(
-        self, side: _Side, model: Model, ignore: Collection[str], kind: type[Binding], *, written: bool
+        self,
+        side: _Side,
+        model: Model,
+        ignore: Collection[str],
+        kind: Callable[..., Binding],
+        *,
+        written: bool,
     ) -> None:
         self.state, self._place = side[0], side[1:]
         self.binding = (
@@ -253,7 +260,9 @@ class Sync:
                 self._model = own_model.untied(
                     self._model
                 )  # the embedding cannot serve any target as its head
-            kind = AdapterBinding if self._adapters else Binding
+            # An engine's loader knows the names that tensors have on disk.
+            as_saved = all(one.streams for one in everyone if one.takes_adapter is not None)
+            kind = AdapterBinding if self._adapters else partial(Binding, saving=as_saved)
             team.run(lambda: self._make_ends(self._source.side, self._target.side, kind))
             if any(one.streams for one in everyone) and any(one.sends for one in everyone):
                 self._open_stream([one.sends for one in everyone].index(True))
@@ -273,7 +282,7 @@ class Sync:
             None if target is None and not self._consumer else bool(Adapter.of(target)),
         )
 
-    def _make_ends(self, source: _Side, target: _Side, kind: type[Binding]) -> None:
+    def _make_ends(self, source: _Side, target: _Side, kind: Callable[..., Binding]) -> None:
         self._source = _End(source, self._model, self._ignore, kind, written=False)
         self._target = _End(target, self._model, self._ignore, kind, written=True)
 
@@ -361,7 +370,7 @@ class Sync:
         targets, found = set(self._target.parts), set()
         for pair in aliasing.overlaps([*self._source.parts, *targets] if self._source.parts else ()):
             source, target = sorted(pair, key=lambda part: part in targets)
-            if target not in targets:
+            if target not in targets or source in targets:
                 continue
             if (aliasing.identity(source), *source.pieces) != (aliasing.identity(target), *target.pieces):
                 raise SyncError(f"the target's {target.name} overlaps the source's {source.name} in memory")
@@ -371,6 +380,8 @@ class Sync:
     def _plan(self) -> Delivery:
         team, source, target = self._team, self._source.binding, self._target.binding
         bindings = [binding for binding in (source, target) if binding]
+        if isinstance(source, AdapterBinding):
+            source.warn_of_left_out()
         if self._adapters:
             require_alike(team.gather([described(source), described(target)]))
         spare = {name for binding in bindings for name in (*binding.twins, *binding.skipped, *binding.placed)}

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from neuronpar.errors import LayoutError, listing, plain
+from neuronpar.checkpoint.lora.settings import PLAIN_INITIALIZATIONS
+from neuronpar.errors import LayoutError, listing, plain, warn
 from neuronpar.layouts import wrappers
 from neuronpar.live import dtensor
 from neuronpar.live.state_dict import Home, State, base_of, peft_model, places
@@ -101,6 +102,16 @@ class Adapter:
             if marker in name
         }
 
+    def trained_besides(self, saved: Mapping[str, Home]) -> list[str]:
+        """The base's parameters that are not frozen, and are none of `saved`."""
+        kept = {id(home.tensor) for home in saved.values()}
+        marks = {*self.model.peft_config, "original_module"}
+        return [
+            self.base_name(name)
+            for name, home in self.homes.items()
+            if home.tensor.requires_grad and id(home.tensor) not in kept and marks.isdisjoint(name.split("."))
+        ]
+
     def require_unmerged(self) -> None:
         if any(getattr(layer, "merged", False) for _, layer in self.layers()):
             raise LayoutError("the model's adapter is merged into its weights; call unmerge_adapter() first")
@@ -127,6 +138,23 @@ def strength(config: Mapping[str, Any]) -> dict[str, object]:
     """What decides the effect of an adapter's tensors, though their shapes do not show it."""
     keys = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "alpha", "alora_invocation_tokens")
     return {key: config.get(key) or None for key in keys}
+
+
+def rebasing(config: Mapping[str, Any]) -> str | None:
+    """The initialization, such as PiSSA, for which PEFT may have changed the base."""
+    start = str(config.get("init_lora_weights", True))
+    return None if start.lower() in PLAIN_INITIALIZATIONS else start
+
+
+def warn_of_other_bases(given: str | None, own: str | None, whose: str) -> None:
+    """Of two `rebasing`s. It is no error, since a changed base may have been saved and wrapped again."""
+    if given != own:
+        warn(
+            [
+                f"{whose} and the adapter that is to be filled differ in init_lora_weights, and "
+                f"{plain(str(given or own))} changes the base. They compute the same only if both have that base"
+            ]
+        )
 
 
 def require_same_strength(given: Mapping[str, object], own: Mapping[str, object], whose: str) -> None:

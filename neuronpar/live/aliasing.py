@@ -24,6 +24,11 @@ def identity(part: Part) -> Hashable:
     return "storage", storage, tensor.storage_offset(), part.dtype, part.shape, tensor.stride()
 
 
+def transposed(part: Part) -> Hashable:
+    """The identity that a torch matrix's transpose has. PEFT ties an embedding's factors to the head's in that way."""
+    return identity(Part(part.name, part.tensor.t(), ()))
+
+
 def repeats_elements(part: Part) -> bool:
     """Whether different indices may reach the same memory, as in a broadcast view."""
     strides, reach = (part.view.strides, part.dtype.size) if part.addressable else (part.tensor.stride(), 1)

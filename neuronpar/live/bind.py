@@ -78,6 +78,7 @@ class Binding:
         self.empty: dict[str, DType] = {}  # the types of the logical tensors that have no elements
         self.skipped: set[str] = set()  # logical tensors that `ignore` takes away
         self.twins: dict[str, str] = {}  # extras that are the same memory as another, with that one
+        self.mirrors: dict[str, str] = {}  # and those that are another's transpose
         self._offered = model.extras if stored else None
         self.placed = self.layout.placed(model, stored)  # extras that the layout cuts
         self._given = model.having(extras=self.placed, companions={})
@@ -118,11 +119,14 @@ class Binding:
             {part.name: part.dtype for part in self.parts}
         ):
             quantization.scales_of(self.model.config)  # which refuses a packed format by name
+        shared = []
         if self._written:
-            problems["unusable"] += [
+            shared = [
                 f"{b.name} (it shares memory with {a.name}, but the model gives them different values)"
                 for a, b in aliasing.overlaps(self.parts)
+                if self.mirrors.get(a.name) != b.name and self.mirrors.get(b.name) != a.name
             ]
+        problems["unusable"] += shared
         if lines := [f"{kind}: {listing(names, _LISTED)}" for kind, names in problems.items() if names]:
             where = "" if self.layout.by_name else f" as {self.rank} of {self.layout}"
             if any(".lora_" in name for name in found):
@@ -133,6 +137,8 @@ class Binding:
                 lines.append(
                     "If this is no causal language model, name its class in the config's architectures."
                 )
+            elif self.model.head and any(self.model.head.name in one for one in shared):
+                lines.append("To give the head values of its own, build it with tie_word_embeddings=False.")
             elif problems["unexpected"]:
                 lines.append("Pass ignore= to leave out tensors that are not the model's.")
             raise LayoutError("\n  ".join([f"these tensors do not fit the model{where}:", *lines]))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from neuronpar.errors import CheckpointError, LayoutError, plain
+from neuronpar.errors import CheckpointError, LayoutError, listing, plain, warn
 from neuronpar.layouts import Layout, Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.wrappers import PEFT
-from neuronpar.live.adapter import Adapter, require_same_strength, strength
+from neuronpar.live import aliasing, dtensor
+from neuronpar.live.adapter import Adapter, rebasing, require_same_strength, strength, warn_of_other_bases
 from neuronpar.live.bind import Binding
 from neuronpar.live.state_dict import Home, State, model_of
+from neuronpar.live.tensor import Part
 from neuronpar.models import Model
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Piece, Shape, Tensor, whole
@@ -26,13 +29,14 @@ _FACTORS = {
     "lora_embedding_B": (1, 0),
 }
 
-Described = tuple[dict[str, object], dict[str, str]]
+Described = tuple[dict[str, object], dict[str, str], str | None]
 
 
 class AdapterBinding(Binding):
     """The model that it is given is the base, which only a sharded layout needs. `offered` is a stored adapter."""
 
     offered: Model | None = None
+    left_out: Sequence[str] = ()  # what is trained, but is not the adapter's
 
     def _match(
         self, state: State, found: dict[str, Home], problems: dict[str, list[str]]
@@ -44,7 +48,9 @@ class AdapterBinding(Binding):
             adapter.require_unmerged()
         homes = adapter.saved("auto" if self._saving else False)
         if self.offered:
-            homes |= {name: home for name, home in adapter.saved(True).items() if name in self.offered.shapes}
+            with suppress(NotImplementedError):  # from a model that has no embedding
+                homes |= {n: home for n, home in adapter.saved(True).items() if n in self.offered.shapes}
+        self.left_out = [name for name in adapter.trained_besides(homes) if not self._ignored(name)]
         homes = {name: home for name, home in homes.items() if not self._ignored(name)}
         live = {name: tuple(home.tensor.shape) for name, home in homes.items()}
         config, shapes = adapter.config, live
@@ -57,6 +63,7 @@ class AdapterBinding(Binding):
             problems["unexpected"] += sorted(live.keys() - {tensor.name for tensor in tensors})
         if self.offered:
             require_same_strength(strength(self.offered.config), strength(config), "the stored adapter")
+            warn_of_other_bases(rebasing(self.offered.config), rebasing(config), "the stored adapter")
             stored = self.offered.shapes
             problems["missing"] += [f"{name} (in the checkpoint)" for name in shapes if name not in stored]
             problems["misshapen"] += [
@@ -72,9 +79,33 @@ class AdapterBinding(Binding):
                 self.twins[name] = own
             if own == name or not self._written:
                 pairs.append((tensor, home))
+        self.mirrors = _mirrors(homes)
         held = {piece.name: shapes[piece.name] for tensor, _ in pairs for piece in tensor.pieces}
         self.model = Model(config, table=False).having(extras=held, library="peft", base=self._given.config)
         return pairs
+
+    def warn_of_left_out(self) -> None:
+        if self.left_out:
+            warn(
+                [
+                    f"{listing(self.left_out)} are not frozen, but are no part of the adapter, so their training is "
+                    "left out. Name their modules in modules_to_save"
+                ]
+            )
+
+
+def _mirrors(homes: Mapping[str, Home]) -> dict[str, str]:
+    """Each linear layer's factor that is the transpose of an embedding's, with that one."""
+    factors = {
+        n: Part(n, dtensor.local(home.tensor), ()) for n, home in homes.items() if "lora_embedding_" in n
+    }
+    turned = {aliasing.transposed(part): name for name, part in factors.items() if 0 not in part.shape}
+    return {
+        name: turned[key]
+        for name, home in (homes.items() if turned else ())
+        if name not in factors
+        and (key := aliasing.identity(Part(name, dtensor.local(home.tensor), ()))) in turned
+    }
 
 
 @dataclass(frozen=True)
@@ -122,6 +153,12 @@ class Following(Layout):
             name = f"{module}.lora_B.{leaf}" if part == "lora_B.weight" else f"{module}.{part}"
             if len(live := self.live.get(name, ())) != 2:
                 continue
+            first = weight.pieces[0]
+            if part == "lora_embedding_A" and live[own] == self.base.shapes[first.name][axis]:
+                # optimum-neuron keeps it whole on every rank.
+                shapes[logical := self._logical(weight, first, part)] = live
+                yield whole(logical, live)._replace(name=name)
+                continue
             runs: dict[str, dict[Piece, None]] = {}
             for piece in weight.pieces:
                 logical = self._logical(weight, piece, part)
@@ -163,15 +200,18 @@ def to_checkpoint(
 
 def described(binding: Binding | None) -> Described | None:
     """What a sync's other end must know of an adapter."""
-    return (strength(binding.model.config), binding.twins) if binding else None
+    if binding is None:
+        return None
+    return strength(binding.model.config), binding.twins | binding.mirrors, rebasing(binding.model.config)
 
 
 def require_alike(ends: Sequence[Sequence[Described | None]]) -> None:
     """Of each rank's source and target."""
     sources = [source for source, _ in ends if source]
-    shared = {name: first for _, twins in sources for name, first in twins.items()}
-    for settings, twins in (target for _, target in ends if target):
+    shared = {name: first for _, twins, _ in sources for name, first in twins.items()}
+    for settings, twins, start in (target for _, target in ends if target):
         require_same_strength(sources[0][0], settings, "the source's adapter")
+        warn_of_other_bases(sources[0][2], start, "the source's adapter")
         if apart := [n for n, first in twins.items() if shared.get(n, n) != shared.get(first, first)]:
             raise LayoutError(
                 f"the target has one tensor for {plain(apart[0])} and {plain(twins[apart[0]])}, and the source has "

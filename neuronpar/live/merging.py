@@ -62,6 +62,10 @@ class Merging:
             return part
         pieces = change.tensor.pieces
         own = dtensor.local_pieces(tensor, pieces) if dtensor.is_dtensor(tensor) else pieces
+        if change.tensor.shape != tuple(tensor.shape):
+            own = part.pieces
+            if any(piece.offset[0] + piece.extent[0] > change.tensor.shape[0] for piece in own):
+                raise ValueError("its adapter is for a smaller vocabulary")
         if "lora_magnitude_vector" in change.parts:
             inputs = [axis for axis in range(len(part.shape)) if axis != change.by_input]
             if any(piece.extent[i] < change.tensor.shape[i] for piece in own for i in inputs):
@@ -107,6 +111,8 @@ class Merging:
         else:
             by_input = "lora_embedding_A" in parts or bool(getattr(layer, "fan_in_fan_out", False))
         shapes = {part: tuple(self._homes[own].tensor.shape) for part, own in parts.items()}
+        if "lora_embedding_A" in parts:  # which may span the vocabulary, of which a rank has some rows
+            shape = max(shape[0], shapes["lora_embedding_A"][-1]), *shape[1:]
         tokens = list(layer.token_indices[adapter]) if "trainable_tokens_delta" in parts else []
         if tokens or "lora_bias" in parts:
             fitting = (

@@ -42,17 +42,20 @@ def replace_meta(places: Iterable[Home], device: Any) -> None:
         part = Part(place.key, dtensor.local(old), ())
         key = aliasing.identity(part)
         if key not in made:
-            made[key] = _like(old, part, device)
+            mirror = made.get(aliasing.transposed(part)) if old.ndim == 2 else None
+            made[key] = _like(old, part, device, mirror)
         place.holder[place.key] = made[key]
 
 
-def _like(old: Any, part: Part, device: Any) -> Any:
+def _like(old: Any, part: Part, device: Any, mirror: Any) -> Any:
     import torch
 
     spread = dtensor.is_dtensor(old)
     usual = old.device_mesh.device_type if spread else "cpu"
     device = torch.device(usual if device is None else device)
-    if device.type == "cpu":
+    if mirror is not None:
+        new = dtensor.local(mirror).detach().t()
+    elif device.type == "cpu":
         new = empty(part.shape, part.dtype, "torch")
     else:
         new = torch.empty(part.shape, dtype=old.dtype, device=device)

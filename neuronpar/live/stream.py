@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.errors import SyncError
 from neuronpar.layouts import HuggingFace
 from neuronpar.live.pull import Offer
 from neuronpar.live.tensor import Part
@@ -59,8 +61,23 @@ class Stream:
                     part.attach(None)
                     yield part.name, tensor
 
-        offered = tensors()
-        self._consume(tensor for tensor in offered)
+        def lent() -> Iterator[tuple[str, Any]]:
+            # Not `yield from`, with which dropping this iterator would close the other.
+            while not returned and (tensor := next(offered, None)):
+                yield tensor
+                del tensor
+            if returned:
+                raise SyncError("the weights can be taken only until the sync's function returns")
+
+        offered, returned = tensors(), False
+        try:
+            result = self._consume(lent())
+        finally:
+            returned = True
+        if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise TypeError(
+                "the function must take the weights before it returns, and not be async or a generator"
+            )
         for _ in offered:
             pass
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from neuronpar.checkpoint.lora.settings import PLAIN_INITIALIZATIONS
 from neuronpar.errors import listing
 from neuronpar.live import dtensor
-from neuronpar.live.adapter import Adapter
+from neuronpar.live.adapter import Adapter, rebasing
 from neuronpar.live.meta_device import replace_meta
 from neuronpar.live.state_dict import Home
 from neuronpar.live.tensor import is_meta
-from neuronpar.plan import Tensor
+from neuronpar.plan import Tensor, whole
+from neuronpar.plan.boxes import slices
 
 
 class UnderAdapter:
@@ -35,18 +37,25 @@ class UnderAdapter:
             for copy, original in self._untrained:
                 dtensor.local(copy.tensor).copy_(dtensor.local(original.tensor))
         config, name = self._adapter.config, self._adapter.name
-        derived = [key for key in ("use_dora", "trainable_token_indices") if config.get(key)]
-        if str(start := config.get("init_lora_weights", True)).lower() not in PLAIN_INITIALIZATIONS:
-            derived.append(f"init_lora_weights={start}")
-        if derived:
+        if start := rebasing(config):
+            return [
+                f"with init_lora_weights={start}, PEFT changes the base as it wraps it, and this load has replaced "
+                "that base. Unless the checkpoint is of the changed one, load the base first and wrap it then"
+            ]
+        if derived := [key for key in ("use_dora", "trainable_token_indices") if config.get(key)]:
             return [
                 f"with {listing(derived)}, the adapter's first values come from the weights that the base had before "
                 "this load. Unless an adapter is loaded too, load the base first and wrap it then"
             ]
-        for path, layer in self._adapter.layers():
-            if waiting := self._waiting(path, name) if hasattr(layer, "reset_lora_parameters") else []:
-                replace_meta(waiting, device)
-                layer.reset_lora_parameters(name, start or True)
+        waiting = [
+            (path, layer, homes)
+            for path, layer in self._adapter.layers()
+            if hasattr(layer, "reset_lora_parameters") and (homes := self._waiting(path, name))
+        ]
+        replace_meta([home for _, _, homes in waiting for home in homes], device)
+        for path, layer, homes in waiting:
+            with _entire(homes, path):
+                layer.reset_lora_parameters(name, config.get("init_lora_weights") or True)
         return []
 
     def _waiting(self, path: str, name: str) -> Collection[Home]:
@@ -54,6 +63,31 @@ class UnderAdapter:
         names = (path + part + leaf for part in parts for leaf in ("", ".weight", ".bias"))
         homes = (self._adapter.homes[one] for one in names if one in self._adapter.homes)
         return [home for home in homes if is_meta(dtensor.local(home.tensor))]
+
+
+@contextmanager
+def _entire(homes: Collection[Home], path: str) -> Iterator[None]:
+    """Puts whole tensors in the place of DTensors, which then take their parts of what has been drawn.
+
+    Ranks with one seed would otherwise draw the same rows, and replicas with two seeds different ones.
+    """
+    import torch
+
+    spread = [(home, home.tensor) for home in homes if dtensor.is_dtensor(home.tensor)]
+    for home, old in spread:
+        home.holder[home.key] = torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="cpu"))
+    try:
+        with torch.random.fork_rng(devices=[], enabled=bool(spread)):
+            if spread:
+                torch.default_generator.manual_seed(zlib.crc32(path.encode()))
+            yield
+        for home, old in spread:
+            for piece in dtensor.local_pieces(old, whole(path, tuple(old.shape)).pieces):
+                drawn = home.tensor.detach()[slices((piece.offset, piece.extent))]
+                dtensor.local(old).detach()[slices((piece.at, piece.extent))].copy_(drawn)
+    finally:
+        for home, old in spread:
+            home.holder[home.key] = old
 
 
 def _is_untrained(copy: Any, original: Any) -> bool:

@@ -11,8 +11,10 @@ import ipaddress
 import os
 import re
 import socket
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -127,15 +129,40 @@ class Rendezvous:
         raise AssertionError
 
     def _knock(self) -> _Terms:
+        """On a thread, since torch's store waits for ever on a port that accepts and then says nothing."""
+        outcome: Future[_Terms] = Future()
+        abandoned = threading.Event()
+
+        def run() -> None:
+            try:
+                outcome.set_result(self._keep_asking(abandoned))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            wait([outcome], min(self._timeout + _PROMPTLY, threading.TIMEOUT_MAX))
+        finally:
+            abandoned.set()
+        if not outcome.done():
+            raise SyncError(
+                f"what listens at {self._address} did not answer within {self._timeout:g} s. It is another "
+                "program, or a job that has stopped"
+            )
+        return outcome.result()
+
+    def _keep_asking(self, abandoned: threading.Event) -> _Terms:
         word, store = os.urandom(16).hex(), None
         for _ in self._until(self._timeout, "no job with a source admitted this one at"):
             try:
                 store = store or self._store()
+                if abandoned.is_set():
+                    break
                 if terms := self._ask(store, word):
                     return terms
             except (OSError, RuntimeError):  # nobody listens yet, or the host has ended
                 store = None
-        raise AssertionError
+        raise SyncError("the meeting was given up")
 
     def _ask(self, store: Any, word: str) -> _Terms | None:
         answer = store.get(f"answer/{word}") if store.check([f"answer/{word}"]) else b""

@@ -216,3 +216,13 @@ def test_what_cannot_work_is_said(tiny_checkpoint, address):
     taken = socket.create_server(("127.0.0.1", 0))
     with taken, pytest.raises(npar.SyncError, match=r"cannot listen .* in use"):
         npar.Sync(weights, address=f"127.0.0.1:{taken.getsockname()[1]}")
+
+
+def test_a_port_that_says_nothing_is_given_up(tiny_checkpoint, monkeypatch):
+    monkeypatch.setattr("neuronpar.ranks.address._PROMPTLY", 0.2)
+    src = tiny_checkpoint()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(npar.SyncError, match="did not answer"),
+    ):
+        receive(src, f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.1)

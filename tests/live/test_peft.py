@@ -47,6 +47,7 @@ CASES = {
     "tied head": ("tied", {"target_modules": [*QV, "lm_head"]}),
     "tied embedding": ("tied", {"target_modules": ["embed_tokens"]}),
     "tied and saved": ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tied factors": ("tied", {"target_modules": ["embed_tokens", *QV], "ensure_weight_tying": True}),
     "tokens": ("tied", {"trainable_token_indices": [3, 7]}),
     "transposed": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "transposed dora": ("gpt2", {"target_modules": ["c_fc"], "fan_in_fan_out": True, "use_dora": True}),
@@ -274,6 +275,64 @@ def test_training_resumes_with_the_optimizer(out):
     assert_same(runs[0][0].state_dict(), runs[1][0].state_dict())
 
 
+def test_tied_factors_stay_tied_and_take_no_others(tmp_path):
+    base("tied factors").save_pretrained(tmp_path / "base")
+    with torch.device("meta"):
+        model = wrapped("tied factors")
+    npar.load_into(model, tmp_path / "base")
+    assert_computes_as(model, base("tied factors"))
+    embedding, head = step(model).get_input_embeddings(), model.get_output_embeddings()
+    assert torch.equal(head.lora_B.default.weight, embedding.lora_embedding_A.default.T)
+
+    apart = step(wrapped("tied head", target_modules=["embed_tokens", "lm_head", *QV]))
+    apart.save_pretrained(tmp_path / "apart")
+    with pytest.raises(npar.LayoutError, match="without ensure_weight_tying"):
+        npar.load_into(model, tmp_path / "apart")
+    with pytest.raises(npar.LayoutError, match="one tensor for"):
+        npar.Sync(apart, model)
+    with pytest.raises(npar.LayoutError, match="tie_word_embeddings=False"):
+        npar.Sync(apart, base("tied head"))
+
+
+def test_a_model_with_no_embedding_loads_its_adapter(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    lora = peft.LoraConfig(target_modules=["convolution"], init_lora_weights=False)
+    trained, model = (peft.get_peft_model(transformers.ResNetModel(config), lora) for _ in range(2))
+    trained.save_pretrained(tmp_path)
+    npar.load_into(model, tmp_path)
+    assert_same(*map(peft.get_peft_model_state_dict, (model, trained)))
+
+
+def test_what_an_adapter_does_not_carry_is_said(tmp_path, out):
+    model = wrapped("plain")
+    model.get_base_model().model.norm.requires_grad_(True)
+    with pytest.warns(npar.CheckpointWarning, match="model.norm.weight are not frozen"):
+        npar.save_shard(model, out, fsync=False)
+    with pytest.warns(npar.CheckpointWarning, match="model.norm.weight are not frozen"):
+        npar.Sync(model, wrapped("plain"))
+
+    pissa = wrapped("plain", init_lora_weights="pissa")
+    with pytest.warns(npar.CheckpointWarning, match="pissa changes the base"):
+        npar.Sync(pissa, wrapped("plain"))
+    with pytest.warns(npar.CheckpointWarning, match="pissa changes the base"):
+        npar.load_into(pissa, out)
+    base("plain").save_pretrained(tmp_path / "base")
+    with pytest.warns(npar.CheckpointWarning, match="has replaced that base"):
+        npar.load_into(pissa, tmp_path / "base")
+
+
+def _start_on_the_meta_device(mesh, src, seed):
+    with torch.device("meta"):
+        model = wrapped("plain")
+    fully_shard(model, mesh=mesh)
+    torch.manual_seed(seed)
+    npar.load_into(model, src)
+    rows = torch.cat([one.full_tensor()[:, :8] for name, one in model.named_parameters() if "lora_A" in name])
+    assert len(rows.unique(dim=0)) == len(rows)
+    assert_computes_as(model, base("plain"))
+    return rows
+
+
 def _under_fsdp(folder):
     mesh, rank = init_device_mesh("cpu", (2,)), torch.distributed.get_rank()
     for case in ("plain", "dora", "experts", "saved modules"):
@@ -307,6 +366,7 @@ def _under_fsdp(folder):
         target = wrapped(case) if rank else None
         npar.Sync(model, target)()
         assert not rank or torch.equal(logits(target), logits(trained))
+    assert torch.equal(*(_start_on_the_meta_device(mesh, folder / "plain/base", seed) for seed in (0, rank)))
 
 
 def test_under_fsdp(tmp_path):

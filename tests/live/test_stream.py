@@ -59,6 +59,30 @@ def test_a_function_may_stop_early_keep_everything_or_fail(tiny_checkpoint):
         npar.Sync(weights, kept.update, src).verify()
 
 
+def test_a_function_cannot_put_off_taking_the_weights(tiny_checkpoint):
+    src, kept = tiny_checkpoint(), []
+    weights = npar.load_shard(src)
+    with pytest.raises(npar.SyncError, match="before it returns"):
+        npar.Sync(weights, lambda pairs: (pair for pair in pairs), src)()
+    npar.Sync(weights, kept.append, src)()
+    with pytest.raises(npar.SyncError, match="only until"):
+        next(kept[0])
+
+
+@pytest.mark.parametrize("kind", ["vit", "granitemoe", "llava"])
+def test_a_function_gets_what_save_pretrained_writes(kind, tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    small = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = small | {"vocab_size": 8}, small | {"image_size": 8, "patch_size": 4}
+    towers = {"text_config": text, "vision_config": vision}
+    config = transformers.AutoConfig.for_model(kind, **{"vit": vision, "llava": towers}.get(kind, text))
+    auto = {"vit": "AutoModel", "llava": "AutoModelForImageTextToText"}.get(kind, "AutoModelForCausalLM")
+    model, kept = getattr(transformers, auto).from_config(config), {}
+    model.save_pretrained(tmp_path)
+    npar.Sync(model, kept.update)()
+    assert_same({name: tensor.numpy() for name, tensor in kept.items()}, load(tmp_path))
+
+
 def _stage_to_stage(src):
     rank, layout = torch.distributed.get_rank(), npar.Megatron(pp=3)
     place = layout, Rank(pp=rank % 3)

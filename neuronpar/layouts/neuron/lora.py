@@ -90,7 +90,7 @@ def output(layout: NeuronOptions, adapter: Model, entries_of: EntriesOf) -> Outp
         raise LayoutError(
             f"these tensors of the adapter do not fit the layers of its base model on Neuron: {listing(wrong)}. An "
             "adapter must adapt all parts of a fused layer or none, at one rank, and is sharded only if it is plain "
-            "LoRA. Fold it into the base with --merge-adapter instead"
+            "LoRA and leaves a tied head alone. Keep it in PEFT's form, or fold it into the base with --merge-adapter"
         )
     files[tag + folder.STARTED] = files[tag + folder.DONE] = Frame(b"1")
     return Output(files, [tag + folder.DONE], config_folder=folder.DEFAULT_ADAPTER + "/", as_one=as_one)
@@ -110,6 +110,13 @@ def _adapted(
             shapes.get(f"{PEFT}{piece.name.removesuffix('.weight')}.lora_A.weight") for piece in tensor.pieces
         )
         rank = next((shape[0] for shape in inputs if shape), None)
+        if cut is not None and f"{module}.lora_embedding_A" in shapes:
+            parameters[name := f"{module}.base_layer.{leaf}"] = cut
+            stored |= {name: tensor.shape} if name in shapes else {}
+            for name in (f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"):  # whole on every rank
+                parameters[f"{name}.default"] = {"tensor_model_parallel": False}
+                stored |= {name: shapes[name]} if name in shapes else {}
+            continue
         if cut is None or rank is None or len(tensor.shape) != 2:
             if cut is not None:
                 parameters[PEFT + tensor.name] = cut
