@@ -103,10 +103,7 @@ def open_contents(
         beside = side_files.combined([beside, loaded])
     folding = Folding(place.root)
     hints = Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share)
-    try:
-        contents = layout.read(place, hints)
-    except Misjudged:
-        contents = layout.read(place, hints._replace(share=None))
+    contents = _read(layout, place, hints)
     model = contents.model
     model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)
     model = run_record.spelled(model, place.root) if layout.by_name else model
@@ -146,6 +143,16 @@ def open_contents(
     if place.root not in folders:
         return contents
     return with_unread(contents, [place.weights, *place.beside, *own])
+
+
+def _read(layout: type[OnDisk], place: Place, hints: Hints) -> Contents:
+    try:
+        try:
+            return layout.read(place, hints)
+        except Misjudged:
+            return layout.read(place, hints._replace(share=None))
+    except quantization.Straddled:
+        return layout.read(place, hints._replace(share=None, whole_scales=True))
 
 
 def _truly_quantized(contents: Contents) -> Contents:
@@ -191,7 +198,7 @@ def _config(
 
     folders = [*place.beside, place.root]
     own = first_in(folders)
-    if place.bare and not own:  # a lone file may lie among anything
+    if place.lone and not own:
         folders = []
     if config is None and own and place.bare and is_stray(place.weights):
         notes.append(f"{place.weights} is no part of the model beside it, so it is read with no {CONFIG}")

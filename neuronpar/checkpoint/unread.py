@@ -11,6 +11,7 @@ from neuronpar.errors import listing
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.vendor.params import PARAMS
 from neuronpar.models.config import ADAPTER_CONFIG
 from neuronpar.storage.side_files import is_tokenizer, matches
 
@@ -40,7 +41,7 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
         taken.update((run_record.FOLDER, *(name for own in contents.training.files.values() for name in own)))
         taken.update(name for name in storage.listdir(root) if name in trainer.REMADE)
     reasons = {
-        name: _reason(name, contents.model.is_adapter)
+        name: _reason(name, contents)
         for name in storage.listdir(root)
         if name not in taken and name[0] != "."
     }
@@ -66,13 +67,17 @@ def adapter_passed_over(contents: Contents) -> list[str]:
     ]
 
 
-def _reason(name: str, of_adapter: bool) -> str:
+def _reason(name: str, contents: Contents) -> str:
     if matches(name, ("adapter_model.*", ADAPTER_CONFIG)):
-        return _COPY if of_adapter else _ADAPTER
+        return _COPY if contents.model.is_adapter else _ADAPTER
     if matches(name, _OPTIMIZER):
         return OPTIMIZER
     if matches(name, _TRAINER):
         return "it is the trainer's state, not the model's"
     if matches(name, _COPIES):
         return _COPY
+    if name == PARAMS and not contents.model.config:
+        return "it has settings that no known config expresses, so the tensors keep their names"
+    if isinstance(taken := contents.side_files.get(name), str):
+        return f"the one in {storage.parent(taken)} is taken"
     return "the tokenizer comes from another folder" if is_tokenizer(name) else _UNKNOWN

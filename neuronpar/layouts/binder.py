@@ -164,7 +164,7 @@ class Binder:
         try:
             expected = self._scales.follow(tensor, self.model.shapes)
         except SplitBlock as error:
-            raise CheckpointError(str(error)) from None
+            raise quantization.Straddled(str(error)) from None
         rows, columns = tensor.pieces[0].axes
         view = quantization.scaled(
             tensor.name, view, factors, self._scales.block[:: 1 if rows < columns else -1]

@@ -19,6 +19,12 @@ def refuse_what_is_known(views: Mapping[str, Stored]) -> None:
 
 def refuse_by_names(names: Collection[str]) -> None:
     quantization.refuse_packed(names)
+    if "layers.0.attention.wq.weight" in names:
+        raise CheckpointError(
+            "the tensors have Meta's and Mistral's own names, such as layers.0.attention.wq.weight. Those are mapped "
+            "only in consolidated files whose params.json describes a plain llama, mistral or mixtral model. Use the "
+            "model's Hugging Face weights, or give no config to keep the names"
+        )
     if lora := [name for name in names if ".lora_" in name]:
         raise CheckpointError(
             f"the checkpoint holds LoRA factors that were not merged, such as {plain(lora[0])}. If NxD Training saved "

@@ -31,6 +31,7 @@ class Place(NamedTuple):
     # Folders where the trainer keeps a config or tokenizer, which go before `root`'s.
     beside: tuple[str, ...] = ()
     remark: str = ""  # what to say of it when Hugging Face files beside it are read instead
+    lone: bool = False  # a bare file that was named itself, so its folder may hold anything
 
 
 # From weights, a LoRA adapter's tensors for them and its config, or None for the folder's, gives the merged weights.
@@ -49,6 +50,9 @@ class Hints(NamedTuple):
     dequantize: bool = False  # whether the caller wants plain weights, and not a quantized model as it is
     # Gives the part of a model that the caller will read, or None for all. A reader need not ask.
     share: Callable[[Model], Share | None] | None = None
+    whole_scales: bool = (
+        False  # whether blocks of FP8 straddle the parts of a fused weight, so that none can be cut
+    )
 
 
 @dataclass

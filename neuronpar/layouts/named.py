@@ -60,7 +60,7 @@ def identified(
     left_out: Mapping[str, str] = {}
     was_quantized = bool(quantization.stated(hints.config))
     if hints.dequantize and not place.adapter:
-        views, config, left_out = quantized.dequantized(views, hints.config)
+        views, config, left_out = quantized.dequantized(views, hints.config, hints.whole_scales)
         hints = hints._replace(config=config)
     if not place.adapter and hints.config and wrappers.holds_lora(views):
         views = hints.fold(*wrappers.base_and_adapter(views), lora)
@@ -126,7 +126,8 @@ def _shapes(views: Mapping[str, Stored]) -> dict[str, Shape]:
 def _is_packed(place: Place, hints: Hints, views: Mapping[str, Stored]) -> bool:
     """Whether the weights are quantized in a way that is described, but that no table can cut."""
     types = {name: view.dtype for name, view in views.items()}
-    if quantization.can_cut(hints.config, types) or not quantization.any_quantized(types):
+    can_cut = not hints.whole_scales and quantization.can_cut(hints.config, types)
+    if can_cut or not quantization.any_quantized(types):
         return False
     described = (storage.exists(storage.join(place.root, name)) for name in _QUANTIZERS_FILES)
     return bool(quantization.stated(hints.config)) or any(described)

@@ -38,13 +38,18 @@ class Dequantized(NamedTuple):
     left_out: dict[str, str]
 
 
-def dequantized(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> Dequantized:
-    """As they are, unless the config names one of the `METHODS`."""
+def dequantized(
+    tensors: Mapping[str, Stored], config: Mapping[str, Any], whole_scales: bool = False
+) -> Dequantized:
+    """As they are, unless the config names one of the `METHODS`. `whole_scales` is as in `Hints`."""
     stated = quantization.stated(config)
     if (
         not isinstance(stated, Mapping)
         or stated.get("quant_method") not in METHODS
-        or quantization.can_cut(config, {name: one.dtype for name, one in tensors.items()})
+        or (
+            not whole_scales
+            and quantization.can_cut(config, {name: one.dtype for name, one in tensors.items()})
+        )
     ):
         return Dequantized(tensors, config, {})
     release = _Release(tensors, stated)
@@ -164,20 +169,28 @@ class _Release:
             )
         *outer, rows, columns = view.shape
         stated = [block] if block else [(rows, columns), (1, columns), *self._blocks()]
-        for height, width in stated:
-            needed = (*outer, -(-rows // height), -(-columns // width))
-            if [n for n in needed if n != 1] == [n for n in factors.shape if n != 1]:
-                strides = iter(
-                    stride for stride, n in zip(factors.strides, factors.shape, strict=True) if n != 1
-                )
-                factors = factors._replace(
-                    shape=needed, strides=tuple(0 if n == 1 else next(strides) for n in needed)
-                )
-                return view._replace(scale=Scale(factors, (height, width)))
-        raise CheckpointError(
-            f"{plain(scales)} has the shape {list(factors.shape)}, which is a factor neither for all of a weight of "
-            f"{list(view.shape)}, nor for each row, nor for each block that the quantization_config gives"
+        shapes = {
+            (min(height, rows), min(width, columns)): (*outer, -(-rows // height), -(-columns // width))
+            for height, width in stated
+        }
+        fitting = [one for one, needed in shapes.items() if _stands_for(factors.shape, needed)]
+        if not fitting:
+            raise CheckpointError(
+                f"{plain(scales)} has the shape {list(factors.shape)}, which is a factor neither for all of a weight "
+                f"of {list(view.shape)}, nor for each row, nor for each block that the quantization_config gives"
+            )
+        if fitting[1:]:
+            raise CheckpointError(
+                f"{plain(scales)} has the shape {list(factors.shape)}, so it could have a factor for each "
+                f"{' or each '.join(f'{height} x {width}' for height, width in fitting)} of a weight of "
+                f"{list(view.shape)}. Dequantize this model with its own library"
+            )
+        needed = shapes[fitting[0]]
+        strides = iter(stride for stride, n in zip(factors.strides, factors.shape, strict=True) if n != 1)
+        factors = factors._replace(
+            shape=needed, strides=tuple(0 if n == 1 else next(strides) for n in needed)
         )
+        return view._replace(scale=Scale(factors, fitting[0]))
 
     def _blocks(self) -> list[tuple[int, int]]:
         blocks = []
@@ -186,6 +199,13 @@ class _Release:
                 case [int(height), int(width)] if min(height, width) > 0:
                     blocks.append((height, width))
         return blocks
+
+
+def _stands_for(stored: Shape, needed: Shape) -> bool:
+    """Axes of one may be left out or added, but not moved: [1, n] has a factor for each of n blocks of columns."""
+    if len(stored) == len(needed):
+        return stored == needed
+    return [n for n in stored if n != 1] == [n for n in needed if n != 1]
 
 
 def _transposed(view: View) -> View:

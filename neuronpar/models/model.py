@@ -122,8 +122,9 @@ class Model:
             return
         if self.is_adapter:
             raise LayoutError(f"{layout} cannot hold an adapter; fold it into its base with --merge-adapter")
-        if family_of(self.config)[0] is not NO_TABLE:
-            quantization.scales_of(self.config)  # which refuses a packed format by name
+        # Other methods are refused by `scales_of`.
+        if family_of(self.config)[0] is not NO_TABLE and quantization.scales_of(self.config):
+            raise quantization.Packed("fp8")
         if not self.config:
             raise NoConfig(
                 f"{root} has no config.json, and {layout} needs to know the model. Give its config with --config "

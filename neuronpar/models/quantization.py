@@ -110,13 +110,18 @@ def scaled(name: str, view: View, factors: View | None, block: tuple[int, ...]) 
     return view._replace(scale=Scale(factors, (block[0], block[1])))
 
 
+class Straddled(CheckpointError):
+    """A stored weight has a block that lies in two of its logical tensors."""
+
+
 class Packed(NoTable):
     """The weights are quantized in a way that only their own library can undo."""
 
     def __str__(self) -> str:
         return (
             f"this model is quantized with {super().__str__()}, whose weights cannot be cut or cast as they are. "
-            "--dtype dequantizes FP8, MXFP4 and compressed-tensors' symmetric INT4; any other must be dequantized first"
+            "--dtype dequantizes the methods fp8, fbgemm_fp8 and mxfp4, and compressed-tensors' FP8 and symmetric "
+            "INT4; any other must be dequantized first"
         )
 
 

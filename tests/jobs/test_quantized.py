@@ -121,6 +121,53 @@ def test_each_scheme_is_cut_loaded_and_read_in_part(cli, tiny_checkpoint, tmp_pa
     assert_same(load(tmp_path / "copy"), stored)
 
 
+def in_blocks(ending, height, width):
+    def pack(shape, random):
+        weight = random.normal(size=shape).astype(FP8)
+        scales = random.random((-(-shape[0] // height), -(-shape[1] // width)), "f4") + 0.01
+        factors = scales.repeat(height, 0).repeat(width, 1)[: shape[0], : shape[1]]
+        return {"": weight, ending: scales}, weight.astype("f4") * factors
+
+    return pack
+
+
+def test_one_row_of_blocks_is_not_taken_for_a_factor_for_each_row(tiny_checkpoint, out):
+    """As in Qwen3.5's in_proj_a, whose 32 rows of 4096 have scales of [1, 32]."""
+    model = tiny_checkpoint(intermediate_size=4)
+    plain = quantize(model, compressed({"block_structure": [8, 8]}), in_blocks("_scale", 8, 8))
+    assert load(model)[UP + "_scale"].shape == (1, len(plain[UP]))
+    npar.convert(model, out, dtype="bf16")
+    assert_same(load(out), plain)
+
+
+def test_scales_that_could_be_misread_are_refused(cli, tiny_checkpoint, out):
+    model = tiny_checkpoint(intermediate_size=32)
+    config = compressed({"group_size": 16})
+    quantize(model, config, in_blocks("_scale", 32, 1), lambda name: name == UP)
+    cli.refuses(model, out, "--dtype", "bf16", naming=["[1, 32]", "neither"])
+    edit_weights(model, {UP + "_scale": np.ones((32, 2), "f4")})
+    config["config_groups"]["group_1"] = {"weights": {"group_size": 24}}
+    edit_json(model / "config.json", quantization_config=config)
+    cli.refuses(model, out, "--dtype", "bf16", naming=["each 1 x 16 or each 1 x 24"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "phi3", "gpt_neox"])
+def test_blocks_may_straddle_the_parts_of_a_fused_weight(cli, tiny_checkpoint, tmp_path, out, family):
+    model = tiny_checkpoint(family)
+    config = {"quant_method": "fp8", "weight_block_size": [24, 24]}
+    fused = re.compile(r"(in_proj_\w+|qkv_proj|query_key_value)\.weight").search
+    plain = quantize(model, config, in_blocks("_scale_inv", 24, 24), fused)
+    cli.convert(model, tmp_path / "copy")
+    assert_same(load(tmp_path / "copy"), load(model))
+    cli.refuses(model, out, "--to", "megatron", naming=["--dtype dequantizes"])
+    cli.convert(model, tmp_path / "cut", "--to", "megatron", "--tp", "2", "--dtype", "fp32")
+    cli.convert(tmp_path / "cut", out, "--dtype", "bf16")
+    assert_same(load(out), plain)
+    live = {name: np.zeros_like(x) for name, x in plain.items()}
+    npar.load_into(live, model)
+    assert_same(live, plain)
+
+
 def test_rows_that_do_not_fill_their_last_word(tiny_checkpoint, out):
     model = tiny_checkpoint(intermediate_size=21)
     plain = quantize(model, compressed(INT4), int4)

@@ -174,7 +174,7 @@ def test_every_field_of_the_installed_transformer_config_is_classified():
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha=1.0"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func=softmax"),
-        ("qwen2", {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [1, 1, 2]}}, "mrope_section"),
+        ("qwen2", {"rope_parameters": {"rope_theta": 1e4, "my_section": [1, 1, 2]}}, "my_section"),
     ],
 )
 def test_a_config_key_that_no_flag_expresses_is_named(job, family, config, named):
@@ -191,6 +191,7 @@ def test_a_config_key_that_no_flag_expresses_is_named(job, family, config, named
         ("phi3", {"auto_map": {"a": "b"}, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
         ("gemma2", {"cache_implementation": "hybrid", "hidden_act": "gelu", "sliding_window_size": 4096}),
         ("gpt2", {"n_ctx": 1024, "_num_labels": 1, "task_specific_params": {"text-generation": {}}}),
+        ("glm_moe_dsa", {"rope_interleave": True, "indexer_rope_interleave": True}),
         ("gpt_oss", {"experts_per_token": 4, "initial_context_length": 4096}),
         (
             "deepseek_v3",
@@ -203,6 +204,11 @@ def test_a_config_key_that_no_flag_expresses_is_named(job, family, config, named
 )  # fmt: skip
 def test_leftovers_in_released_configs_are_quiet(family, keys):
     assert needs(family, **keys) == needs(family)
+
+
+def test_sections_of_rope_do_nothing_to_text():
+    rope = {"rope_theta": 1e4, "mrope_section": [1, 1, 2], "mrope_interleaved": True}
+    assert not needs("qwen3_5_text", rope_parameters=rope)
 
 
 @pytest.mark.torch

@@ -134,3 +134,14 @@ def test_llama_3_1_scales_its_rope(tmp_path, out):
 def test_unknown_params_leave_the_names_as_they_are(tmp_path):
     state = release(tmp_path / "release", {**MISTRAL, "yarn": {"factor": 16}})
     assert set(npar.open_checkpoint(tmp_path / "release")) == set(state)
+
+
+def test_unknown_params_lose_no_file_unsaid(cli, tmp_path, out):
+    source = tmp_path / "release"
+    release(source, MISTRAL)
+    cli.convert(source, tmp_path / "plain")
+    (source / "params.json").write_text(json.dumps({**MISTRAL, "yarn": {"factor": 16}}))
+    (source / "tekken.json").write_text("{}")
+    cli.refuses(source, out, "--config", tmp_path / "plain", naming=["Mistral's own names"])
+    assert "params.json (it has settings" in cli.convert(source, out).err
+    assert (out / "tekken.json").exists()

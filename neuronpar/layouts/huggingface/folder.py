@@ -93,7 +93,7 @@ def locate(path: str) -> list[Place]:
             path = (
                 storage.join(folder, index) if index in names else folder if name in choose(names) else path
             )
-        return [Place(folder, path, bare=True)]
+        return [Place(folder, path, bare=True, lone=True)]
     names = storage.listdir(path)
     if CONFIG in names and (named := named_by_config(path)):
         places = [Place(path, storage.inside(path, named))]

@@ -27,7 +27,7 @@ _EXPRESSED_IF_OWN = """
     full_attention_interval index_head_dim index_n_heads index_topk linear_conv_kernel_dim linear_key_head_dim
     linear_num_key_heads linear_num_value_heads linear_value_head_dim mamba_d_conv mamba_d_state mamba_head_dim
     mamba_n_groups mamba_n_heads mamba_num_heads moe_latent_size ssm_state_size
-    qk_rope_head_dim rope_interleave swiglu_limit topk_method use_parallel_residual use_qk_norm
+    qk_rope_head_dim swiglu_limit topk_method use_parallel_residual use_qk_norm
 """
 # In any family: bookkeeping, training, what a call returns, and the generation settings of transformers 4.
 _HARMLESS = """
@@ -60,6 +60,8 @@ ROPE = frozenset({
     "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
     "max_position_embeddings",
 })  # fmt: skip
+# They share a head out among the axes of an image. Text has the same position on each, which gives the usual RoPE.
+MROPE = frozenset({"mrope_section", "mrope_interleaved"})
 
 
 def is_on(value: object) -> bool:
@@ -80,6 +82,8 @@ def known(family: Family) -> set[str]:
     """The keys that are accounted for at any value."""
     keys = {family.keys.get(key, key) for key in _EXPRESSED.split()}
     keys.update(family.defaults.keys() & _EXPRESSED_IF_OWN.split())
+    if "kv_lora_rank" in family.defaults:
+        keys.add("rope_interleave")
     for row in family.rows:
         keys.update(key for key in (row.bias, row.when, *(row.shape or ())) if isinstance(key, str))
     return {*keys, *_EXPRESSED.split(), *_HARMLESS.split(), *family.harmless}

@@ -274,7 +274,8 @@ class Architecture:
             )
             self.needs.append(f"RoPE scaled as the config says ({shown})")
         else:
-            self._unaccounted({key: value for key, value in stated.items() if key not in config_keys.ROPE})
+            known = config_keys.ROPE if self._model.multimodal else config_keys.ROPE | config_keys.MROPE
+            self._unaccounted({key: value for key, value in stated.items() if key not in known})
         if stated["rope_type"] == "yarn":
             self._provide_yarn(stated)
         if settings["no_rope_layer_interval"] or self._own("no_rope_layers"):
