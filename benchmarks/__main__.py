@@ -1,11 +1,11 @@
-"""Runs the benchmarks and rewrites their tables and the chart in docs/: `python -m benchmarks [NAME ...]`."""
+"""Runs the benchmarks, and rewrites their tables in results.md and the performance page with its chart."""
 
+import argparse
 import importlib
 import os
 import platform
 import re
 import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +14,21 @@ from benchmarks.figures import table
 from benchmarks.process import alone
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGE = DOCS / "performance.md"
+PAGE, RESULTS = DOCS / "performance.md", Path(__file__).with_name("results.md")
+# The rows of the results that the page repeats, by their name and the beginning of their peer's.
+HEADLINE = (
+    ("The limit: a bare C loop copies the Llama's file", "`cp"),
+    ("Llama to Neuron TP 8", "`cp"),
+    ("Llama from Neuron TP 8", "`cp"),
+    ("Llama from Neuron TP 8, flushed", "`cp"),
+    ("Llama from Neuron TP 8", "torch"),
+    ("MoE to Megatron torch_dist EP 8", "`cp"),
+    ("MoE from Megatron torch_dist EP 8", "`cp"),
+    ("`verify`, different values, with `--rtol`", "`cmp"),
+    ("`--merge-adapter`", "PEFT"),
+    ("Load one rank of 8, warm cache", "safetensors"),
+    ("Sync, Megatron to Hugging Face", "gloo"),
+)
 SECTIONS = {
     "convert": ("convert", "measure"),
     "hybrid": ("hybrid", "measure"),
@@ -64,24 +78,34 @@ def machine() -> str:
     )
 
 
-def rewrite(section: str, text: str) -> None:
+def rewrite(page: Path, section: str, text: str) -> None:
     start, end = f"<!-- {section} -->\n", f"<!-- /{section} -->"
-    before, _, rest = PAGE.read_text().partition(start)
-    PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index(end) :]}")
+    before, _, rest = page.read_text().partition(start)
+    page.write_text(f"{before}{start}{text}\n{rest[rest.index(end) :]}")
+
+
+def headline() -> str:
+    """Without the targets, which are the project's own."""
+    rows = [line.split(" | ") for line in RESULTS.read_text().splitlines() if line.startswith("| ")]
+    chosen = (
+        row for name, peer in HEADLINE for row in rows if row[0][2:] == name and row[2].startswith(peer)
+    )
+    return "\n".join(" | ".join(row[:-1]) + " |" for row in (*rows[:2], *chosen))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
     models.SCRATCH.mkdir(parents=True, exist_ok=True)
-    for section in sys.argv[1:] or [name for name in SECTIONS if name not in ONLY_BY_NAME]:
+    for section in parser.parse_args().names or [name for name in SECTIONS if name not in ONLY_BY_NAME]:
         module, function = SECTIONS[section]
-        measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-        figures = alone(measure)
+        figures = alone(getattr(importlib.import_module(f"benchmarks.{module}"), function))
         print(table(figures), end="\n\n", flush=True)
-        rewrite(section, table(figures))
+        rewrite(RESULTS, section, table(figures))
+        rewrite(PAGE, "headline", headline())
         if section == "convert":
             chart.draw(figures, DOCS / "performance.svg")
-        if section not in ONLY_BY_NAME:
-            rewrite("machine", machine())
+            rewrite(PAGE, "machine", machine())
 
 
 if __name__ == "__main__":

@@ -76,15 +76,26 @@ def torch_peer(name: str, peer: str, ours: Sequence[object], job: str, source: P
 
 def reading(source: Path) -> Iterator[Figure]:
     """SHARDS holds the source in another layout."""
-    copy = models.SCRATCH / "copy"
-    remove(copy)
+    copy, half = models.SCRATCH / "copy", models.SCRATCH / "half"
+    remove(copy, half)
     run(["cp", "-r", source, copy])
     verify = [*NEURONPAR, "verify", source]
     compare = ["cmp", source / "model.safetensors", copy / "model.safetensors"]
-    same, across, theirs = side_by_side([*verify, copy], [*verify, SHARDS], compare, touched=1 << 27)
-    remove(copy)
+    run([*NEURONPAR, "convert", source, half, "--dtype", "fp16", "--no-fsync"])
+    same, across, close, check, theirs = side_by_side(
+        [*verify, copy],
+        [*verify, SHARDS],
+        [*verify, half, "--rtol", "0.01", "--atol", "1e-6"],
+        [*NEURONPAR, "inspect", source, "--check"],
+        compare,
+        rounds=5,
+        touched=1 << 27,
+    )
+    remove(copy, half)
     yield against("`verify`, two copies", same, "`cmp`", theirs, 1)
     yield against("`verify`, against Neuron TP 8", across, "`cmp`", theirs)
+    yield against("`verify`, different values, with `--rtol`", close, "`cmp`", theirs, 1)
+    yield against("`inspect --check`", check, "`cmp`", theirs)
     for name, arguments, most in (
         ("--help", [], 100),
         ("inspect", [source], 300),

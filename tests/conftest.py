@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,28 @@ settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.s3"]
+
+
+def _expected(report):
+    """Where NEURONPAR_SKIPS is set, a skip is a failure unless that pattern is found in its name or reason."""
+    allowed = os.environ.get("NEURONPAR_SKIPS")
+    if (
+        report.skipped
+        and allowed is not None
+        and not re.search(allowed or "$^", f"{report.nodeid} {report.longrepr}")
+    ):
+        report.outcome, report.longrepr = "failed", f"This skip was not expected: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _expected((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _expected((yield))
 
 
 @pytest.fixture

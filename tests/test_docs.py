@@ -51,7 +51,7 @@ def test_examples_run(page, tmp_path):
     subprocess.run([sys.executable, "-c", DRIVER.format(blocks=examples(page))], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "benchmarks/results.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / path if path else page

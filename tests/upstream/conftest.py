@@ -1,6 +1,6 @@
 """Tests inside the real optimum-neuron, over the stand-ins in stack/. `.ci/upstream` runs them.
 
-It names the release in NEURONPAR_UPSTREAM. Without that nothing here is collected; with it a skip is a failure,
+It names the release in NEURONPAR_UPSTREAM. Without that nothing here is collected; there a skip is a failure,
 so a test that suits only some releases says so with the `releases` mark.
 """
 
@@ -21,22 +21,6 @@ def pytest_collection_modifyitems(config, items):
     ]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
-
-
-def _no_skip(report):
-    if report.skipped:
-        report.outcome, report.longrepr = "failed", f"Nothing may be skipped here: {report.longrepr}"
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    return _no_skip((yield))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _no_skip((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)
