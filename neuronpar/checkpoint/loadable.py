@@ -66,6 +66,9 @@ def _without_lost_tower(contents: Contents) -> Contents:
     model = contents.model
     if not model.multimodal or not all(is_aside(name, model) for name in model.extras):
         return contents
+    towers = [model.config[key] for key in ("vision_config", "audio_config") if key in model.config]
+    if towers and all(tower is None for tower in towers):  # Gemma 4's class is then built with none
+        return contents
     lost = f"the config describes {model.config.get('model_type')}, but only its language model is here"
     advice = "--extras-from ORIGINAL brings the rest back"
     if model.family.architecture.endswith("ForConditionalGeneration"):
