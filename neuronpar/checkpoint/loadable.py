@@ -11,7 +11,7 @@ from neuronpar.checkpoint.unread import adapter_passed_over
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import quantization
-from neuronpar.models.config import PREDICTION_LAYERS, WEIGHTS_KEY, amended, text_part
+from neuronpar.models.config import PREDICTION_LAYERS, WEIGHTS_KEY, amended, has_null_towers, text_part
 
 _TASK = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
 _SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "quantization_config")
@@ -66,8 +66,7 @@ def _without_lost_tower(contents: Contents) -> Contents:
     model = contents.model
     if not model.multimodal or not all(is_aside(name, model) for name in model.extras):
         return contents
-    towers = [model.config[key] for key in ("vision_config", "audio_config") if key in model.config]
-    if towers and all(tower is None for tower in towers):  # Gemma 4's class is then built with none
+    if has_null_towers(model.config):
         return contents
     lost = f"the config describes {model.config.get('model_type')}, but only its language model is here"
     advice = "--extras-from ORIGINAL brings the rest back"

@@ -86,6 +86,12 @@ def _by_type(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     return NO_TABLE, config
 
 
+def has_null_towers(config: Mapping[str, Any]) -> bool:
+    """Whether a multimodal class is told to build only its language model, as Gemma 4's can be."""
+    towers = [config[key] for key in ("vision_config", "audio_config") if key in config]
+    return bool(towers) and all(tower is None for tower in towers)
+
+
 def text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The part of a config that describes the language model."""
     nested = config.get("text_config")

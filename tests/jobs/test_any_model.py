@@ -45,6 +45,15 @@ def assert_cast_and_split(source, out, format="safetensors"):
     assert placed.keys() == expected.keys() and len(set(placed.values())) > 1
 
 
+def test_a_multimodal_class_that_was_built_with_no_towers(tmp_path, out):
+    build("gemma4").save_pretrained(source := tmp_path / "gemma4")
+    npar.convert(source, tmp_path / "bridge", npar.Megatron(format="bridge"), fsync=False)
+    assert "Gemma4DenseModelConfig" in (tmp_path / "bridge/iter_0000000/run_config.yaml").read_text()
+    npar.convert(tmp_path / "bridge", out, fsync=False)
+    assert_equal(stored(out), stored(source))
+    assert read_json(out / "config.json")["model_type"] == "gemma4"
+
+
 def test_every_causal_model_is_cast_and_split(tmp_path):
     """`pytest -s` lists the types that could not be built small."""
     skipped, failed = {}, {}

@@ -33,7 +33,14 @@ _SIZES = {
     96: "vocab_size vocab_size_per_layer_input shape_vocab_size pronunciation_vocab_size",
 }  # fmt: skip
 UNSET = {
-    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1}
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
 }  # what a class needs, and has no default for
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from neuronpar.errors import LayoutError, listing
 from neuronpar.layouts.megatron.weight import Weight, in_place
 from neuronpar.models import Model, Spelling
+from neuronpar.models.config import has_null_towers
 from neuronpar.models.families.defaults import defaults_of
 from neuronpar.models.settings import Settings
 from neuronpar.plan import Piece, Shape, whole
@@ -79,7 +80,7 @@ def spelling(model: Model) -> Spelling:
 
 
 def among_extras(model: Model) -> Tower | None:
-    if not (form := _form(model)):
+    if not (form := _form(model)) or has_null_towers(model.config):
         return None
     prefixes = {}
     for theirs, known in form.prefixes.items():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from neuronpar.layouts.megatron.bridge import families, hybrids, streams, towers, windows
 from neuronpar.layouts.megatron.bridge.draft import MODELS, Draft, named
 from neuronpar.models import Model, Role
+from neuronpar.models.config import has_null_towers
 
 # A model config has these fields itself, and the rest in its `transformer`.
 _OUTER = (
@@ -161,7 +162,7 @@ def _gemma4(model: Model) -> Class | None:
     """There are four, with and without experts and towers."""
     if model.family.model_type != "gemma4_text":
         return None
-    whole = model.config.get("model_type") == "gemma4"
+    whole = model.config.get("model_type") == "gemma4" and not has_null_towers(model.config)
     module = "gemma_vl.gemma4_vl" if whole else "gemma.gemma4"
     name = f"Gemma4{'' if model.experts else 'Dense'}{'VL' if whole else ''}"
     chosen = Class(
