@@ -4,7 +4,6 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
@@ -12,7 +11,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 import neuronpar as npar
 from benchmarks import models
-from benchmarks.figures import Figure, table
+from benchmarks.figures import Figure, paired, table
 from benchmarks.process import NEURONPAR, remove, run
 from neuronpar.testing.generate import generate
 
@@ -60,14 +59,10 @@ def measure() -> list[Figure]:
         ours.append(run([*NEURONPAR, "inspect", folder]))
         theirs.append(float(subprocess.check_output([sys.executable, "-c", _LOAD, path])))
     remove(folder)
-    seconds, peer, peak = (
-        median(one.seconds for one in ours),
-        median(theirs),
-        max(one.megabytes for one in ours),
-    )
+    peak = max(one.megabytes for one in ours)
     title = f"`inspect`, {CHUNKS:,} chunks of an optimizer"
     return [
-        Figure(title, seconds, "s", "`pickle.load` alone", peer, "at most 0.25x", seconds <= peer / 4),
+        paired(title, [one.seconds for one in ours], "`pickle.load` alone", theirs, 0.25),
         Figure(f"{title}, memory", peak, "MB", target=f"at most {MEMORY} MB", met=peak <= MEMORY),
     ]
 

@@ -96,8 +96,12 @@ static void call_helpers(int count) {
             pthread_cond_signal(&pool.posted);
         pthread_mutex_unlock(&pool.lock);
     }
-    for (pthread_t thread; pool.helpers < count && npar_sys_thread(&thread, help, NULL) == 0; pool.helpers++)
+    /* Counted once: where threads are slow to start, the first may end before the last has begun. */
+    for (int missing = count - pool.helpers; missing > 0; missing--, pool.helpers++) {
+        pthread_t thread;
+        if (npar_sys_thread(&thread, help, NULL) != 0) return;
         pthread_detach(thread);
+    }
 }
 
 void npar_run_threads(int count, void (*work)(void *arg, int worker), void *arg) {

@@ -25,14 +25,14 @@ static void record(void *arg, int worker) {
     *seen = (visit){seen->calls + 1, pthread_equal(pthread_self(), caller), sigismember(&blocked, SIGINT)};
 }
 
-/* The workers beyond the limit get no thread, just like one whose thread fails to start. */
+/* The caller is worker 0, and may be any other. */
 static void check_threads(void) {
     static visit visits[WORKERS];
     caller = pthread_self();
     npar_run_threads(WORKERS, record, visits);
     for (int i = 0; i < WORKERS; i++) {
         REQUIRE(visits[i].calls == 1 && visits[i].signals_blocked == !visits[i].on_caller);
-        REQUIRE(visits[i].on_caller == (i == 0 || i >= NPAR_MAX_THREADS));
+        REQUIRE(visits[i].on_caller || i > 0);
     }
 }
 
