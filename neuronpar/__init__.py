@@ -6,7 +6,7 @@ package costs nothing and needs neither torch nor NumPy.
 
 from importlib import import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "errors": ("NeuronparError", "CheckpointError", "LayoutError", "OutputError", "SyncError", "CheckpointWarning"),
