@@ -11,7 +11,7 @@ from neuronpar.checkpoint.unread import adapter_passed_over
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import quantization
-from neuronpar.models.config import PREDICTION_LAYERS, WEIGHTS_KEY, amended, text_part
+from neuronpar.models.config import PREDICTION_LAYERS, WEIGHTS_KEY, amended, has_null_towers, text_part
 
 _TASK = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
 _SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "quantization_config")
@@ -65,6 +65,8 @@ def _without_lost_layers(contents: Contents) -> Contents:
 def _without_lost_tower(contents: Contents) -> Contents:
     model = contents.model
     if not model.multimodal or not all(is_aside(name, model) for name in model.extras):
+        return contents
+    if has_null_towers(model.config):
         return contents
     lost = f"the config describes {model.config.get('model_type')}, but only its language model is here"
     advice = "--extras-from ORIGINAL brings the rest back"
