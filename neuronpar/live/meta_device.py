@@ -71,26 +71,39 @@ def _like(old: Any, part: Part, device: Any, mirror: Any) -> Any:
 
 def _recompute_buffers(state: State, device: Any) -> list[str]:
     """Has a transformers 5 model work out its rotary frequencies and the like. Names those that it cannot."""
-    left = []
-    initialize = None
+    initializers, initialize = {}, None
     for module in modules(state):
-        initialize = getattr(module, "_init_weights", initialize)
-        buffers = module._buffers
-        old = {key: buffers[key] for key in module._non_persistent_buffers_set if is_meta(buffers.get(key))}
+        initializers[module] = initialize = getattr(module, "_init_weights", initialize)
+    old = {
+        (module, key): module._buffers[key]
+        for module in initializers
+        for key in module._non_persistent_buffers_set
+        if is_meta(module._buffers.get(key))
+    }
+    for (module, key), buffer in old.items():
+        if (mark := _unset(buffer)) is not None:
+            module._buffers[key] = buffer.new_full(
+                buffer.shape, mark, device="cpu" if device is None else device
+            )
+    # Innermost first. A module's buffers may be computed by one that holds it, as Falcon-H1's are.
+    for module, initialize in reversed(initializers.items()):
+        within = set(module.modules())
+        waiting = [(owner, key) for owner, key in old if owner in within]
         # Initializing would also overwrite any parameter that has values.
-        if old and initialize and all(is_meta(dtensor.local(p)) for p in module.parameters()):
-            for key, buffer in old.items():
-                if (mark := _unset(buffer)) is not None:
-                    buffers[key] = buffer.new_full(
-                        buffer.shape, mark, device="cpu" if device is None else device
-                    )
+        if waiting and initialize and all(is_meta(dtensor.local(p)) for p in module.parameters()):
             initialize(module)
-        for key, buffer in old.items():
-            new = buffers[key]
-            if is_meta(new) or new.isnan().any() or (_unset(new) == _NO_INDEX and (new == _NO_INDEX).any()):
-                buffers[key] = buffer
-                left.append(f"{type(module).__name__}.{key}")
-    return left
+            for owner, key in waiting:
+                if _is_computed(owner._buffers[key]):
+                    del old[owner, key]
+    for (module, key), buffer in old.items():
+        module._buffers[key] = buffer
+    return [f"{type(module).__name__}.{key}" for module, key in old]
+
+
+def _is_computed(buffer: Any) -> bool:
+    if is_meta(buffer) or buffer.isnan().any():
+        return False
+    return not (_unset(buffer) == _NO_INDEX and (buffer == _NO_INDEX).any())
 
 
 def _unset(buffer: Any) -> float | None:
