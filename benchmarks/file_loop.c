@@ -1,5 +1,5 @@
-/* The limit for a conversion that writes one file: two threads that read it and write it, and do nothing else.
- * Usage: file_loop FROM TO */
+/* The limit for a conversion that writes one file: two threads that read it and write it, and do nothing
+ * else. Usage: file_loop FROM TO */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>

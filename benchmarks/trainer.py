@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 import neuronpar as npar
 from benchmarks import models
-from benchmarks.figures import Figure, table
-from benchmarks.process import resident
+from benchmarks.figures import Figure, paired, table
+from benchmarks.process import resident, touch_memory
 from neuronpar.testing import run_on_ranks
 
-ROUNDS = 7
+ROUNDS = 11
 TP, RANK = 8, 3
 HF, TP2 = (npar.HuggingFace(), npar.Rank()), npar.Neuron(tp=2)
 MEGATRON = npar.Megatron(), npar.Rank()
@@ -109,22 +109,19 @@ def loading(cold: bool) -> Iterator[Figure]:
         with open(file, "rb", buffering=0) as opened:
             while opened.read(1 << 24):
                 pass
-    turns = [with_neuronpar, *mapped] * (3 if cold else ROUNDS) + [*optional.values()] * (1 if cold else 3)
+    turns = [with_neuronpar, *mapped] * (5 if cold else ROUNDS) + [*optional.values()] * (1 if cold else 3)
     runs = defaultdict(list)
     for loader in turns:
+        touch_memory(1 << 30)
         with ProcessPoolExecutor(1, context) as pool:
             runs[loader].append(pool.submit(load_once, loader, file, cold).result())
     if len({run[3] for taken in runs.values() for run in taken}) > 1:
         raise AssertionError("the loaders do not agree on the shard")
     seconds = {loader: median(run[0] for run in taken) for loader, taken in runs.items()}
     title = f"Load one rank of {TP}, {'cold' if cold else 'warm'} cache"
-    ours, best = seconds[with_neuronpar], min(seconds[loader] for loader in mapped)
-    goal = () if cold else ("at least 1.5x as fast", ours * 1.5 <= best)
-    yield Figure(title, ours, "s", "safetensors", best, *goal)
-    if not cold:
-        # In a virtual machine that hands free memory back to its host, huge pages are slow in some runs.
-        fastest = [min(run[0] for run in runs[loader]) for loader in (with_neuronpar, *mapped)]
-        yield Figure(f"{title}, fastest run of each", fastest[0], "s", "safetensors", min(fastest[1:]))
+    ours, best = seconds[with_neuronpar], min(mapped, key=seconds.__getitem__)
+    rounds = ([run[0] for run in runs[loader]] for loader in (with_neuronpar, best))
+    yield paired(title, next(rounds), "safetensors", next(rounds), 1 if cold else 1 / 1.8)
     for name, loader in optional.items():
         yield Figure(title, ours, "s", name, seconds[loader])
     if not cold:
@@ -133,8 +130,8 @@ def loading(cold: bool) -> Iterator[Figure]:
         yield Figure(title, peak, "MB", "the shard", size, "at most the shard + 100 MB", peak <= size + 100)
 
 
-def in_turns(*steps: Callable[[], object], rounds: int = ROUNDS) -> list[float]:
-    """Median seconds until both ranks have finished, after one unmeasured turn."""
+def in_turns(*steps: Callable[[], object], rounds: int = 15) -> list[list[float]]:
+    """Each round's seconds until both ranks have finished, after one unmeasured turn."""
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds + 1):
         for step, taken in zip(steps, times, strict=True):
@@ -143,7 +140,7 @@ def in_turns(*steps: Callable[[], object], rounds: int = ROUNDS) -> list[float]:
             step()
             dist.barrier()
             taken.append(time.perf_counter() - started)
-    return [median(taken[1:]) for taken in times]
+    return [taken[1:] for taken in times]
 
 
 def plain_send(size: int) -> Callable[[], object]:
@@ -202,8 +199,7 @@ def against_send(folder: Path, title: str, source: tuple, target: tuple) -> list
     with npar.Sync(*ends, folder) as sync:
         size = first_call(sync, folder, ends[1])
         ours, plain = in_turns(sync, plain_send(size))
-    goal = "at least 0.9x as fast", ours * 0.9 <= plain
-    return [Figure(f"Sync, {title}", ours, "s", "gloo send", plain, *goal)]
+    return [paired(f"Sync, {title}", ours, "gloo send", plain, 1 / 0.9)]
 
 
 def deltas(folder: Path) -> list[Figure]:
@@ -221,7 +217,7 @@ def deltas(folder: Path) -> list[Figure]:
     title, most = "Delta sync, 2% changed", max(sent)
     return [
         Figure(f"{title}, bytes sent", most / 1e6, "MB", "all", size / 1e6, "under 0.1x", most < size / 10),
-        Figure(f"{title}, on loopback", ours, "s", "full sync", theirs, "faster", ours < theirs),
+        paired(f"{title}, on loopback", ours, "full sync", theirs, 1),
     ]
 
 
@@ -233,7 +229,7 @@ def against_gather(folder: Path) -> list[Figure]:
             sync, lambda: gather_then_broadcast(source[0], target and target[0]), rounds=2
         )
     title = "Sync, Neuron TP 2 to Hugging Face on one of the two"
-    return [Figure(title, ours, "s", "gather, broadcast", theirs)]
+    return [paired(title, ours, "gather, broadcast", theirs)]
 
 
 def syncing() -> Iterator[Figure]:

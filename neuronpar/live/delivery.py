@@ -51,8 +51,7 @@ class Delivery:
                 for one in enumerate(incoming[peer])
             ),
         ]
-        used = {move.source for messages in outgoing.values() for one in messages for move in one.moves}
-        self._courier = Courier(team, legs, [self._sources[index] for index in sorted(used)], delta)
+        self._courier = Courier(team, legs, delta)
 
     def run(self) -> Traffic:
         traffic = Traffic()

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from neuronpar import dtypes, ops
 from neuronpar.live import delta
 from neuronpar.live.routes import Packer
-from neuronpar.live.tensor import Part
 from neuronpar.ops.tensors import empty
 from neuronpar.ranks.team import Team
 
@@ -50,7 +49,7 @@ class Courier:
     So the first unfinished message has always been started at both ends, and there is no deadlock.
     """
 
-    def __init__(self, team: Team, legs: Iterable[Leg], sources: Sequence[Part], deltas: bool) -> None:
+    def __init__(self, team: Team, legs: Iterable[Leg], deltas: bool) -> None:
         self._team = team
         # At each turn every rank has a different partner.
         self._legs = sorted(
@@ -115,9 +114,7 @@ class Courier:
     def _send_delta(self, leg: Leg, bucket: Any, traffic: Traffic) -> Callable[[], None]:
         packer, kept = leg.packer, self._kept[leg.packer]
         new = packer.pack(self._whole, traffic.overflowed)
-        encoded = delta.encode(
-            new, kept.message, packer.dtype.size, bucket, kept.last, packer._limits.threads
-        )
+        encoded = delta.encode(new, kept.message, packer.dtype.size, bucket, kept.last, packer.limits.threads)
         traffic.sent += len(encoded)
         return self._team.send(encoded, leg.receiver)
 
@@ -127,7 +124,7 @@ class Courier:
         def finish() -> None:
             current = leg.packer.pack(self._whole, [])
             wait()
-            size, exact = delta.apply(bucket, current, leg.packer.dtype.size, leg.packer._limits.threads)
+            size, exact = delta.apply(bucket, current, leg.packer.dtype.size, leg.packer.limits.threads)
             traffic.received += size
             if exact:
                 leg.packer.unpack(self._whole, traffic.overflowed)
@@ -154,7 +151,7 @@ def _keep(packers: Sequence[Packer]) -> dict[Packer, _Kept]:
     """Room for the messages, given in the order in which they are sent. Those to replicas share theirs."""
     alike: dict[object, list[Packer]] = {}
     for packer in packers:
-        alike.setdefault((packer.dtype, *packer._pieces), []).append(packer)
+        alike.setdefault((packer.dtype, *packer.pieces), []).append(packer)
     starts = [0, *accumulate(-(-group[0].size // _LINE) * _LINE for group in alike.values())]
     memory = empty((starts.pop(),), dtypes.UINT8)
     return {

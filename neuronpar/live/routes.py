@@ -117,15 +117,10 @@ class Packer:
     ) -> None:
         self.dtype = dtype
         self.size = sum(prod(piece.extent) for _, piece in pieces) * dtype.size
-        self._pieces, self._buffer, self._limits = pieces, buffer, limits
+        self.pieces, self._buffer, self.limits = pieces, buffer, limits
         self._memory = Memory("a bucket", 0, None)
         # A message may hold one box twice, so the engine is given each as a tensor of its own.
         self._shapes = {str(i): piece.extent for i, (_, piece) in enumerate(pieces)}
-
-    def on(self, others: Mapping[Part, Part]) -> Packer:
-        """The same message, from copies of the parts."""
-        pieces = [(others[part], piece) for part, piece in self._pieces]
-        return Packer(self.dtype, pieces, self._buffer, self._limits)
 
     @property
     def needs_bucket(self) -> bool:
@@ -135,7 +130,7 @@ class Packer:
         """Where the message is sent from or received: in `bucket`, or else in its tensor's own memory."""
         if self._start is None:
             return bucket[: self.size]
-        return self._pieces[0][0].array(self._start, (self.size,), (1,), 1)
+        return self.pieces[0][0].array(self._start, (self.size,), (1,), 1)
 
     def pack(self, bucket: Any, overflowed: list[str]) -> Any:
         """Puts the message in `room(bucket)`, and returns that."""
@@ -148,13 +143,13 @@ class Packer:
         if self.needs_bucket:
             self._run(self._unpacking, bucket, overflowed)
         else:
-            mark_written(self._pieces[0][0].tensor)
+            mark_written(self.pieces[0][0].tensor)
 
     @cached_property
     def _start(self) -> int | None:
         """The message's offset in its one tensor, if it lies there as it is sent."""
-        part, piece = self._pieces[0]
-        if self._pieces[1:] or not part.addressable or part.dtype is not self.dtype:
+        part, piece = self.pieces[0]
+        if self.pieces[1:] or not part.addressable or part.dtype is not self.dtype:
             return None
         strides, dense = part.view.strides, row_major(piece.extent, self.dtype.size)
         for axis, step, count, needed in zip(piece.axes, piece.steps, piece.extent, dense, strict=True):
@@ -164,21 +159,21 @@ class Packer:
 
     def _run(self, plan: Transfer | Filling, bucket: Any, overflowed: list[str]) -> None:
         self._memory.address = bucket.ctypes.data
-        overflowed += [self._pieces[int(key)][1].name for key in plan.run().overflowed]
+        overflowed += [self.pieces[int(key)][1].name for key in plan.run().overflowed]
 
     @cached_property
     def _packing(self) -> Transfer:
         source = Source(self._shapes, [part.held_alone(piece) for part, (piece,) in self._live()])
-        return source.prepare_fill(self._packed(), self._limits)
+        return source.prepare_fill(self._packed(), self.limits)
 
     @cached_property
     def _unpacking(self) -> Filling:
-        return Filling(Source(self._shapes, self._packed()), self._live(), self._buffer, self._limits)
+        return Filling(Source(self._shapes, self._packed()), self._live(), self._buffer, self.limits)
 
     def _live(self) -> list[tuple[Part, Sequence[Piece]]]:
         return [
             (part, [piece._replace(name=str(i), offset=(0,) * len(piece.offset))])
-            for i, (part, piece) in enumerate(self._pieces)
+            for i, (part, piece) in enumerate(self.pieces)
         ]
 
     def _packed(self) -> list[Held]:

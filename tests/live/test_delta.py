@@ -111,7 +111,7 @@ def test_replicas_share_a_kept_copy_and_a_broken_call_does_no_harm():
     weight = np.zeros(50_000, np.float16)
     part, team = Part("w", weight, whole("w", weight.shape).pieces), Sender(weight.nbytes)
     packers = [Packer(dtypes.FLOAT16, [(part, part.pieces[0])], HostBuffer(), Limits()) for _ in range(2)]
-    courier = Courier(team, [Leg(0, 1 + i, 0, 0.0, one) for i, one in enumerate(packers)], [part], True)
+    courier = Courier(team, [Leg(0, 1 + i, 0, 0.0, one) for i, one in enumerate(packers)], True)
     assert np.shares_memory(*(kept.message for kept in courier._kept.values()))
 
     def sent():
