@@ -2,6 +2,7 @@
 
 #include <stddef.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { MAX_TERMS = 2 * (NPAR_MAX_RANK + 1) + 1, SEARCH_STEPS = 1 << 22, HUGE_PAGE_BYTES = 2 << 20 };
 static const int64_t MAX_BYTES = INT64_MAX / 16;
@@ -135,6 +136,16 @@ void npar_view_advise_huge_pages(const npar_view *view) {
     unsigned char resident = 0;
     if (mincore((void *)(start + length / 2), 1, &resident) == 0 && !(resident & 1))
         madvise((void *)start, length, MADV_HUGEPAGE);
+#else
+    (void)view;
+#endif
+}
+
+void npar_view_advise_allocation(const npar_view *view) {
+#ifdef MADV_HUGEPAGE
+    size_t bytes = (size_t)npar_view_bytes(view),
+           lead = (uintptr_t)view->data % (size_t)sysconf(_SC_PAGESIZE);
+    if (bytes >= HUGE_PAGE_BYTES / 8) madvise(view->data - lead, lead + bytes, MADV_HUGEPAGE);
 #else
     (void)view;
 #endif

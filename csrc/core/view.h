@@ -56,4 +56,8 @@ void npar_view_cut(npar_view *cut, const npar_view *view, int axis, int64_t grou
  * itself. */
 void npar_view_advise_huge_pages(const npar_view *view);
 
+/* The same for all the pages that a new, contiguous allocation touches. Allocations that the system has put
+ * side by side then share huge pages, even if none of them is large enough for one. */
+void npar_view_advise_allocation(const npar_view *view);
+
 #endif

@@ -281,7 +281,7 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *object) {
     npar_tensor tensor;
     if (npar_read_tensor(&tensor, object) < 0) return NULL;
-    npar_view_advise_huge_pages(&tensor.view);
+    npar_view_advise_allocation(&tensor.view);
     Py_RETURN_NONE;
 }
 
