@@ -2,6 +2,8 @@
 
 The names in `__all__` are the public surface. Each is imported on first use, so that importing the
 package costs nothing and needs neither torch nor NumPy.
+
+The examples in the docstrings run in a clone, after `import neuronpar as npar, neuronpar.testing, numpy as np`.
 """
 
 from importlib import import_module

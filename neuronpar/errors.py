@@ -47,7 +47,7 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 
 
 class NeuronparError(Exception):
-    """The base of every error below."""
+    """The base of `CheckpointError`, `LayoutError`, `OutputError` and `SyncError`."""
 
     def __str__(self) -> str:
         return printable(_cut(super().__str__(), _LONGEST_MESSAGE))
@@ -81,7 +81,10 @@ class NoState(CheckpointError):
 
 
 class LayoutError(NeuronparError, ValueError):
-    """A model cannot be held in the layout that was asked for."""
+    """A model cannot be held in the layout that was asked for.
+
+    The message lists the sizes that would work, or says how to add a table for the architecture.
+    """
 
 
 class NoTable(CheckpointError, LayoutError):
@@ -93,11 +96,11 @@ class NoConfig(NoTable):
 
 
 class OutputError(NeuronparError):
-    """The destination cannot be written."""
+    """The destination exists already, is full or cannot be written."""
 
 
 class SyncError(NeuronparError):
-    """Work shared between ranks did not finish on all of them."""
+    """Work shared between ranks did not finish on all of them, because one failed, died or disagreed."""
 
 
 class CheckpointWarning(UserWarning):

@@ -1,5 +1,6 @@
 """Runs every example in the docs, and checks their links and generated tables."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -16,18 +17,33 @@ from neuronpar.testing.generate import tiny_config
 from tests.support import tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
 NEEDS_TORCH = re.compile(r"\btorch\b|torchrun|transformers|TrainingNeuronConfig")
-# Python blocks share one namespace, and shell blocks run between them in the same folder.
+# Each page is forked from one process, so that slow imports are made once and no page sees another's state. Its Python
+# blocks share a namespace, and its shell blocks run between them in the same folder.
 DRIVER = """
-import os, subprocess, sys
+import multiprocessing, os, subprocess, sys
+{preload}
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-for _language, _code in {blocks!r}:
-    if _language == "sh":
-        subprocess.run(["bash", "-ec", _code], check=True)
-    else:
-        exec(compile(_code, "<example>", "exec"))
+
+def run(folder, blocks):
+    os.chdir(folder)
+    for language, code in blocks:
+        if language == "sh":
+            subprocess.run(["bash", "-ec", code], check=True)
+        else:
+            exec(compile(code, "<example>", "exec"), vars(sys.modules["__main__"]))
+
+failed = []
+for folder, blocks in {pages!r}.items():
+    page = multiprocessing.get_context("fork").Process(target=run, args=(folder, blocks), name=folder)
+    page.start()
+    page.join()
+    if page.exitcode:
+        failed.append(folder)
+sys.exit(f"the examples failed in {{failed}}" if failed else 0)
 """
 
 
@@ -36,19 +52,41 @@ def examples(page):
 
 
 def needs_torch(page):
-    return any(NEEDS_TORCH.search(code.replace("--format torch", "")) for _, code in examples(page))
+    code = "\n".join(code for _, code in examples(page))
+    return NEEDS_TORCH.search(re.sub(r"--format torch|  # .*", "", code))
+
+
+def run_examples(pages, tmp_path, preload=""):
+    for page in pages:
+        shutil.copytree(ROOT / "examples", tmp_path / page.stem / "examples")
+    driver = DRIVER.format(preload=preload, pages={page.stem: examples(page) for page in pages})
+    assert subprocess.run([sys.executable, "-c", driver], cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.torch] * needs_torch(p)) for p in PAGES if examples(p)],
+    [page for page in PAGES if examples(page) and not needs_torch(page) and page != TUTORIAL],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):
-    if needs_torch(page):
-        pytest.importorskip("torch")
-        pytest.importorskip("transformers")
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    subprocess.run([sys.executable, "-c", DRIVER.format(blocks=examples(page))], cwd=tmp_path, check=True)
+    run_examples([page], tmp_path)
+
+
+@pytest.mark.torch
+def test_examples_that_need_torch_run(tmp_path):
+    for needed in ("torch", "transformers", "peft"):
+        pytest.importorskip(needed)
+    preload = "import peft; from transformers import HfArgumentParser, LlamaForCausalLM, TrainingArguments"
+    run_examples([page for page in PAGES if needs_torch(page)], tmp_path, preload)
+
+
+@pytest.mark.skipif(not os.environ.get("NEURONPAR_HUB_TESTS"), reason="needs NEURONPAR_HUB_TESTS=1")
+def test_the_tutorial_runs(tmp_path, capfd):
+    run_examples([TUTORIAL], tmp_path)
+    printed = "".join(capfd.readouterr())
+    for shown in re.findall(r"```text\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        for line in shown.splitlines():
+            assert re.sub(r" in [\d.]+ s .*|\.\.\.$", "", line) in printed
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "benchmarks/results.md"], ids=lambda page: page.name)
@@ -63,11 +101,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def architectures():
-    """The README's table. To update it, paste what the failing test prints."""
+    """The table in docs/models.md. To update it, paste what the failing test prints."""
     groups = {}
     for name in families():
         neutral = {"attention_multiplier": 8**-0.5} if name == "granite" else {}
@@ -97,4 +135,4 @@ def entry(tensor):
 
 def test_the_table_of_architectures_is_what_the_tables_give():
     print(architectures())
-    assert architectures() in (ROOT / "README.md").read_text()
+    assert architectures() in (ROOT / "docs/models.md").read_text()

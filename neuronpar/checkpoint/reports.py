@@ -13,11 +13,21 @@ from neuronpar.plan import Shape
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    left_out: dict[str, str] = field(default_factory=dict)  # what was not read: name and reason
+    """The base of every report that a job returns.
+
+    Fields:
+        left_out: The tensors and files that were not read or carried, each with the reason.
+        notes: What the job decided or found that is useful to know.
+        warnings: What may make the result other than you expect. Each is also issued as a
+            `CheckpointWarning`.
+    """
+
+    left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, in the form that the command prints with `--json`."""
         return {item.name: _plain(getattr(self, item.name)) for item in fields(self)}
 
 
@@ -36,10 +46,20 @@ def _plain(value: Any) -> Any:
 
 
 class Mismatch(NamedTuple):
+    """One way in which a tensor differs.
+
+    Fields:
+        name: The tensor's name.
+        kind: "missing", "shape", "dtype" or "values", or "replicas" if copies within one checkpoint differ.
+        detail: The difference in words.
+        index: The index of the first element that differs, if that is known.
+        count: The number of elements that differ, if that is known.
+    """
+
     name: str
-    kind: str  # "missing", "shape", "dtype", "values", or "replicas" for copies within one checkpoint
+    kind: str
     detail: str
-    index: Shape | None = None  # type: ignore[assignment]  # the first element that differs
+    index: Shape | None = None  # type: ignore[assignment]
     count: int | None = None  # type: ignore[assignment]
 
     def __str__(self) -> str:
@@ -47,7 +67,12 @@ class Mismatch(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """The largest `abs(a - b)` and `abs(a - b) / abs(b)` over a tensor. Both are infinite for a lone NaN."""
+    """How far apart two tensors are. Both fields are infinite if one side has a NaN where the other has none.
+
+    Fields:
+        absolute: The largest `abs(a - b)`.
+        relative: The largest `abs(a - b) / abs(b)`.
+    """
 
     absolute: float
     relative: float
@@ -57,25 +82,39 @@ class Distance(NamedTuple):
 
 
 class Health(NamedTuple):
-    """A tensor's values. The range and the Euclidean norm are those of the finite ones, if it has any."""
+    """What `inspect(check=True)` found in one tensor.
+
+    Fields:
+        least, most: The range of the finite values, or None if there are none.
+        norm: The Euclidean norm of the finite values.
+        nans, infinities: How many elements are NaN, and how many are infinite.
+        first: The index of the first element that is not finite, or None.
+    """
 
     least: float | None
     most: float | None
     norm: float
     nans: int
     infinities: int
-    first: Shape | None  # the index of the first that is not finite
+    first: Shape | None
 
     @property
     def all_zeros(self) -> bool:
+        """Whether every element is zero."""
         return self.least == self.most == 0 and self.first is None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verification(Report):
-    """The outcome of a comparison, which is true if nothing differs.
+    """The outcome of a comparison. It is true if nothing differs.
 
-    `differences` has the worst first. `distances` has every tensor whose values differ, even within a tolerance.
+    Fields:
+        a, b: What was compared.
+        equal: Whether nothing differs, or with a tolerance, whether everything is close.
+        tensor_count, bytes: The number and the size of the tensors.
+        seconds: How long the comparison took.
+        differences: A list of `Mismatch`, with the worst first.
+        distances: By name, the `Distance` of every tensor whose values differ, even within a tolerance.
     """
 
     a: str

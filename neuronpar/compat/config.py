@@ -33,6 +33,12 @@ class TrainingNeuronConfig(EarlyConfig):
     """How a model is cut over the processes. Constructing one sets up their groups.
 
     The fields, in their order, are the contents of a checkpoint's `trn_config.json`.
+
+    >>> import torch
+    >>> with npar.testing.pretend_world(8, rank=5):
+    ...     config = npar.TrainingNeuronConfig(tensor_parallel_size=2, pipeline_parallel_size=2)
+    ...     config.data_parallel_size, config.rank.tp, config.rank.pp
+    (2, 1, 1)
     """
 
     _habits = V0_2

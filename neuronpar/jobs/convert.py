@@ -29,15 +29,29 @@ from neuronpar.storage import hub
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion(Report):
+    """What `convert` wrote, or in a dry run would write.
+
+    Fields:
+        source: The `Inspection` of the source.
+        path: The destination.
+        layout: The layout of the output.
+        file_count: The number of output files.
+        bytes: The size of all output files together.
+        dry_run: Whether this was a dry run.
+        seconds: How long the conversion took.
+        resumed_files: The number of files that were kept from an interrupted run.
+        replaced: The files and folders in `path` that the output replaces.
+    """
+
     source: Inspection
     path: str
     layout: Layout
     file_count: int
-    bytes: int  # of all output files
+    bytes: int
     dry_run: bool
     seconds: float = 0.0
     resumed_files: int = 0
-    replaced: list[str] = field(default_factory=list)  # the files and folders in `path` that go
+    replaced: list[str] = field(default_factory=list)
 
 
 def convert(
@@ -64,12 +78,41 @@ def convert(
     progress: Callable[[int, int], None] | None = None,
     optimizer: bool = False,
 ) -> Conversion:
-    """Writes the checkpoint at `src`, whose layout is detected, to the folder `dst` in the layout `to`.
+    """Writes a checkpoint to a folder in another layout or type, and returns a `Conversion`.
 
-    `optimizer` carries Adam's state and the position of the run too, so that training can go on from the result.
-    `beside` adds the weights to a folder that has other content, and keeps its config and side files.
-    `distributed` is a process group whose ranks all make this call, or True for all ranks.
-    `progress` is called with the bytes done and the bytes in all. The other options are the command's.
+    Arguments:
+        src: A folder, a weight file, a URL such as `s3://...`, or a Hub id. Its layout is detected.
+        dst: The folder or URL to write.
+        to: The layout to write, such as `Neuron(tp=4)`. A name, such as "hf" or "dcp", gives that layout's
+            defaults.
+        dtype: The type to cast floating-point weights to, such as "bf16". It also dequantizes. None keeps
+            every bit.
+        config: A config to use in place of the source's own: a path, a Hub id, a dict or a transformers
+            config.
+        overwrite: Replace a checkpoint in `dst` once the new one is whole.
+        beside: Add the weights to a folder that has other content, and keep its config and tokenizer.
+        resume: Keep the files that an interrupted run of the same conversion finished.
+        dry_run: Check what the files' headers can show and report the sizes, but write nothing.
+        fsync: Wait for the disk before marking the output complete.
+        threads: The most threads to use.
+        max_memory: A bound on the threads' buffers, in bytes or as text such as "500MB".
+        drop: Glob patterns of tensors to leave out. A tensor that the architecture needs is never dropped.
+        extras_from: A checkpoint that supplies the tensors outside the language model, such as a vision
+            tower.
+        merge_adapter: The path of a LoRA adapter to fold into the weights.
+        source_kv_order: The order of a Neuron source's copied KV heads, if its files do not show that:
+            "tiled", "blocked" or "mispaired".
+        replicas: What to do where the ranks' copies of a tensor differ: "first" takes rank 0's, and "strict"
+            refuses. None accepts a difference only in tensors that the trainer is known to let drift.
+        distributed: A process group whose ranks all make this call and share its work, or True for all ranks.
+        timeout: The seconds to wait for a rank that has gone silent.
+        progress: A function that is called with the bytes done and the bytes in all.
+        optimizer: Carry Adam's state and the position of the run too, so that training can go on from the
+            result.
+
+    >>> report = npar.convert("examples/tiny-llama", "shards", to=npar.Neuron(tp=4, pp=2))
+    >>> report.layout.tp, report.source.model_type, report.warnings
+    (4, 'llama', [])
     """
     started = time.perf_counter()
     layout, limits = on_disk(to), make_limits(threads, max_memory, progress)

@@ -35,22 +35,62 @@ from neuronpar.storage import hub
 
 
 class TensorInfo(NamedTuple):
+    """One tensor of an `Inspection`.
+
+    Fields:
+        dtype: The name of its type, such as "bfloat16".
+        shape: The shape of the whole tensor.
+        fingerprint: Its hash as 16 hexadecimal digits, if fingerprints were asked for.
+    """
+
     dtype: str
     shape: Shape
-    fingerprint: str | None = None  # 16 hexadecimal digits
+    fingerprint: str | None = None
 
 
 class OptimizerInfo(NamedTuple):
+    """The optimizer that a checkpoint has beside its weights.
+
+    Fields:
+        form: The form in which its trainer saved it, in words.
+        step: The number of steps that Adam has counted.
+        states: The values that `open_checkpoint` takes as its `state` for this checkpoint.
+        groups: The settings of each parameter group, and under "tensors" how many it has.
+        iteration: The trainer's own count of steps.
+        samples: The number of samples that the run has seen, if the trainer counts them.
+    """
+
     form: str
     step: int
-    states: list[str]  # what `open_checkpoint` takes as its `state`
-    groups: list[dict[str, Any]]  # the settings of each, and how many `tensors` it has
+    states: list[str]
+    groups: list[dict[str, Any]]
     iteration: int
     samples: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection(Report):
+    """What `inspect` found.
+
+    Fields:
+        path: The checkpoint that was read.
+        layout: Its layout, with the sizes and options that were detected.
+        model_type: The architecture's name.
+        dimensions: The model's main sizes by name, such as its layers and heads.
+        tied: Whether the head shares the embedding's weight.
+        parameters, tensor_count, file_count: The numbers of parameters, of whole tensors and of files.
+        bytes: The size of one copy of every tensor, which is the disk that a Hugging Face output needs.
+        bytes_by_dtype: That size by type.
+        works: By layout, the values that each kind of parallelism can have for this model.
+        tensors: By name, each tensor's `TensorInfo`.
+        fingerprint: The model's hash, if fingerprints were asked for.
+        optimizer: An `OptimizerInfo`, or None if there is no optimizer that can be carried.
+        health: With `check`, each tensor's `Health` by name.
+        faults: With `check`, the names of the tensors that have a NaN or an infinity.
+        fits: With `world_size`, a `Fit` for each way to train on that many devices.
+        excluded: With `world_size`, the reason why each other layout and size does not fit.
+    """
+
     path: str
     layout: Layout
     model_type: str
@@ -59,16 +99,16 @@ class Inspection(Report):
     parameters: int
     tensor_count: int
     file_count: int
-    bytes: int  # of one copy of every tensor: the disk that a Hugging Face output needs
+    bytes: int
     bytes_by_dtype: dict[str, int]
-    works: dict[str, dict[str, list[int]]]  # by layout, the values that each kind of parallelism can have
+    works: dict[str, dict[str, list[int]]]
     tensors: dict[str, TensorInfo] | None = None
     fingerprint: str | None = None
     optimizer: OptimizerInfo | None = None
     health: dict[str, Health] | None = None
-    faults: list[str] = field(default_factory=list)  # the tensors that have a NaN or an infinity
+    faults: list[str] = field(default_factory=list)
     fits: list[Fit] | None = None
-    excluded: dict[str, str] = field(default_factory=dict)  # by layout and size, why it does not fit
+    excluded: dict[str, str] = field(default_factory=dict)
 
 
 def inspect(
@@ -83,7 +123,24 @@ def inspect(
     check: bool = False,
     world_size: int | None = None,
 ) -> Inspection:
-    """Describes a checkpoint in any layout. Only headers are read, unless `fingerprint` is asked for."""
+    """Describes a checkpoint in any layout, and returns an `Inspection`.
+
+    It reads only the files' headers, unless `fingerprint` or `check` is given.
+
+    Arguments:
+        path: The checkpoint, given like the `src` of `convert`. With `world_size`, a config is enough.
+        fingerprint: Read the weights, and give each tensor and the model a hash that is the same in every
+            layout.
+        check: Read the weights, and report each tensor's range, norm, NaNs and infinities.
+        world_size: List the layouts in which this number of devices can train the model.
+        config, drop, source_kv_order, replicas, threads: As in `convert`.
+
+    >>> report = npar.inspect("examples/tiny-llama", check=True)
+    >>> report.model_type, report.parameters, report.faults
+    ('llama', 35104, [])
+    >>> report.works["neuron"]["tp"]
+    [1, 2, 4, 8]
+    """
     opened = partial(
         open_contents,
         config=config,

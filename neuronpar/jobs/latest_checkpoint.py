@@ -20,12 +20,18 @@ _PARTS = re.compile(r"(pytorch_model_fsdp|optimizer)_\d+")  # of one checkpoint,
 
 
 def latest_checkpoint(run: PathLike) -> str | None:
-    """The path of the newest complete checkpoint in a run's folder, or None if there is none yet.
+    """The path of the newest complete checkpoint in the folder `run`, or None if there is none yet.
 
-    The newest is the folder whose name ends in the highest number, as `step-1200` does; with no such folders, it is
-    `run` itself. Only headers are read. A save that another trainer did not finish is passed over with a warning, and
-    so are weights with no optimizer if an earlier checkpoint has one. Raises CheckpointError if the only checkpoint
-    was being replaced, so that a job does not start afresh over what `recover` can put back.
+    The newest is the folder whose name ends in the highest number, as `step-1200` does; with no such folders,
+    it is `run` itself. Only headers are read. A save that another trainer did not finish is passed over with
+    a warning, and so are weights with no optimizer if an earlier checkpoint has one. Raises CheckpointError
+    if the only checkpoint was being replaced, so that a job does not start afresh over what `recover` can put
+    back.
+
+    >>> for step in (9, 10):
+    ...     _ = npar.convert("examples/tiny-llama", f"run/step-{step}")
+    >>> npar.latest_checkpoint("run").endswith("step-10")
+    True
     """
     root = os.fspath(run)
     if not storage.is_dir(root):

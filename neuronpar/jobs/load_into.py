@@ -53,15 +53,31 @@ def load_into(
 ) -> None:
     """Fills one rank's tensors in place, in their own types, from a checkpoint in any layout.
 
-    A whole Hugging Face model, or one made of DTensors, needs no `layout` or `rank`. Meta tensors are
-    replaced by new ones on `device`. Names that match a glob pattern in `ignore` are left alone. If any
-    other tensor is missing, unexpected or misshapen, one LayoutError lists them and nothing is written.
-    A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
+    If a tensor is missing, unexpected or misshapen, one LayoutError lists all such tensors and nothing is
+    written. Of a PEFT model, a model's checkpoint fills the base, and an adapter's fills the active adapter.
 
-    Of a PEFT model, a model's checkpoint fills the base, and an adapter's fills the active adapter.
+    Arguments:
+        module_or_dict: A torch module, a dict of NumPy arrays or torch tensors, or a list of either for
+            Megatron's virtual stages.
+        src: The checkpoint, given as in `convert`.
+        layout, rank: How the model is cut, and which `Rank` this is. A whole Hugging Face model, or one made
+            of DTensors, needs neither.
+        device: Where tensors on the meta device get their memory. By default it is the CPU, or a DTensor's
+            mesh.
+        ignore: Glob patterns of the model's tensors to leave alone.
+        check_crc: Check the CRC of everything that a rank reads from in a torch file, which reads more. A
+            load of the whole model always does.
+        optimizer: A torch Adam or AdamW over these tensors. It gets its moments, step and settings, also if
+            it has no state yet.
+        extra: A dict of the small state that was saved with the optimizer. Each value is loaded with its
+            `load_state_dict` if it has one, and is otherwise replaced in the dict.
+        config, threads, drop, source_kv_order, replicas: As in `convert`.
 
-    A torch `optimizer` over these tensors gets its moments, step and settings, also if it has no state yet. Each
-    value in `extra` is loaded with its `load_state_dict` if it has one, and otherwise replaced in that dict.
+    >>> shard = npar.load_shard("examples/tiny-llama", npar.Neuron(tp=2), npar.Rank(tp=0))
+    >>> npar.load_into(shard, "examples/tiny-llama", npar.Neuron(tp=2), npar.Rank(tp=1))
+    >>> embedding = npar.open_checkpoint("examples/tiny-llama")["model.embed_tokens.weight"]
+    >>> np.array_equal(shard["model.embed_tokens.weight"], embedding[48:])
+    True
     """
     if extra and optimizer is None:
         raise TypeError("extra= is loaded with an optimizer; pass optimizer= too")

@@ -37,10 +37,20 @@ def load_shard(
     replicas: Policy = None,
     check_crc: bool = False,
 ) -> dict[str, Any]:
-    """One rank's tensors in `layout`, under its trainer's names, from a checkpoint in any layout.
+    """Reads one rank's tensors from a checkpoint in any layout, into a new dict under its trainer's names.
 
-    They are NumPy arrays, or torch tensors with `framework="torch"`. Tied names give the same object.
-    A load of the whole model checks every CRC of a torch file. With `check_crc` a rank's does too, by reading more.
+    Tied names give the same object.
+
+    Arguments:
+        layout, rank: How the model is cut, and which `Rank` to read. Without them it is the whole Hugging
+            Face model.
+        framework: "numpy" for NumPy arrays, or "torch" for tensors.
+        check_crc: As in `load_into`.
+        src, dtype, config, threads, drop, source_kv_order, replicas: As in `convert`.
+
+    >>> shard = npar.load_shard("examples/tiny-llama", npar.Megatron(tp=2), npar.Rank(tp=1))
+    >>> shard["decoder.layers.0.self_attention.linear_qkv.weight"].shape
+    (24, 32)
     """
     limits = make_limits(threads)
     contents = opened = open_model(

@@ -24,7 +24,10 @@ from neuronpar.plan import Entry, Limits, Shape
 
 
 class LazyTensor:
-    """A Hugging Face tensor that is read when it is indexed, and only as far as the index reaches."""
+    """A Hugging Face tensor that is read when it is indexed, and only as far as the index reaches.
+
+    It takes integers, slices and `...` as indexes.
+    """
 
     def __init__(self, entry: Entry, contents: Contents, framework: str) -> None:
         self._entry = entry
@@ -33,18 +36,22 @@ class LazyTensor:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the whole tensor."""
         return self._entry.shape
 
     @property
     def ndim(self) -> int:
+        """The number of its axes."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that reading all of it gives."""
         return prod(self.shape) * self._entry.dtype.size
 
     @property
     def dtype(self) -> Any:
+        """The type of what indexing gives, as the framework names it."""
         return empty((0,), self._entry.dtype, self._framework).dtype
 
     def __len__(self) -> int:
@@ -101,9 +108,15 @@ def _ranges(index: tuple[Any, ...], shape: Shape) -> list[tuple[range, bool]]:
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
-    """The tensors that a conversion to Hugging Face would write, by name. No file is held open.
+    """A read-only mapping from the names that a conversion to Hugging Face would write to a `LazyTensor` each.
 
-    With a `state` it has that in the place of each weight that was trained, and `step` is Adam's count.
+    No file is held open. If it was opened with a `state`, it has that state in the place of each weight that
+    was trained.
+
+    Fields:
+        config: The model's config, as a dict.
+        layout: The layout of the files.
+        step: The number of steps that Adam has counted, if it was opened with a `state`.
     """
 
     def __init__(self, contents: Contents, framework: str, state: str | None = None) -> None:
@@ -149,9 +162,18 @@ def open_checkpoint(
     replicas: Policy = None,
     state: str | None = None,
 ) -> Checkpoint:
-    """Opens a checkpoint in any layout. Indexing its tensors gives NumPy arrays, or torch tensors.
+    """Opens a checkpoint in any layout as a `Checkpoint`, whose tensors are read when they are indexed.
 
-    `state` is "exp_avg", "exp_avg_sq" or "master", to see that of the optimizer under the weights' names.
+    Arguments:
+        path: The checkpoint, given like the `src` of `convert`.
+        framework: "numpy" for NumPy arrays, or "torch" for tensors.
+        state: "exp_avg", "exp_avg_sq" or "master", to see that state of the optimizer under the weights'
+            names.
+        config, dtype, drop, source_kv_order, replicas: As in `convert`.
+
+    >>> embedding = npar.open_checkpoint("examples/tiny-llama")["model.embed_tokens.weight"]
+    >>> embedding.shape, embedding[:10].shape
+    ((96, 32), (10, 32))
     """
     require_choice("state", state, (None, *STATES))
     if state and dtype is not None:

@@ -10,9 +10,12 @@ from neuronpar.checkpoint.find import PathLike
 
 
 def recover(path: PathLike) -> bool:
-    """Puts a folder back as it was before a save or conversion that did not finish. False if there was none.
+    """Puts the folder `path` back as it was before a save or a conversion that did not finish.
 
-    Nothing else may be writing to the folder.
+    It returns whether there was such a write to undo. Nothing else may be writing to the folder.
+
+    >>> npar.recover(npar.convert("examples/tiny-llama", "model").path)
+    False
     """
     destination = Destination(os.fspath(path), (), (), overwrite=True, flush=True)
     if not storage.exists(storage.join(destination.root, WORK)):

@@ -66,21 +66,39 @@ def save_shard(
     extra: Mapping[str, Any] | None = None,
     merge_adapter: bool = False,
 ) -> Saved | Future[Saved]:
-    """Writes this rank's part of the checkpoint that `convert` would write in `to`, by default `layout`.
+    """Writes this rank's part of the checkpoint that `convert` would write, and returns a `Saved`.
 
-    Every rank of `group`, or of the default process group, calls it. With no group, or `collective=False`,
-    each rank of `layout` calls it once, in any order and process, and the last completes the checkpoint;
-    `save_id`, such as the step, keeps them from joining an abandoned save.
+    Every rank of the process group calls it. With no group, each rank of `layout` calls it once, in any order
+    and in any process, and the last completes the checkpoint. Of a PEFT model it writes the active adapter.
 
-    Copies of a tensor that differ are an error, except where an optimum-neuron model's trainer is known to
-    let them drift. There, and anywhere with `replicas="first"`, rank 0's is saved; "strict" accepts none.
+    Arguments:
+        dst: The folder or URL to write, which all ranks must see.
+        config: The model's config, given as in `convert`. By default it is a transformers model's own. If it
+            is a folder with a tokenizer, that is copied.
+        to: The layout to write. By default it is `layout`.
+        async_save: Return a Future of the report as soon as the tensors are copied to host memory.
+        check_replicas: Compare the ranks' copies of each tensor. If false, the writing rank's copy is saved.
+        replicas: Copies that differ are an error, except where an optimum-neuron model's trainer is known to
+            let them drift. There, and anywhere with "first", rank 0's is saved. "strict" accepts no
+            difference.
+        collective: If false, the call behaves as if there were no process group.
+        group: The torch.distributed group whose ranks make the call. By default it is the whole job.
+        timeout: The seconds to wait for a rank that has gone silent.
+        save_id: A number or text, such as the step, that keeps ranks with no group from joining an abandoned
+            save.
+        optimizer: A torch Adam or AdamW over these tensors, to save with them.
+        extra: Small state to save with the optimizer, which must be alike on all ranks: a dict of plain
+            values and of objects that have a `state_dict`, such as a scheduler.
+        merge_adapter: Of a PEFT model, write the merged model in place of the adapter.
+        module_or_dict, layout, rank, ignore: As in `load_into`.
+        dtype, overwrite, fsync, threads: As in `convert`.
 
-    With a torch `optimizer` over these tensors it is what `convert` writes with its own. `extra` has small state
-    that goes with that, alike on all ranks: plain values, and objects that have a `state_dict`, such as a scheduler.
-
-    Of a PEFT model it writes the active adapter, or with `merge_adapter` the merged model.
-
-    With `async_save` it returns a Future as soon as the tensors are copied to host memory.
+    >>> model, layout = "examples/tiny-llama", npar.Neuron(tp=2)
+    >>> for rank in (npar.Rank(tp=0), npar.Rank(tp=1)):
+    ...     shard = npar.load_shard(model, layout, rank)
+    ...     print(npar.save_shard(shard, "saved", layout, rank, config=model, to="hf", save_id=0).complete)
+    False
+    True
     """
 
     def prepare() -> tuple[Binding, Save]:

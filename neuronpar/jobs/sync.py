@@ -42,7 +42,13 @@ _SMALLEST_BUCKET = 16  # bytes: the widest element
 
 @dataclass(frozen=True, kw_only=True)
 class Synced(Report):
-    """One call on one rank. What a rank copies to itself is not counted."""
+    """What one call of a `Sync` did on one rank.
+
+    Fields:
+        bytes_sent, bytes_received: The bytes that went to other ranks and came from them. What a rank copies
+            to itself is not counted.
+        seconds: How long the call took.
+    """
 
     bytes_sent: int
     bytes_received: int
@@ -106,19 +112,33 @@ class _Greeting(NamedTuple):
 
 
 class Sync:
-    """Copies weights from the ranks that have a `source` to those that have a `target`, on every call.
+    """Copies weights from the ranks that have a `source` to those that have a `target`, each time it is called.
 
-    Each of the two is `(module_or_dict, layout, rank)`, or just the first for a whole Hugging Face model or
-    DTensors. A rank may have both, or neither. Every rank of `group` builds the Sync and makes every call.
-    A target may also be a function, such as an inference engine's `load_weights`. It is given an iterator of
-    Hugging Face names with whole tensors, which arrive as it advances.
+    Every rank of `group` builds the Sync and makes every call. A rank may have a source, a target, both or
+    neither. From a PEFT model, a target that has an adapter gets only the adapter, and any other gets the
+    merged weights. As a context manager, it is closed on leaving.
 
-    With `address`, as "host:port", the sources are one job's and the targets another's. Rank 0 of the first
-    listens there, and admits a job that has the same `secret`, by default that in NEURONPAR_SYNC_SECRET.
+    Arguments:
+        source: `(module_or_dict, layout, rank)` as in `load_into`, or just the first for a whole Hugging Face
+            model or DTensors.
+        target: The same, or a function such as an inference engine's `load_weights`. A function is given an
+            iterator of Hugging Face names with whole tensors, which arrive as it advances.
+        delta: Senders keep a copy of what they sent, and send only the elements that have changed since.
+        bucket_size: The size of the largest message, in bytes or as text.
+        address: "host:port", if the sources are one job's and the targets another's. Rank 0 of the job with
+            the sources listens there.
+        secret: What the other job must know to be admitted at `address`. By default it is the variable
+            NEURONPAR_SYNC_SECRET.
+        config, group, timeout, threads: As in `save_shard`.
+        device, ignore: As in `load_into`.
 
-    From a PEFT model, a target that has an adapter gets only the adapter, and any other the merged weights.
-
-    With `delta`, senders keep a copy of what they sent, and send only the elements that have changed since.
+    >>> model, place = "examples/tiny-llama", (npar.Megatron(), npar.Rank())
+    >>> trainer, generator = npar.load_shard(model, *place), npar.load_shard(model)
+    >>> trainer["decoder.final_layernorm.weight"][:] = 2
+    >>> with npar.Sync(source=(trainer, *place), target=generator, config=model) as sync:
+    ...     report = sync()
+    >>> float(generator["model.norm.weight"][0])
+    2.0
     """
 
     def __init__(

@@ -57,10 +57,26 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Verification:
-    """Compares every tensor of `a` and `b`, and the copies of a tensor within each.
+    """Compares two checkpoints in any layouts, and returns a `Verification`, which is true if nothing differs.
 
-    A checkpoint with no config of its own uses `config`, or else the other's. `distributed` is as in `convert`.
-    With `optimizer` the moments, masters and step count too, and by value, so that a widened tensor is equal.
+    The copies of a tensor within each checkpoint are compared too. With no tolerance the comparison is byte
+    for byte.
+
+    Arguments:
+        a, b: The checkpoints, each given like the `src` of `convert`.
+        config: The config for a checkpoint that has none of its own. By default that side uses the other's.
+        optimizer: Compare Adam's moments, the master weights and the step too. They are compared by value, so
+            a tensor that was only widened to another type is equal.
+        rtol, atol: With either one, values are compared across types, and are close if `abs(a - b) <= atol +
+            rtol * abs(b)`. The one that is left out is 1e-5 for `rtol` and 1e-8 for `atol`.
+        threads, max_memory, drop, source_kv_order, replicas, distributed, timeout, progress: As in `convert`.
+
+    >>> half = npar.convert("examples/tiny-llama", "half", dtype="fp16").path
+    >>> result = npar.verify("examples/tiny-llama", half)
+    >>> result.equal, result.differences[0].kind
+    (False, 'dtype')
+    >>> npar.verify("examples/tiny-llama", half, atol=1e-7).equal
+    True
     """
     started = time.perf_counter()
     limits, tolerance = make_limits(threads, max_memory, progress), _tolerance(rtol, atol)

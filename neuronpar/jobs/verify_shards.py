@@ -45,11 +45,23 @@ def verify_shards(
     source_kv_order: str | None = None,
     replicas: Policy = None,
 ) -> Verification:
-    """Compares the model that the ranks of `group` hold between them with the checkpoint at `src`.
+    """Compares the model that the ranks hold between them with a checkpoint, without moving any weights.
 
-    Every rank calls it and gets the same report, which is true if `load_into` would change nothing. It names
-    the tensors that differ and the replicas that have drifted apart; with no `src`, only the latter. A PEFT
+    Every rank calls it and gets the same `Verification`, which is true if `load_into` would change nothing.
+    It names the tensors that differ, and those whose copies on several ranks have drifted apart. A PEFT
     model's adapter is compared with an adapter, and its merged weights with a model.
+
+    Arguments:
+        src: The checkpoint, given as in `convert`. With None, only the ranks' copies are compared with each
+            other.
+        module_or_dict, layout, rank, ignore: As in `load_into`.
+        group, timeout: As in `save_shard`.
+        config, threads, drop, source_kv_order, replicas: As in `convert`.
+
+    >>> weights = npar.load_shard("examples/tiny-llama")
+    >>> weights["model.norm.weight"][0] = 7
+    >>> [found.name for found in npar.verify_shards(weights, "examples/tiny-llama").differences]
+    ['model.norm.weight']
     """
     started = time.perf_counter()
 

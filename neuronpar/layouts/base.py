@@ -15,7 +15,15 @@ from neuronpar.plan import Piece, Shape, Tensor, uncovered
 
 @dataclass(frozen=True)
 class Rank:
-    """A process's coordinates in a layout. Without `etp`, it is `tp` modulo the layout's `etp`."""
+    """A process's coordinates in a layout, each counted from 0. Data-parallel replicas have the same `Rank`.
+
+    Fields:
+        tp, pp, ep: Its tensor-parallel rank, its pipeline stage and its expert-parallel rank.
+        etp: Its expert-tensor-parallel rank. By default it is `tp` modulo the layout's `etp`.
+
+    >>> npar.Rank(tp=1, pp=2).pp
+    2
+    """
 
     tp: int = 0
     pp: int = 0

@@ -16,12 +16,19 @@ _GRADIENT, _OPTIMIZER = 4, 12  # bytes for each parameter: float32 gradients; a 
 
 
 class Fit(NamedTuple):
-    """One way to train. The bytes are those of the fullest rank, with no activations."""
+    """One way to train on a number of devices. The sizes are those of the fullest rank, with no activations.
+
+    Fields:
+        layout: The layout, with its parallel sizes.
+        dp: The number of data-parallel replicas.
+        weights: The bytes of the rank's weights.
+        training_state: The bytes of its gradients and of its part of Adam's state.
+    """
 
     layout: Layout
     dp: int
     weights: int
-    training_state: int  # gradients, and this rank's part of Adam's state
+    training_state: int
 
 
 def fits(model: Model, devices: int, size: int) -> tuple[list[Fit], dict[str, str]]:

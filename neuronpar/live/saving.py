@@ -32,9 +32,18 @@ _MOST_GATHERING = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Saved(Report):
+    """What `save_shard` did on one rank.
+
+    Fields:
+        path: The destination.
+        complete: Whether the whole checkpoint is there. In a process group it always is.
+        bytes: The bytes that this rank wrote.
+        waiting_for: The ranks that have yet to save their part.
+    """
+
     path: str
-    complete: bool  # whether the checkpoint is there; always so in a process group
-    bytes: int  # that this rank wrote
+    complete: bool
+    bytes: int
     waiting_for: list[Rank] = field(default_factory=list)
 
 

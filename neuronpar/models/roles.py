@@ -14,10 +14,13 @@ SCOPES = ("first", "last", "layer", "dense", "sparse", "expert")
 
 
 class Split(NamedTuple):
-    """How tensor parallelism cuts a tensor: into equal blocks along `axis`.
+    """How tensor parallelism cuts a tensor whose `Row` gives its own shape.
 
-    No cut falls inside a `unit`, such as a head. If the axis consists of `sections`, each is cut by itself,
-    and a rank holds its blocks of them one after another.
+    Fields:
+        axis: The axis that is cut into equal blocks. A bias is cut with axis 0, and is otherwise whole.
+        unit: A size that no cut may fall inside, such as a head's.
+        sections: The sizes of the runs that make up the axis. Each run is cut by itself, and a rank holds its
+            blocks of them one after another.
     """
 
     axis: int
@@ -27,11 +30,16 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Custom:
-    """A role that `Role` lacks. Its rows give the shape and the cut.
+    """A role that `Role` lacks. The rows that have it give its shape and its cut.
 
-    `scope` is as a `Role`'s. `names` has, by layout, the name that the trainer gives such a tensor within its
-    layer, with `{}` for "weight" or "bias". A layout that has no name here refuses the model. A tensor that is not
-    `learned` has no optimizer state, and one that is an `index` holds integers.
+    Fields:
+        name: What messages call the role.
+        scope: Where it occurs: in every "layer", in "dense" or "sparse" layers, in each "expert", or once,
+            "first" or "last".
+        names: By layout, the trainer's name for the tensor within its layer, with `{}` for "weight" or
+            "bias". A layout that has no name here refuses the model.
+        learned: Whether it is trained. A tensor that is not has no optimizer state.
+        index: Whether it holds integers.
     """
 
     name: str

@@ -21,17 +21,22 @@ _TOGETHER = (
 
 
 class Row(NamedTuple):
-    """One Hugging Face weight, with `{layer}` and `{expert}` in its name where it repeats.
+    """One Hugging Face weight in the table of a `Family`.
 
-    Several roles mean that the tensor holds them one after another, or alternating row by row if `interleaved`.
-    If that is a size, such as "num_attention_heads", they take that many turns, each with an equal part of its
-    rows. An expert's role with no `{expert}` in the name means that the experts are stacked on a leading axis.
-    `transposed` matrices are stored as [in, out]. `bias` says whether a bias goes with the weight, and
-    `when` whether the weight exists; each is a bool, a config key, or a function of the settings.
-
-    With a `kind`, only the layers of that kind have the weight. A row may have a `shape` in place of its role's:
-    for each axis a number, a config key or a function of the settings. Then `cut` says how tensor parallelism
-    cuts it, and without one every rank holds all of it.
+    Fields:
+        name: The weight's name, with `{layer}` and `{expert}` where it repeats. An expert's role with no
+            `{expert}` in the name means that the experts are stacked on a leading axis.
+        role: A `Role` or a `Custom`, or several that the tensor holds one after another.
+        bias, when: Whether a bias goes with the weight, and whether the weight exists. Each is a bool, a
+            config key, or a function of the config.
+        transposed: Whether the matrix is stored as [in, out].
+        interleaved: Whether the rows of several roles alternate. If it is a size, such as
+            "num_attention_heads", the roles take that many turns, each with an equal part of its rows.
+        kind: If given, only the layers of this kind have the weight.
+        shape: A shape in place of the role's, in which each size is a number, a config key or a function of
+            the config. Roles that are cut by heads or tokens cannot have one.
+        cut: With `shape`, a `Split` that says how tensor parallelism cuts the tensor. Without one, every rank
+            holds all of it.
     """
 
     name: str
@@ -46,10 +51,12 @@ class Row(NamedTuple):
 
     @property
     def roles(self) -> tuple[AnyRole, ...]:
+        """The row's roles as a tuple, even if it has only one."""
         return self.role if isinstance(self.role, tuple) else (self.role,)
 
     @property
     def bias_name(self) -> str:
+        """The name of the bias that goes with the weight."""
         return self.name.removesuffix("weight") + ("bias" if self.name.endswith("weight") else "_bias")
 
 
@@ -94,34 +101,50 @@ class Spelling(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """An architecture.
+    """An architecture: the table of its weights, and what else a layout must know about it.
 
-    `defaults` are the config class's, for keys that a config.json may leave out; one that the class derives from
-    other keys is a function of the settings. `keys` maps Llama's spelling of a config key to this family's.
-    `sparse` tells which layers have experts. `fused_experts` are the rows that replace those of the same roles in
-    the form that transformers 5 holds in memory. `derived` lists the endings of stored buffers that the model
-    recomputes. `traits` names what the forward pass does that neither the roles nor the config show, so that a
-    layout can set its trainer's flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding",
-    "sigmoid_router", "softmax_after_top_k", "router_scales_input", "clamped_swiglu", "interleaved_rope",
-    "no_positions", "normalized_router", "unnormalized_router", "gelu_is_tanh", "qk_norm_after_rope". `kind`
-    names a layer's kind, in a model whose layers differ by more than their experts.
-    `harmless` lists the config keys of its own that a trainer need not be told of: they leave the forward pass
-    alone, or only repeat what other keys or the tensors say. A layout warns of a key that is set and that it knows
-    nothing about.
-
-    An optimizer's state may have numbers for names, which follow the order of the class's parameters. `order` is
-    empty if the rows are in that order, or lists the roles that trade places, as the class has them. With None it
-    is not known. `fused_order` is for the form of `fused_experts`, if that differs.
-
-    `prediction` describes the multi-token prediction layers that a checkpoint may have beside the model.
-
-    `per_layer` gives the settings in which a layer differs from the config, for its rows' shapes and conditions.
-    `other_endings` has, for the end of a row's name, what some checkpoints have in its place. With `{part}` in that,
-    they store the tensor in as many runs of rows as the config key `parts` says. `released_as` is the spelling of a
-    checkpoint that has no other, if that is not the table's. `unused` lists the endings of tensors that releases
-    store in layers that have no row for them, and that transformers passes over. `needs` says in words what else
-    the forward pass does that no trait names, for the warning of what a trainer's flags leave out. `precise` lists
-    the endings of tensors that the model computes with in float32 whatever its type, and that a cast spares.
+    Fields:
+        model_type: The `model_type` in its config.
+        architecture: The name of its class for causal language modelling.
+        rows: A `Row` for each weight.
+        defaults: The config class's defaults, for keys that a config.json leaves out. One that the class
+            derives from other keys is a function of the config.
+        keys: For a config key as Llama spells it, this family's spelling. Experts use `num_experts` and
+            `moe_intermediate_size`.
+        sparse: A function of the config and a layer's number that says whether the layer has experts.
+        fused_experts: The rows that replace those of the same roles in the form that transformers 5 holds in
+            memory, where it fuses the experts or renames a tensor. If one is a row of the same name
+            transposed, the stored shapes tell the forms apart.
+        derived: The endings of the names of stored buffers that the model recomputes. They are left out.
+        traits: What the forward pass does that neither the roles nor the config show, so that a layout can
+            set its trainer's flags or refuse: "layer_norm", "unit_offset_norm", "scaled_embedding",
+            "sigmoid_router", "softmax_after_top_k", "router_scales_input", "clamped_swiglu",
+            "interleaved_rope", "no_positions", "normalized_router", "unnormalized_router", "gelu_is_tanh",
+            "qk_norm_after_rope".
+        kind: A function of the config and a layer's number that names the layer's kind, in a model whose
+            layers differ by more than their experts.
+        harmless: Config keys of its own that leave the forward pass alone, or only repeat what other keys or
+            the tensors say. Writing for Megatron warns of any other key that is set and that no flag
+            expresses.
+        order: The order of the class's parameters, for an optimizer whose state has numbers in place of
+            names. It is `()` if the rows are in that order, or else lists the roles that trade places, as the
+            class has them. With None the order is not known, and such state is refused.
+        fused_order: The same for the form of `fused_experts`, if that differs.
+        prediction: Where a checkpoint's multi-token prediction layers are, their kinds, and the names of each
+            step's norms and projection. Its type, `neuronpar.models.table.Prediction`, is not public.
+        per_layer: A function of the config and a layer's number that gives the settings in which the layer
+            differs, for its rows' shapes and conditions.
+        other_endings, parts: For the end of a row's name, what some checkpoints have in its place. With
+            `{part}` in that, they store the tensor in `parts` runs of rows.
+        released_as: The prefixes and endings of the released checkpoints' names, if those are not the
+            table's. A checkpoint that has no names of its own is written in them. Its type, `Spelling`, is
+            not public.
+        unused: The endings of tensors that releases store in layers that have no row for them, and that
+            transformers passes over.
+        needs: In words, what the forward pass does that no trait names, for the warning of what a trainer's
+            flags leave out.
+        precise: The endings of tensors that the model computes with in float32 whatever its type. A cast
+            spares them.
     """
 
     model_type: str

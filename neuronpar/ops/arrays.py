@@ -13,7 +13,13 @@ ArrayT = TypeVar("ArrayT")
 
 
 def copy(dst: ArrayT, src: Any) -> ArrayT:
-    """Copies `src` into `dst`, of the same shape, and returns `dst`. Floats are cast as torch casts them."""
+    """Copies `src` into `dst` and returns `dst`. Floats are cast as torch casts them.
+
+    The two must have the same shape, since nothing is broadcast. Either may have any strides.
+
+    >>> npar.copy(np.empty((2, 1), np.float16), np.array([[1.0, 2.0]]).T).tolist()
+    [[1.0], [2.0]]
+    """
     return _core.copy(dst, src)
 
 
@@ -24,10 +30,16 @@ def shard(
     stride: int = 1,
     out: Sequence[ArrayT] | None = None,
 ) -> list[ArrayT]:
-    """Cuts `x` along `axis` into contiguous copies: `parts` equal ones, or one for each size listed.
+    """Cuts `x` along `axis`, and returns a list of contiguous copies.
 
-    `stride` is Megatron's partition_stride: the axis is that many equal runs, and each shard takes its part
-    of every run. The tensors in `out`, if given, receive the shards and may be of another float type.
+    Arguments:
+        parts: The number of equal shards, or a list of their sizes.
+        stride: Megatron's partition_stride: the axis is that many equal runs, and each shard takes its part
+            of every run.
+        out: Tensors that receive the shards. They may have any strides and another float type.
+
+    >>> [part.tolist() for part in npar.shard(np.arange(8), 2, stride=2)]
+    [[0, 1, 4, 5], [2, 3, 6, 7]]
     """
     return _core.shard(x, parts, axis, stride, out)
 
@@ -40,12 +52,22 @@ def shard_of(
     stride: int = 1,
     out: ArrayT | None = None,
 ) -> ArrayT:
-    """`shard(x, parts, axis, stride)[rank]`, without reading the other shards."""
+    """Gives `shard(x, parts, axis, stride)[rank]` without reading the other shards, in `out` if that is given.
+
+    >>> npar.shard_of(np.arange(8), 4, rank=1).tolist()
+    [2, 3]
+    """
     return _core.shard(x, parts, axis, stride, None if out is None else (out,), rank)[0]
 
 
 def unshard(shards: Iterable[ArrayT], axis: int = 0, stride: int = 1, out: ArrayT | None = None) -> ArrayT:
-    """Joins shards along `axis`: the inverse of `shard`. `out`, if given, may be of another float type."""
+    """Joins `shards` along `axis`, where they may differ in size. It undoes `shard` with the same `stride`.
+
+    `out`, if given, receives the result and may have another float type.
+
+    >>> npar.unshard([np.array([0, 2]), np.array([1, 3])], stride=2).tolist()
+    [0, 1, 2, 3]
+    """
     return _core.unshard(shards, axis, stride, out)
 
 
@@ -54,6 +76,11 @@ def fingerprint(x: Any, offset: Sequence[int] | None = None, shape: Sequence[int
 
     If `x` is the box at `offset` in a tensor of `shape`, the result is that box's share: the shares of any
     boxes that tile the tensor add up, mod 2**64, to the fingerprint of the whole.
+
+    >>> x = np.arange(6, dtype=np.float32)
+    >>> shares = npar.fingerprint(x[:2], (0,), (6,)) + npar.fingerprint(x[2:], (2,), (6,))
+    >>> shares % 2**64 == npar.fingerprint(x)
+    True
     """
     return _core.fingerprint(x, offset, shape)
 

@@ -19,10 +19,18 @@ class Groups(NamedTuple):
 
 
 def dedup(tensors: Mapping[str, Any], by: Literal["storage", "content"] = "storage") -> Groups:
-    """Gives each group of duplicate tensors a dense id, which no address influences.
+    """Finds the entries of the mapping `tensors` that are duplicates, and numbers the groups from 0.
 
-    By "storage", a group is one view of one memory, on any device. By "content", it is one type, shape and
-    bit pattern, on the CPU. A meta tensor is grouped only with itself.
+    With `by="storage"`, a group is one view of one memory, on any device. With `by="content"`, it is one
+    type, shape and bit pattern, on the CPU. A meta tensor is grouped only with itself.
+
+    The result's `ids` maps every name to its group's id, and its `names` maps each id to the name of the
+    group's last entry. Ids follow the order of those names, so ranks with the same state dict get the same
+    ids.
+
+    >>> w = np.ones(2)
+    >>> npar.dedup({"embed": w, "head": w[:], "copy": w.copy()}).ids
+    {'embed': 1, 'head': 1, 'copy': 0}
     """
     if by not in ("storage", "content"):
         raise ValueError(f"by must be 'storage' or 'content', not {by!r}")

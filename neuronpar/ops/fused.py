@@ -21,7 +21,18 @@ def fuse_qkv(
     order: QKVOrder = "concatenated",
     out: ArrayT | None = None,
 ) -> ArrayT:
-    """Joins Q, K and V: one after another, or "grouped" by KV head as in Megatron's linear_qkv."""
+    """Joins the weights or biases `q`, `k` and `v` along axis 0.
+
+    Arguments:
+        heads, kv_heads: The numbers of query heads and of KV heads.
+        order: "concatenated" puts them one after another. "grouped" follows each KV head's query heads with
+            its K and V, as Megatron's linear_qkv does.
+        out: A tensor that receives the result. It may have another float type.
+
+    >>> q, k, v = np.array([0, 1, 2, 3]), np.array([10, 11]), np.array([20, 21])
+    >>> npar.fuse_qkv(q, k, v, heads=4, kv_heads=2, order="grouped").tolist()
+    [0, 1, 10, 20, 2, 3, 11, 21]
+    """
     groups = _groups(heads, kv_heads, order)
     head_dim = _rows_each(q, heads, "q")
     if not _rows(k) == _rows(v) == kv_heads * head_dim:
@@ -35,7 +46,11 @@ def fuse_qkv(
 def split_qkv(
     qkv: ArrayT, heads: int, kv_heads: int, order: QKVOrder = "concatenated"
 ) -> tuple[ArrayT, ArrayT, ArrayT]:
-    """The inverse of `fuse_qkv`."""
+    """Splits `qkv` into Q, K and V. It undoes `fuse_qkv` with the same `heads`, `kv_heads` and `order`.
+
+    >>> [part.tolist() for part in npar.split_qkv(np.arange(4), heads=2, kv_heads=1)]
+    [[0, 1], [2], [3]]
+    """
     groups = _groups(heads, kv_heads, order)
     head_dim = _rows_each(qkv, heads + 2 * kv_heads, "qkv")
     q, k, v = shard(qkv, [count * head_dim for count in (heads, kv_heads, kv_heads)], stride=groups)
@@ -43,7 +58,13 @@ def split_qkv(
 
 
 def fuse_gate_up(gate: ArrayT, up: ArrayT, tp: int = 1, out: ArrayT | None = None) -> ArrayT:
-    """Joins gate and up so that each of `tp` equal blocks is one rank's gate rows and then its up rows."""
+    """Joins `gate` and `up` so that each of `tp` equal blocks is one rank's gate rows and then its up rows.
+
+    `out`, if given, receives the result and may have another float type.
+
+    >>> npar.fuse_gate_up(np.array([0, 1]), np.array([10, 11]), tp=2).tolist()
+    [0, 10, 1, 11]
+    """
     _require_positive(tp=tp)
     if _rows(gate) != _rows(up):
         raise ValueError(f"gate has shape {describe(gate).shape} but up has shape {describe(up).shape}")
@@ -51,7 +72,11 @@ def fuse_gate_up(gate: ArrayT, up: ArrayT, tp: int = 1, out: ArrayT | None = Non
 
 
 def split_gate_up(gate_up: ArrayT, tp: int = 1) -> tuple[ArrayT, ArrayT]:
-    """The inverse of `fuse_gate_up`."""
+    """Splits `gate_up` into gate and up. It undoes `fuse_gate_up` with the same `tp`.
+
+    >>> [part.tolist() for part in npar.split_gate_up(np.array([0, 10, 1, 11]), tp=2)]
+    [[0, 1], [10, 11]]
+    """
     _require_positive(tp=tp)
     gate, up = shard(gate_up, 2, stride=tp)
     return gate, up
@@ -60,7 +85,14 @@ def split_gate_up(gate_up: ArrayT, tp: int = 1) -> tuple[ArrayT, ArrayT]:
 def replicate_kv(
     x: ArrayT, kv_heads: int, multiplier: int, order: KVOrder = "tiled", out: ArrayT | None = None
 ) -> ArrayT:
-    """Repeats the heads of K or V: two heads twice lie as 0, 1, 0, 1 tiled and as 0, 0, 1, 1 blocked."""
+    """Repeats each of the `kv_heads` heads of `x`, which is K or V, `multiplier` times.
+
+    Two heads repeated twice lie as 0, 1, 0, 1 if `order` is "tiled", and as 0, 0, 1, 1 if it is "blocked".
+    `out`, if given, receives the result and may have another float type.
+
+    >>> npar.replicate_kv(np.array([0, 1]), kv_heads=2, multiplier=2, order="blocked").tolist()
+    [0, 0, 1, 1]
+    """
     _require_positive(kv_heads=kv_heads, multiplier=multiplier)
     _require_choice(order, "tiled", "blocked")
     head_dim = _rows_each(x, kv_heads, "x")
@@ -72,7 +104,13 @@ def replicate_kv(
 def pad_vocab(
     x: ArrayT, tp: int = 1, multiple: int = 128, size: int | None = None, out: ArrayT | None = None
 ) -> ArrayT:
-    """Appends rows of zeros: up to `size`, or until each of `tp` ranks gets a multiple of `multiple`."""
+    """Appends rows of zeros to `x`: up to `size`, or else until each of `tp` ranks gets a multiple of `multiple`.
+
+    `out`, if given, receives the result and may have another float type.
+
+    >>> npar.pad_vocab(np.ones((100, 8)), tp=2).shape
+    (256, 8)
+    """
     _require_positive(tp=tp, multiple=multiple)
     rows, found = _rows(x), describe(x)
     size = padded_vocab(rows, tp, multiple) if size is None else index(size)

@@ -22,6 +22,13 @@ def clean_state() -> Iterator[None]:
     """On leaving, puts accelerate's states and the Neuron variables back, and ends groups begun inside.
 
     A process group that was there on entry stays, so fixtures of a wider scope keep theirs.
+
+    >>> import os, torch
+    >>> before = os.environ.get("NEURON_CC_FLAGS")
+    >>> with npar.testing.clean_state():
+    ...     os.environ["NEURON_CC_FLAGS"] = "--model-type=transformer"
+    >>> os.environ.get("NEURON_CC_FLAGS") == before
+    True
     """
     with clean_state_if(lambda: True):
         yield
@@ -68,6 +75,11 @@ def pretend_world(world_size: int, rank: int = 0) -> Iterator[None]:
 
     The group is torch's "fake" one: sizes, ranks and subgroups are real, and collectives exchange nothing.
     torch-xla, if it is installed, is not used.
+
+    >>> import torch.distributed as dist
+    >>> with npar.testing.pretend_world(64, rank=37):
+    ...     dist.get_rank(), dist.get_world_size()
+    (37, 64)
     """
     import torch.distributed as dist
 

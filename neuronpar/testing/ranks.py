@@ -37,6 +37,10 @@ def run_on_ranks(
 
     Ranks are forked from a process that has imported torch and the modules in `preload`, and that is kept
     for later calls with the same `preload`.
+
+    >>> import torch.distributed as dist
+    >>> npar.testing.run_on_ranks(dist.get_rank, 2)
+    [0, 1]
     """
     if not callable(fn) or not isinstance(world_size, int):
         raise TypeError(f"expected a function and then the number of ranks, not {fn!r} and {world_size!r}")

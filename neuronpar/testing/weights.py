@@ -19,10 +19,18 @@ def tiny_checkpoint(
     dtype: str = "bf16",
     **config: Any,
 ) -> Path:
-    """Writes a small model with random weights and returns its folder.
+    """Writes a small model with random weights into `folder`, and returns that as a path.
 
-    `model_type` is an architecture's name or a whole config, and `config` changes entries of it. The
-    checkpoint is a Hugging Face one unless a `layout` is given. A seed gives the same weights in any layout.
+    Arguments:
+        model_type: An architecture's name, or a whole config.
+        layout: The layout to write. By default it is Hugging Face's.
+        seed: Decides the weights. One seed gives the same weights in every layout.
+        dtype: The weights' type.
+        config: Other keywords change entries of the config.
+
+    >>> folder = npar.testing.tiny_checkpoint("tiny", "qwen3", num_hidden_layers=3)
+    >>> npar.inspect(folder).dimensions["layers"]
+    3
     """
     if misplaced := [
         option.name for kind in LAYOUTS.values() for option in fields(kind) if option.name in config
@@ -36,7 +44,13 @@ def tiny_checkpoint(
 
 
 def assert_same_weights(a: Any, b: Any, config: Any = None) -> None:
-    """Fails, naming the tensors that differ, unless two checkpoints in any layouts hold the same bits."""
+    """Fails, naming the tensors that differ, unless the checkpoints `a` and `b` hold the same bits.
+
+    They may be in any layouts. `config` is for one that has none of its own.
+
+    >>> shards = npar.testing.tiny_checkpoint("shards", layout=npar.Neuron(tp=2))
+    >>> npar.testing.assert_same_weights(shards, npar.testing.tiny_checkpoint("whole"))
+    """
     __tracebackhide__ = True
     report = verify(a, b, config=config)
     if not report:

@@ -21,7 +21,16 @@ def patch() -> "Patch":
     """Swaps neuronpar's classes and functions into optimum-neuron, optimum.fx and Pai's converter.
 
     What is imported already is swapped now, wherever it has been bound, and the rest as it is imported.
-    A second call returns the same report.
+
+    It returns a report, and a second call returns the same one. The report's `swapped` lists the upstream
+    names that are neuronpar's now, `left` has the other names with the reason for each, and `supplied` has
+    the modules that neuronpar stands in for. Its `undo()` restores the originals, as does leaving it as a
+    context manager.
+
+    >>> with npar.patch() as report:
+    ...     reasons = dict(report.left)
+    >>> report.swapped
+    []
     """
     active = next((finder for finder in sys.meta_path if isinstance(finder, Patch)), None)
     if active is None:

@@ -21,10 +21,15 @@ _NAMES = ("transformers", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4")
 
 @dataclass(frozen=True)
 class DCP(InMemoryNames):
-    """A torch.distributed.checkpoint, which loads at any world size.
+    """A torch.distributed.checkpoint, as FSDP trainers and torchtitan use. It loads at any world size.
 
-    `names` says whose model it is for: a transformers class, or that of a release of torchtitan. With the first,
-    `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does.
+    Fields:
+        experts: Under transformers' names, "fused" as transformers 5 holds them, or "separate" as 4 does.
+        names: Whose model it is for: "transformers", "torchtitan-0.2", "torchtitan-0.3" or "torchtitan-0.4".
+
+    >>> report = npar.convert("examples/tiny-llama", "titan", to=npar.DCP(names="torchtitan-0.4"))
+    >>> npar.verify("examples/tiny-llama", "titan").equal
+    True
     """
 
     names: Literal["transformers", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4"] = option(

@@ -18,9 +18,15 @@ from neuronpar.models import Model
 class DeepSpeed(in_memory.InMemoryNames):
     """A DeepSpeed checkpoint. It is written in the universal form, which loads at any stage and world size.
 
-    `experts` are "fused" as transformers 5 holds them, or "separate" as 4 does. Before 0.20.4, DeepSpeed finds
-    the files only under the names of its own `zero_stage`, which are the same for stages 1 and 2. An optimizer's
-    state is written for a job with as many parameter `groups` as are given, or else as the source has.
+    Fields:
+        experts: "fused" as transformers 5 holds them, or "separate" as 4 does.
+        zero_stage: The ZeRO stage of the job that will load it. Before 0.20.4, DeepSpeed finds the files only
+            under the names of its own stage, which are the same for stages 1 and 2.
+        groups: The number of parameter groups in that job's optimizer. By default it is the source's.
+
+    >>> report = npar.convert("examples/tiny-llama", "universal", to=npar.DeepSpeed(zero_stage=3))
+    >>> list(npar.inspect("universal").bytes_by_dtype)
+    ['float32']
     """
 
     zero_stage: int = option(2, "the job's, for DeepSpeed before 0.20.4", least=1)

@@ -21,10 +21,17 @@ from neuronpar.units import parse_size
 
 @dataclass(frozen=True)
 class HuggingFace(OnDisk):
-    """A folder that transformers, diffusers or PEFT loads.
+    """A folder that transformers, diffusers or PEFT loads. Its name as a layout is "hf".
 
-    `experts` chooses between a tensor per expert ("separate") and a tensor for all of a layer's ("fused"),
-    in families that have both forms. By default they stay as the source had them.
+    Fields:
+        format: "safetensors" or "pytorch".
+        max_file_size: The size at which a new file begins, in bytes or as text.
+        experts: A tensor for each expert ("separate") or one for all of a layer's ("fused"), in families that
+            have both forms. By default they stay as the source had them.
+
+    >>> report = npar.convert("examples/tiny-llama", "split", to=npar.HuggingFace(max_file_size="20kB"))
+    >>> npar.inspect("split").file_count > 1
+    True
     """
 
     format: Literal["safetensors", "pytorch"] = option(

@@ -21,16 +21,28 @@ from neuronpar.storage.side_files import matches
 
 @dataclass(frozen=True)
 class Megatron(MegatronOptions, OnDisk):
-    """A checkpoint of Megatron-Core's `GPTModel` or hybrid model. The format "bridge" is Megatron-Bridge's.
+    """A checkpoint of Megatron-Core's `GPTModel` or hybrid model.
 
-    `etp` cuts the routed experts, and is `tp` unless given. `first_stage_layers` and `last_stage_layers`
-    fix the end stages, and the others share the rest. The vocabulary is padded with zeros to
-    `padded_vocab_size`, by default to a multiple of 128 * `tp`. `spec` is the layer spec whose names are
-    used: Transformer Engine's or the local one. Experts are grouped with the first unless `grouped_gemm`
-    is false, and sequential with the second. `global_batch_size` places the schedule of an optimizer whose
-    source does not count its samples. `split_layers` gives a hybrid model a layer for each mixer and one for its MLP.
-    `prediction_layers` says whether multi-token prediction is Megatron's own: by default it is in the files of
-    every format but "torch", and not in a rank's memory.
+    Fields:
+        tp, pp, vpp, ep: The tensor, pipeline, virtual pipeline and expert parallel sizes.
+        etp: The number of parts that each routed expert is cut into. By default it is `tp`.
+        format: "torch_dist" loads at any sizes, "torch" is the legacy folder for each rank, and "bridge" is
+            Megatron-Bridge's.
+        first_stage_layers, last_stage_layers: The layers of the end stages. The other stages share the rest.
+        padded_vocab_size: The size to which the vocabulary is padded with zeros. By default it is a multiple
+            of 128 * `tp`.
+        spec: The layer spec whose names are used: "te" for Transformer Engine's, or "local".
+        grouped_gemm: Whether the experts are grouped. With "te" they are by default, and with "local" they
+            are sequential.
+        global_batch_size: The run's batch size, which places the schedule of an optimizer whose source does
+            not count its samples.
+        split_layers: Whether a hybrid model has one layer for each mixer and another for its MLP.
+        prediction_layers: Whether multi-token prediction layers are Megatron's own. By default they are in
+            the files of every format but "torch", and not in a rank's memory.
+
+    >>> report = npar.convert("examples/tiny-llama", "mcore", to=npar.Megatron(tp=2, pp=2))
+    >>> npar.verify("examples/tiny-llama", "mcore").equal
+    True
     """
 
     owned: ClassVar[tuple[str, ...]] = (f"{folder.RELEASE}/", folder.TRACKER, folder.STATE_TRACKER)

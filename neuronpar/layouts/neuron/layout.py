@@ -18,17 +18,31 @@ from neuronpar.plan import Tensor
 
 @dataclass(frozen=True)
 class Neuron(NeuronOptions, OnDisk):
-    """Tensor-parallel and pipeline-parallel shards for AWS Trainium.
+    """Tensor-parallel and pipeline-parallel shards for AWS Trainium, as optimum-neuron and NxD save them.
 
-    `format` is "optimum" for `shards/` with optimum-neuron's metadata, or "nxd" for the bare `model/` of
-    NxD's converter. KV heads are copied `kv_size_multiplier` times, by default as few as `tp` needs, in
-    `kv_order`. `qkv_linear` asks for NxD's grouped-query layer even where no head is copied. As in
-    optimum-neuron, `fuse_qkv` takes effect in that layer or with as many KV heads as query heads.
+    Fields:
+        tp, pp, vpp, ep: The tensor, pipeline, virtual pipeline and expert parallel sizes.
+        format: "optimum" for `shards/` with optimum-neuron's metadata, or "nxd" for the bare `model/` of
+            NxD's converter.
+        xser: Write a file for each tensor, as torch-xla does. If false, each rank has one file.
+        names: "hf" for Hugging Face's tensor names, or "megatron" for NxD's Megatron-style ones.
+        kv_size_multiplier: The number of copies of each KV head. By default it is the fewest that `tp` needs.
+        kv_order: The order of those copies: "tiled" as 0, 1, 0, 1, or "blocked" as 0, 0, 1, 1.
+        qkv_linear: Use NxD's grouped-query layer even where no head is copied.
+        fuse_qkv: Store Q, K and V as one tensor. As in optimum-neuron, it takes effect only in the
+            grouped-query layer, or with as many KV heads as query heads.
+        qkv_order: Under Megatron-style names, "heads" orders the rows head by head as NxD Training does, and
+            "parts" has a rank's Q, then its K, then its V, as NxD's converter does.
+        fuse_gate_up: Store the MLP's gate and up projections as one tensor.
+        parallelize_embeddings: Whether the embedding and the head are cut. By default they are, except for
+            Granite.
+        padded_vocab_size: The size to which the vocabulary is padded with zeros.
+        dp: The number of data-parallel replicas that an optimizer is written for.
+        zero1: Write an optimizer as ZeRO-1 has it. If false, it is written as plain AdamW has it.
 
-    `padded_vocab_size` adds rows of zeros to the vocabulary. Under Megatron-style `names`, `qkv_order` is
-    "heads" for NxD Training's rows, head by head, or "parts" for NxD's converter's: a rank's Q, K, then V.
-
-    An optimizer is written as ZeRO-1 over `dp` replicas has it, or without `zero1` as plain AdamW does.
+    >>> report = npar.convert("examples/tiny-llama", "shards", to=npar.Neuron(tp=4))
+    >>> npar.inspect("shards").layout.kv_size_multiplier
+    2
     """
 
     owned: ClassVar[tuple[str, ...]] = (

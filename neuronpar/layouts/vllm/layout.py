@@ -20,12 +20,20 @@ from neuronpar.plan import Tensor
 class VLLM(VLLMOptions, OnDisk):
     """The tensors of vLLM's workers after loading, and its sharded_state files.
 
-    An engine shares each layer's experts among its tensor-parallel and data-parallel ranks together. With
-    `enable_expert_parallel`, their number is `ep`, and each has whole experts. Without it each has a part of every
-    expert, and their number is `etp`, by default `tp`. A Rank's `ep` or `etp` is then its data-parallel rank times
-    `tp`, plus its own `tp`. With one data-parallel rank it can be left out.
+    An engine shares each layer's experts among its tensor-parallel and data-parallel ranks together. A
+    worker's `Rank` has as its `ep` or `etp` its data-parallel rank times `tp`, plus its own `tp`. With one
+    data-parallel rank that can be left out.
 
-    `layer_partition` is the value of VLLM_PP_LAYER_PARTITION, if the engine has one.
+    Fields:
+        tp, pp: The tensor and pipeline parallel sizes.
+        ep: With `enable_expert_parallel`, the number of ranks that share the experts. Each has whole experts.
+        etp: Without it, the number of those ranks, of which each has a part of every expert. By default it is
+            `tp`.
+        layer_partition: The value of VLLM_PP_LAYER_PARTITION, if the engine has one.
+
+    >>> shard = npar.load_shard("examples/tiny-llama", npar.VLLM(tp=2), npar.Rank(tp=1))
+    >>> shard["model.layers.0.self_attn.qkv_proj.weight"].shape
+    (24, 32)
     """
 
     owned: ClassVar[tuple[str, ...]] = files.PATTERNS

@@ -74,7 +74,21 @@ def families() -> Mapping[str, Family]:
 
 
 def register_family(family: Family) -> None:
-    """Adds an architecture for this process, replacing any of the same `model_type`."""
+    """Adds the architecture `family` for this process, replacing any of the same `model_type`.
+
+    docs/models.md shows how to write its table.
+
+    >>> rows = [
+    ...     npar.Row("tokens.weight", npar.Role.EMBEDDING),
+    ...     npar.Row("blocks.{layer}.up.weight", npar.Role.UP),
+    ...     npar.Row("blocks.{layer}.down.weight", npar.Role.DOWN),
+    ...     npar.Row("output.weight", npar.Role.HEAD),
+    ... ]
+    >>> npar.register_family(npar.Family("mlp_only", "MlpOnlyForCausalLM", rows))
+    >>> folder = npar.testing.tiny_checkpoint("mine", "mlp_only", num_hidden_layers=1)
+    >>> sorted(npar.open_checkpoint(folder))
+    ['blocks.0.down.weight', 'blocks.0.up.weight', 'output.weight', 'tokens.weight']
+    """
     if not isinstance(family, Family):
         raise TypeError(f"expected a Family, not {type(family).__name__}")
     _FAMILIES[family.model_type] = family
