@@ -120,7 +120,7 @@ def members(cls):
         if isinstance(value, property):
             yield key, docstring(value)
         elif inspect.isroutine(value):
-            yield signature(key, getattr(cls, key)), docstring(getattr(cls, key))
+            yield signature(key, getattr(cls, key)), inspect.getdoc(getattr(cls, key)) or ""
 
 
 def entry(module, name):

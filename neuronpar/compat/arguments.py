@@ -15,7 +15,11 @@ from neuronpar.compat.state import NeuronAcceleratorState, NeuronPartialState
 
 @dataclass
 class NeuronTrainingArgumentsMixin(BaseMixin):
-    """Goes ahead of `TrainingArguments`, or of a subclass of it, among a dataclass's bases."""
+    """Adds the Neuron options to a dataclass of training arguments.
+
+    List it before `TrainingArguments`, or before a subclass of that, among the dataclass's bases. Each
+    option's meaning is in the `--help` of an `HfArgumentParser`.
+    """
 
     _habits = V0_2
     _config_class = TrainingNeuronConfig

@@ -10,13 +10,13 @@ UPSTREAM_MODULE = "optimum.neuron.accelerate.utils.dataclasses"
 
 
 class NeuronDistributedType(str, Enum):
-    """What accelerate's `DistributedType` lacks: a model cut over tensor or pipeline ranks."""
+    """The kind of run that accelerate's `DistributedType` lacks: a model cut over tensor or pipeline ranks."""
 
     MODEL_PARALLELISM = "MODEL_PARALLELISM"
 
 
 class AutocastBackend(str, Enum):
-    """Who lowers precision: the XLA compiler, or `torch.autocast`."""
+    """Chooses what lowers the precision of a computation: the XLA compiler, or `torch.autocast`."""
 
     XLA = "xla"
     AMP = "amp"

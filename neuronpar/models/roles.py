@@ -78,11 +78,12 @@ def _total(sizes: tuple[Size, ...]) -> Size:
 
 
 class Role(Enum):
-    """A role's `shape` has a size for each axis, with matrices as [out, in].
+    """What a weight does in a decoder, which decides its usual shape and how tensor parallelism cuts it.
 
-    `scope` says how often it occurs: once before the layers ("first") or after them ("last"), in every
-    "layer", in "dense" or "sparse" layers only, or once per "expert" of a sparse layer. `axis` is the one
-    that tensor parallelism cuts, or None where every rank holds all of it, and `cut` says how.
+    A role's `shape` has a size for each axis, with matrices as [out, in]. `scope` says how often it occurs:
+    once before the layers ("first") or after them ("last"), in every "layer", in "dense" or "sparse" layers
+    only, or once per "expert" of a sparse layer. `axis` is the one that tensor parallelism cuts, or None
+    where every rank holds all of it, and `cut` says how.
     """
 
     EMBEDDING = "first", ("vocab_size", _HIDDEN), 0

@@ -66,6 +66,7 @@ class BaseConfig(StoredConfig, _FirstField):
 
     @property
     def model_parallelism_enabled(self) -> bool:
+        """Whether the tensor-parallel size or the pipeline-parallel size is above 1."""
         return max(self._sizes) > 1
 
     def auto_kv_size_multiplier(self, num_key_value_heads: int) -> int:
@@ -80,6 +81,7 @@ class BaseConfig(StoredConfig, _FirstField):
 
     @property
     def data_parallel_rank(self) -> int:
+        """Which copy of the model this process belongs to."""
         return self._runtime.index(*self._sizes, "dp")
 
     def process_group(self, axis: runtime.Axis) -> Any:
@@ -123,8 +125,10 @@ class EarlyConfig(BaseConfig, _EmbeddingsField):
 
     @property
     def should_parallelize(self) -> bool:
+        """The same as `model_parallelism_enabled`."""
         return self.model_parallelism_enabled
 
     @property
     def data_parallel_size(self) -> int:
+        """The number of copies of the model."""
         return self._runtime.copies(*self._sizes)

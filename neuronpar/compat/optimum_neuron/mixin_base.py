@@ -116,6 +116,7 @@ class BaseMixin(_Base):  # type: ignore[misc,valid-type]
     @property
     def place_model_on_device(self) -> bool:
         # transformers 5 says None where 4 says True.
+        """Whether the trainer moves the model to the device. It does not if the model is cut over ranks."""
         return not self.trn_config.should_parallelize and super().place_model_on_device is not False
 
     @property
@@ -128,10 +129,12 @@ class BaseMixin(_Base):  # type: ignore[misc,valid-type]
 
     @property
     def world_size(self) -> int:
+        """The number of processes, or `dp_size` while `world_size_should_behave_as_dp_size` is true."""
         return self.dp_size if self.world_size_should_behave_as_dp_size else int(super().world_size)
 
     @property
     def world_size_should_behave_as_dp_size(self) -> bool:
+        """Whether `world_size` counts copies of the model, and not processes. It can be set."""
         return self._world_size_should_behave_as_dp_size
 
     @world_size_should_behave_as_dp_size.setter

@@ -34,6 +34,7 @@ class NeuronPartialState(PartialState):  # type: ignore[misc]
             raise ValueError(NO_SAGEMAKER)
 
     def wait_for_everyone(self) -> None:
+        """Returns once every process has called it."""
         runtime.current(self._habits).barrier()
 
 

@@ -67,6 +67,7 @@ class BaseAcceleratorState(AcceleratorState):  # type: ignore[misc]
 
     @property
     def deepspeed_plugin(self) -> None:
+        """Always None, since DeepSpeed does not run on Neuron cores."""
         return None
 
     @deepspeed_plugin.setter
@@ -75,6 +76,7 @@ class BaseAcceleratorState(AcceleratorState):  # type: ignore[misc]
             raise ValueError("DeepSpeed does not run on Neuron cores; use zero_1=True instead")
 
     def wait_for_everyone(self) -> None:
+        """Returns once every process has called it."""
         runtime.current(self._habits).barrier()
 
 
@@ -113,4 +115,5 @@ class EarlyAcceleratorState(BaseAcceleratorState):
     @property
     def autocast_backend(self) -> AutocastBackend:
         # A plain Accelerator, such as transformers' Trainer makes, does not set it.
+        """The `AutocastBackend` that lowers precision."""
         return as_upstream(AutocastBackend(self.__dict__.get("_autocast_backend", "xla")))

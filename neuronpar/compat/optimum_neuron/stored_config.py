@@ -48,6 +48,7 @@ class StoredConfig:
 
     @classmethod
     def from_dict(cls: type[C], config_dict: dict[str, Any]) -> C:
+        """Makes a config from what `to_dict` gave."""
         values = dict(config_dict)
         for key in (_KIND, *(key for key, _, _ in _VERSIONS)):
             if key not in values:
@@ -61,9 +62,11 @@ class StoredConfig:
         return cls._from_saved(values)
 
     def to_json_string(self) -> str:
+        """What `to_dict` gives, as JSON."""
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     def to_json_file(self, json_file_path: AnyPath) -> None:
+        """Writes that JSON to a file."""
         Path(json_file_path).write_text(self.to_json_string(), encoding="utf-8")
 
     def save_pretrained(
@@ -95,6 +98,7 @@ class StoredConfig:
             )
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> None:
+        """Uploads the config to the Hub repository `repo_id`."""
         with TemporaryDirectory() as folder:
             self.save_pretrained(folder, push_to_hub=True, repo_id=repo_id, **kwargs)
 

@@ -129,12 +129,15 @@ class BaseSynchronizer(ABC):
 
     # Not abstract, since subclasses of Pai's first base class need not have them.
     def set_preprocess_state(self, mg_model: Any, hf_model: Any) -> None:
+        """The hook for what comes before the layers. A subclass must define it."""
         raise NotImplementedError(f"{type(self).__name__} must define set_preprocess_state")
 
     def set_postprocess_state(self, mg_model: Any, hf_model: Any) -> None:
+        """The hook for what comes after the layers. A subclass must define it."""
         raise NotImplementedError(f"{type(self).__name__} must define set_postprocess_state")
 
     def set_layer_state(self, layer: Any, hf_layer: Any) -> None:
+        """The hook for one layer. A subclass must define it."""
         raise NotImplementedError(f"{type(self).__name__} must define set_layer_state")
 
     def copy(self, src_tensor: Any, dst_tensor: Any, **kwargs: Any) -> Any:

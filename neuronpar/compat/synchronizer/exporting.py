@@ -23,9 +23,11 @@ from neuronpar.storage import side_files
 
 
 class MG2HFSynchronizer(PairedSynchronizer):
-    """Loads `args.load`. Call `sync_params()` to pair its tensors, then `check_and_save(output_dir)`.
+    """Exports a running Megatron-Core model to a Hugging Face folder. Its arguments are `BaseSynchronizer`'s.
 
-    `load_dir` supplies only the Hugging Face config and side files.
+    It first loads the checkpoint `args.load`, if there is one. `load_dir` supplies only the Hugging Face
+    config and the small files, such as the tokenizer. Call `sync_params()` to pair the two models' tensors,
+    and then `check_and_save(output_dir)`.
     """
 
     def __init__(

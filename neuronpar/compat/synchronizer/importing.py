@@ -23,7 +23,10 @@ from neuronpar.ranks.gloo import Connected
 
 
 class HF2MGSynchronizer(PairedSynchronizer):
-    """Call `sync_params()` to fill the model, then `check_and_save(output_dir)` to save it."""
+    """Fills a running Megatron-Core model from a Hugging Face folder. Its arguments are `BaseSynchronizer`'s.
+
+    Call `sync_params()` to fill the model, and then `check_and_save(output_dir)` to save it.
+    """
 
     def __init__(
         self,
