@@ -169,6 +169,7 @@ def save_shard(
     save_id: int | str | None = ...,
     optimizer: Any = ...,
     extra: Mapping[str, Any] | None = ...,
+    merge_adapter: bool = ...,
 ) -> Saved: ...
 @overload
 def save_shard(
@@ -193,6 +194,7 @@ def save_shard(
     save_id: int | str | None = ...,
     optimizer: Any = ...,
     extra: Mapping[str, Any] | None = ...,
+    merge_adapter: bool = ...,
 ) -> Future[Saved]: ...
 @overload
 def save_shard(
@@ -217,4 +219,5 @@ def save_shard(
     save_id: int | str | None = ...,
     optimizer: Any = ...,
     extra: Mapping[str, Any] | None = ...,
+    merge_adapter: bool = ...,
 ) -> Saved | Future[Saved]: ...

@@ -64,11 +64,13 @@ static PyObject *set_isa(PyObject *Py_UNUSED(module), PyObject *arg) {
 
 static PyMethodDef methods[] = {
     {"get_num_threads", get_num_threads, METH_NOARGS,
-     "get_num_threads($module, /)\n--\n\nThe most threads that a call will use."},
+     "get_num_threads($module, /)\n--\n\nReturns the most threads that a call will use.\n\n"
+     ">>> npar.get_num_threads() >= 1\nTrue"},
     {"set_num_threads", set_num_threads, METH_O,
      "set_num_threads($module, count, /)\n--\n\n"
      "Sets the most threads that a call will use. None restores the default: the CPUs that\n"
-     "the process may run on, or OMP_NUM_THREADS or a container's quota if that is less."},
+     "the process may run on, or OMP_NUM_THREADS or a container's quota if that is less.\n\n"
+     ">>> npar.set_num_threads(1)\n>>> npar.get_num_threads()\n1\n>>> npar.set_num_threads(None)"},
     {"set_cpu_quota", set_cpu_quota, METH_VARARGS,
      "set_cpu_quota($module, count, /)\n--\n\nBounds the default thread count, unless it is zero."},
     {"isas", isas, METH_NOARGS, "isas($module, /)\n--\n\nThe instruction sets that this CPU offers."},

@@ -37,7 +37,7 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
             "layout",
             f"{report.layout}, {counted(report.file_count, 'file')}"
             if report.file_count
-            else "only a config",
+            else "unknown, since only the config was read",
         ),
         (
             "model",

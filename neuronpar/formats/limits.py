@@ -21,7 +21,7 @@ class Malformed(Exception):
 
 def reason(error: Malformed | MemoryError) -> str:
     """Within the limits, a file can still ask for more memory than a capped process has."""
-    return str(error) if isinstance(error, Malformed) else "it needs more memory than there is"
+    return str(error) if isinstance(error, Malformed) else "the process is out of memory"
 
 
 def counts(value: object, what: str) -> Shape:

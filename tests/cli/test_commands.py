@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -99,7 +100,7 @@ def test_verify_names_the_tensor_and_the_position(cli, model, shards):
     edit_weights(model, {UP: x, "model.norm.weight": np.ones(32, "f4"), "score.weight": np.ones(1, "f4")})
     result = cli("verify", model, shards)
     assert result.status == 1
-    assert f"{UP}: 1 element differs, first at [30, 7]" in result.out
+    assert re.search(rf"{UP}: 1 element differs by up to .* first at \[30, 7\]", result.out)
     differences = json.loads(cli("verify", model, shards, "--json").out)["differences"]
     assert [difference["kind"] for difference in differences] == ["values", "dtype", "missing"]
 

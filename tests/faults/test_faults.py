@@ -155,6 +155,7 @@ def test_killed_at_every_moment(tmp_path, options, replacing, forbidden):
 
 
 def test_ctrl_c_at_every_moment(tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start without it
     job = Job(tmp_path, replacing=True)
     for nth in turns():
         job.reset()

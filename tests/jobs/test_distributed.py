@@ -147,7 +147,7 @@ def test_two_launchers_resume_after_a_rank_dies(model, out, tmp_path):
     ]
     (first, log), (second, _) = (node.communicate(timeout=200) for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], log
-    assert "lost contact with another rank" in log
+    assert "lost contact with rank 1" in log
     assert first.count("wrote") == 1 and "from the interrupted run" in first and not second
     npar.convert(model, tmp_path / "alone", npar.Neuron(tp=4))
     assert snapshot(out) == snapshot(tmp_path / "alone")

@@ -131,9 +131,8 @@ def test_verify_finds_one_bit_of_a_moment(cli, tmp_path, out):
     carried(TRAINER, out, "deepspeed")
     damage(out, expected(TRAINER)["model.layers.1.mlp.up_proj.weight:exp_avg_sq"][3])
     result = cli("verify", source(TRAINER), out, "--optimizer")
-    assert (
-        result.status == 1 and "up_proj.weight:exp_avg_sq: 1 element differs, first at [3, 0]" in result.out
-    )
+    assert result.status == 1 and "up_proj.weight:exp_avg_sq: 1 element differs by up to" in result.out
+    assert "first at [3, 0]" in result.out
     cli.ok("verify", source(TRAINER), out)
 
 

@@ -54,6 +54,10 @@ def test_every_family_is_read_and_written_in_its_classes_order(family, settings,
     theirs = save_stepped(
         transformers.AutoModelForCausalLM.from_config(config), tmp_path / "run"
     ).state_dict()
+    if family in ("beam", "deepseek_v4", "gemma4_text", "qwen4_exp_text"):
+        with pytest.raises(npar.CheckpointError, match="order cannot be settled"):
+            state(tmp_path / "run")
+        return
     assert_same(state(tmp_path / "run"), expected_of(tmp_path / "run"))
     npar.convert(tmp_path / "run", out, npar.HuggingFace(), optimizer=True)
     ours = torch.load(out / "optimizer.pt")

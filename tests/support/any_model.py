@@ -37,7 +37,7 @@ UNSET = {
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
-        "indexer_head_dim": 8,
+        "indexer_head_dim": 256,
         "indexer_budget": 4,
         "indexer_compress_ratio": 2,
     },

@@ -8,6 +8,7 @@ from neuronpar.models.families.blocks import (
     FUSED_EXPERTS,
     LAYER,
     NORMS,
+    ROUTER_LAST,
     SHARED,
     attention,
     by_mlp_types,
@@ -37,6 +38,7 @@ EXAONE_MOE = Family(
     other_endings={"mlp.e_score_correction_bias": "mlp.gate.e_score_correction_bias"},
     traits=frozenset({"sigmoid_router"}),
     harmless=("is_moe_layer", "mlp_layer_types"),
+    fused_order=ROUTER_LAST,
     prediction=Prediction(
         "mtp.layers.{layer}.", lambda settings: [LayerKind(False)], "mtp.pre_fc_norm_embedding.weight",
         "mtp.pre_fc_norm_hidden.weight", "mtp.fc.weight", "mtp.norm.weight",

@@ -38,6 +38,7 @@ HY_V3 = Family(
         Row(LAYER + "mlp.e_score_correction_bias", Role.ROUTER_CORRECTION),
         *gated("mlp.shared_experts", SHARED, "mlp_bias"),
     ),
+    fused_order=(),
     precise=(".expert_bias",),
     traits=frozenset({"sigmoid_router"}),
     harmless=(

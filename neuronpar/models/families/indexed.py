@@ -12,6 +12,7 @@ from neuronpar.models.families.blocks import (
     LAYER,
     NORMS,
     ROUTED_EXPERTS,
+    ROUTER_LAST,
     after_dense_layers,
     after_the_last,
     mlp,
@@ -61,6 +62,7 @@ DEEPSEEK_V32 = Family(
         "indexer_rope_interleave", "indexer_types", "mlp_layer_types", "qk_head_dim", "seq_aux",
     ),
     prediction=after_the_last(),
+    fused_order=ROUTER_LAST,
 )  # fmt: skip
 
 GLM_MOE_DSA = replace(

@@ -97,6 +97,7 @@ NEMOTRON_H = Family(
     sparse=lambda settings, layer: _kind(settings, layer) == "moe",
     kind=_kind,
     fused_experts=_experts("experts.up_proj", "experts.down_proj"),
+    fused_order=(),
     traits=frozenset({"sigmoid_router", "no_positions"}),
     harmless=(
         "attention_head_dim", "chunk_size", "conv_kernel", "expand", "hidden_dropout", "hybrid_override_pattern",
@@ -130,6 +131,7 @@ FALCON_H1 = Family(
     ),
     defaults=defaults_of("falcon_h1", mamba_head_dim=_falcon_head),
     keys={"mamba_num_heads": "mamba_n_heads"},
+    order=(),
     harmless=(
         "mamba_chunk_size", "mamba_d_head", "mamba_d_ssm", "mamba_expand", "mamba_use_mlp", "mlp_expansion_factor",
         "num_logits_to_keep",

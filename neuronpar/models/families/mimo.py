@@ -12,6 +12,7 @@ from neuronpar.models.families.blocks import (
     LAYER,
     NORMS,
     ROUTED_EXPERTS,
+    ROUTER_LAST,
     attention,
     by_mlp_types,
     mlp,
@@ -66,6 +67,7 @@ MIMO_V2_FLASH = Family(
         rms_norm_eps=_or_older("rms_norm_eps", "layernorm_epsilon"),
         rope_local_base_freq=_or_older("rope_local_base_freq", "swa_rope_theta"),
     ),
+    fused_order=(Role.SINKS, Role.Q, Role.K, Role.V, Role.OUT, *ROUTER_LAST),
     needs=(
         "values of v_head_dim multiplied by attention_value_scale, and sinks and more KV heads only with the window",
     ),

@@ -38,6 +38,7 @@ _APART = (
     Row(_NET + "in_proj_b.weight", Role.DELTA_BETA),
     Row(_NET + "in_proj_a.weight", Role.DELTA_ALPHA),
 )
+_INPUTS_LAST = (Role.DELTA_NORM, Role.DELTA_OUT, *(role for row in _APART for role in row.roles))
 _SPARSE = (
     *EXPERTS,
     *gated("mlp.shared_expert", SHARED),
@@ -86,6 +87,7 @@ QWEN3_NEXT = Family(
     traits=frozenset({"unit_offset_norm"}),
     harmless=("attn_output_gate", "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
     prediction=_prediction(True),
+    order=(),
 )  # fmt: skip
 
 QWEN3_5 = Family(
@@ -96,6 +98,7 @@ QWEN3_5 = Family(
     traits=QWEN3_NEXT.traits,
     harmless=QWEN3_NEXT.harmless,
     prediction=_prediction(False),
+    order=_INPUTS_LAST,
 )  # fmt: skip
 
 QWEN3_5_MOE = replace(
@@ -105,6 +108,7 @@ QWEN3_5_MOE = replace(
     rows=(*ENDS, *_mixers(_APART), *_SPARSE, *NORMS),
     defaults=defaults_of("qwen3_5_moe_text", full_attention_interval=4),
     sparse=every_layer,
+    order=_INPUTS_LAST,
     traits=QWEN3_NEXT.traits | {"softmax_after_top_k"},
 )
 
