@@ -61,5 +61,5 @@ def test_a_fault_in_the_share_is_still_refused(tmp_path):
     index = json.loads((model / "model.safetensors.index.json").read_text())
     (model / index["weight_map"]["model.layers.3.mlp.up_proj.weight"]).unlink()
     assert npar.load_shard(model, Neuron(pp=2), Rank(pp=0))
-    with pytest.raises(npar.CheckpointError, match="files that are missing"):
+    with pytest.raises(npar.CheckpointError, match=r"files that are missing: .*Finish the download"):
         npar.load_shard(model, Neuron(pp=2), Rank(pp=1))

@@ -64,7 +64,7 @@ def read(
     chosen = select(dict.fromkeys(placed, ())) if placed else ()
     if placed:
         names = sorted({placed[name] for name in chosen})
-        _require_all(folder, names)
+        _require_all(folder, names, set(placed.values()))
     homes: dict[str, str] = {}
     paths = [storage.inside(folder, name) for name in names]
     read = storage.map_io(lambda path: read_weights(path, weights.format), paths, paths[-1])
@@ -112,11 +112,11 @@ def _read_index(path: str) -> dict[str, str]:
     return placed
 
 
-def _require_all(folder: str, names: Sequence[str]) -> None:
+def _require_all(folder: str, names: Sequence[str], indexed: Collection[str]) -> None:
     there = storage.map_io(lambda name: storage.is_file(storage.inside(folder, name)), names)
     if missing := [name for name, found in zip(names, there, strict=True) if not found]:
         others = sorted(
-            n for n in storage.listdir(folder) if n.endswith((".safetensors", ".bin")) and n not in names
+            n for n in storage.listdir(folder) if n.endswith((".safetensors", ".bin")) and n not in indexed
         )
         advice = "Finish the download or copy"
         if others:
