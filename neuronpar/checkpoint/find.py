@@ -38,6 +38,11 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     if isinstance(source, Found):
         return source
     path = hub.resolve(source)
+    if storage.basename(path) == CONFIG:
+        raise CheckpointError(
+            f"{path} is a config, not a checkpoint; give the folder of the weights. "
+            "A config is enough only for `inspect --world-size`"
+        )
     destination.require_finished(path)
     every = _claims(path)
     wanted = [one for one in every if not (sharded and one.layout is HuggingFace)]

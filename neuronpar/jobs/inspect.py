@@ -203,17 +203,20 @@ def _from_config_alone(path: PathLike, config: ConfigLike | None) -> Contents | 
         with suppress(NoWeights):
             if storage.exists(os.fspath(path)) and find(path):
                 return None
+    if config is None:
+        config = view.path if (view := hub.view(path)) else path
     try:
-        values, folder = load_config(path if config is None else config)
+        values, folder = load_config(config)
     except CheckpointError:
         if storage.exists(os.fspath(path)) and not os.fspath(path).endswith(".json"):
             return None  # opening it says what is wrong
         raise
     if not (model := Model(values)).has_table:
         return None
-    stated = next((value for key in DTYPE_KEYS if (value := values.get(key)) in dtypes.BY_NAME), "bf16")
-    types = dict.fromkeys(model.shapes, dtypes.parse(stated))
-    return Contents(model=model, layout=HuggingFace(), types=types, root=folder or os.fspath(path))
+    stated = next((value for key in DTYPE_KEYS if (value := values.get(key)) in dtypes.BY_NAME), None)
+    types = dict.fromkeys(model.shapes, dtypes.parse(stated or "bf16"))
+    contents = Contents(model=model, layout=HuggingFace(), types=types, root=folder or os.fspath(path))
+    return contents.said(notes=[] if stated else ["the config states no dtype, so the sizes assume bfloat16"])
 
 
 def _with_fits(report: Inspection, contents: Contents, devices: int) -> Inspection:

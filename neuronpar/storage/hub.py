@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, ReadFailure, listing
@@ -55,12 +55,22 @@ class _Id(NamedTuple):
         tree = HfApi().list_repo_tree(self.repo, revision=self.revision, recursive=True)
         return {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
 
-    def download(self, names: Collection[str], among: Collection[str]) -> str:
+    def download(self, names: Collection[str], among: Collection[str], shown: bool = True) -> str:
         from huggingface_hub import snapshot_download
 
-        patterns = hub_files.patterns(names, among)
-        root = snapshot_download(self.repo, revision=self.revision, allow_patterns=patterns)
+        patterns, bar = hub_files.patterns(names, among), None if shown else _hidden_bar()
+        root = snapshot_download(self.repo, revision=self.revision, allow_patterns=patterns, tqdm_class=bar)
         return os.path.normpath(os.path.join(root, self.folder))
+
+
+def _hidden_bar() -> Any:
+    from huggingface_hub.utils import tqdm
+
+    class Hidden(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return Hidden
 
 
 def _parsed(path: str) -> _Id | None:
@@ -131,7 +141,7 @@ def _fetch(given: _Id, weights: bool) -> str:
         if not (hub_files.has_own_weights(found) if weights else found):
             raise
         return folder
-    return given.download(_chosen(given.repo, given.folder, sizes, weights), sizes)
+    return given.download(_chosen(given.repo, given.folder, sizes, weights), sizes, shown=weights)
 
 
 def _chosen(repo: str, folder: str, sizes: Mapping[str, int], weights: bool) -> list[str]:

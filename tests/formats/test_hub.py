@@ -184,3 +184,13 @@ def test_the_files_that_belong_to_a_model(kept, passed_over):
     assert sorted(hub_files.wanted(dict.fromkeys(f"{kept} {passed_over}".split(), 100))) == sorted(
         kept.split()
     )
+
+
+def test_a_config_is_read_with_no_progress_bar(hub, tiny_checkpoint):
+    files = snapshot(tiny_checkpoint())
+    hub.repos |= {"tiny": files | {"tokenizer.json": b"{}"}, "bare": {"config.json": files["config.json"]}}
+    result = hub.run("-m", "neuronpar", "inspect", "me/tiny", "--world-size", 2)
+    assert "hub://me/tiny" in result.stdout and not result.stderr
+    assert hub.asked == {"config.json"} and not hub.downloaded
+    result = hub.run("-m", "neuronpar", "inspect", "me/bare", "--world-size", 2)
+    assert "neuron --tp 2" in result.stdout and not result.stderr

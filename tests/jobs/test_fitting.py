@@ -42,3 +42,17 @@ def test_a_config_is_enough_and_exclusions_have_reasons(cli, tmp_path):
     assert "excluded: megatron tp=8: " in text and "28" in text.partition("megatron tp=8")[2].splitlines()[0]
     assert json.loads(cli("inspect", tmp_path, "--world-size", 32, "--json").out)["fits"][0]["dp"] == 32
     assert cli("inspect", tmp_path, "--world-size", 0).status == 2
+
+
+@pytest.mark.parametrize("stated", [{}, {"dtype": "float32"}])
+def test_a_type_that_is_assumed_is_said(stated, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **stated}))
+    report = npar.inspect(tmp_path, world_size=1)
+    assert list(report.bytes_by_dtype) == [stated.get("dtype", "bfloat16")]
+    assert any("assume bfloat16" in note for note in report.notes) == (not stated)
+
+
+def test_a_config_is_not_taken_for_weights(cli, tiny_checkpoint, out):
+    config = tiny_checkpoint() / "config.json"
+    for result in (cli("inspect", config), cli("convert", config, out)):
+        assert result.status == 2 and "is a config, not a checkpoint" in result.err
