@@ -131,11 +131,15 @@ class Verification(Report):
 
     def __str__(self) -> str:
         tensors = counted(self.tensor_count, "tensor")
+        every = tensors if self.tensor_count == 1 else f"all {tensors}"
         if self.equal and self.distances:
             name, largest = next(iter(self.distances.items()))
-            return f"close: all {tensors}. {len(self.distances):,} differ; most {plain(name)}, {largest}"
+            which = (
+                "1 differs:" if len(self.distances) == 1 else f"{len(self.distances):,} differ, most of all"
+            )
+            return f"close: {every}. {which} {plain(name)}, {largest}"
         if self.equal:
-            return f"equal: all {tensors}"
+            return f"equal: {every}"
         lines = [str(difference) for difference in self.differences[:10]]
         if len(self.differences) > 10:
             lines.append(f"and {len(self.differences) - 10} more")

@@ -73,7 +73,7 @@ def _reason(name: str, contents: Contents) -> str:
     if matches(name, _OPTIMIZER):
         return OPTIMIZER
     if matches(name, _TRAINER):
-        return "it is the trainer's state, not the model's"
+        return "the trainer's state, not the model's"
     if matches(name, _COPIES):
         return _COPY
     if name == PARAMS and not contents.model.config:

@@ -114,3 +114,19 @@ def test_the_check_names_faults_in_any_layout(cli, tiny_checkpoint, out):
     assert result.status == 1
     assert f"{Q}: 1 NaN, first at [19, 3]" in result.out and f"all zeros    {NORM}" in result.out
     assert ", norm " in result.out
+
+
+@pytest.mark.parametrize(
+    ("values", "start"),
+    [
+        ([1], "equal: 1 tensor"),
+        ([2], "close: 1 tensor. 1 differs: w0, by"),
+        ([1, 2], "close: all 2 tensors. 1 differs: w1, by"),
+        ([2, 3], "close: all 2 tensors. 2 differ, most of all w1, by"),
+    ],
+)
+def test_the_verdict_agrees_with_its_numbers(values, start, tmp_path):
+    a, b = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    save_file({f"w{i}": torch.full((2,), float(value)) for i, value in enumerate(values)}, a)
+    save_file({f"w{i}": torch.ones(2) for i in range(len(values))}, b)
+    assert str(npar.verify(a, b, atol=5)).startswith(start)

@@ -88,7 +88,7 @@ def test_a_weight_that_changes_its_group_is_named(tmp_path, out):
         and "another weight_decay" in warnings
         and "input_layernorm" not in warnings
     )
-    assert "its schedule has come to" in warnings
+    assert "its schedule has come to 0.007:" in warnings
     assert not npar.convert(out, tmp_path / "back", npar.Neuron(tp=2), optimizer=True).warnings
     assert "dp=2" in npar.inspect(tmp_path / "back").optimizer.form
 
@@ -199,3 +199,11 @@ def test_a_finished_run_gives_its_last_checkpoint_for_an_optimizer(tmp_path, out
     shutil.copytree(source(TRAINER), run / "checkpoint-3")
     assert "reading checkpoint-3" in npar.convert(run, out, optimizer=True).notes[0]
     assert npar.verify(out, source(TRAINER), optimizer=True)
+
+
+def test_two_indexes_of_the_same_files_are_one_checkpoint(out):
+    npar.convert(source(NEURON), out, "dcp", config=config(NEURON), optimizer=True)
+    assert not any("not read" in note for note in npar.inspect(out).notes)
+    shutil.copytree(out / "pytorch_model_fsdp_0", out / "pytorch_model_fsdp_1")
+    (note,) = (note for note in npar.inspect(out).notes if "not read" in note)
+    assert "pytorch_model_fsdp_1" in note

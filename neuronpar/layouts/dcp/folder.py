@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from neuronpar import storage
+from neuronpar.formats import limits
 from neuronpar.layouts.disk import Place
 from neuronpar.layouts.in_memory import place_in
 from neuronpar.models.config import CONFIG
@@ -37,5 +38,13 @@ def locate(path: str) -> list[Place]:
     files = [name for name in names if name.endswith(ENDING)]
     if files or (INDEX in names and not places and storage.is_file(storage.join(path, INDEX))):
         root = storage.parent(path) if is_accelerates(path) and CONFIG not in names else path
+        if places and INDEX in names:
+            places = [place for place in places if not _reaches(path, storage.parent(place.weights))]
         places.insert(0, place_in(root, storage.join(path, INDEX if INDEX in names else files[0])))
     return places
+
+
+def _reaches(folder: str, inner: str) -> bool:
+    """Whether the index in `folder` names files of its subfolder, so that the two are one checkpoint."""
+    index = storage.read_bytes(storage.join(folder, INDEX), limits.PICKLE_BYTES)
+    return f"{storage.basename(inner)}/".encode() in index

@@ -63,6 +63,6 @@ def _tp_problem(layout: NeuronOptions, model: Model) -> str | None:
         return (
             f"{'padded_vocab_size' if layout.padded_vocab_size else 'vocab_size'}={rows} does not divide over "
             f"tp={tp}. Pad it with --padded-vocab-size {arithmetic.padded_vocab(rows, tp, 1)} "
-            "(padded_vocab_size= in Python). As it is"
+            "(padded_vocab_size= in Python), or take another size"
         )
     return None

@@ -177,8 +177,9 @@ def _on_schedule(run: Training) -> list[str]:
     )
     if not isinstance(rates, list) or rates[:1] == [used]:
         return []
+    due = listing(f"{rate:.12g}" if isinstance(rate, float) else rate for rate in rates[:1])
     return [
-        f"the run's learning rate is {used}, though its schedule has come to {listing(rates[:1])}: under ZeRO-1, "
+        f"the run's learning rate is {used}, though its schedule has come to {due}: under ZeRO-1, "
         "optimum-neuron's scheduler does not reach the optimizer. A trainer that follows the schedule will drop to that"
     ]
 
