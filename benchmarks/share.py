@@ -1,5 +1,6 @@
 """What one rank of 512 spends before its first read, on sparse files with the names and shapes of real models."""
 
+import importlib
 import sys
 import time
 from pathlib import Path
@@ -26,14 +27,15 @@ class FirstRead(Exception):
     pass
 
 
-def until_first_read(folder: Path, layout: Any, rank: npar.Rank) -> tuple[float, int]:
+def until_first_read(folder: Path, layout: Any, rank: npar.Rank, framework: str) -> tuple[float, int]:
     """CPU seconds, with the import of the call, and how many files were opened."""
+    importlib.import_module(framework)  # as a trainer has
     opened = set()
     sys.addaudithook(lambda event, args: opened.add(args[0]) if event == "open" else None)
     started = time.process_time()
     with mock.patch("neuronpar.plan.source.Transfer.run", side_effect=FirstRead):
         try:
-            npar.load_shard(folder, layout, rank)
+            npar.load_shard(folder, layout, rank, framework=framework)
         except FirstRead:
             return time.process_time() - started, sum(str(path).startswith(str(folder)) for path in opened)
     raise AssertionError("nothing was read")
@@ -47,12 +49,13 @@ def measure() -> list[Figure]:
         ("DeepSeek-V3 from Hugging Face files", models.DEEPSEEK_V3, npar.HuggingFace(), MEGATRON),
     ):
         files = alone(with_holes, FOLDER, config, stored)
-        runs = [alone(until_first_read, FOLDER, *position) for _ in range(5)]
-        seconds = median(run[0] for run in runs)
-        figures += [
-            Figure(name, seconds, "s", target=f"at most {SECONDS} s", met=seconds <= SECONDS),
-            Figure(f"{name}, opened", runs[0][1], "files", "all", files),
-        ]
+        for framework in ("torch", "numpy"):
+            runs = [alone(until_first_read, FOLDER, *position, framework) for _ in range(5)]
+            seconds, target = median(run[0] for run in runs), f"at most {SECONDS} s"
+            figures.append(
+                Figure(f"{name}, for {framework}", seconds, "s", target=target, met=seconds <= SECONDS)
+            )
+        figures.append(Figure(f"{name}, opened", runs[0][1], "files", "all", files))
     remove(FOLDER)
     return figures
 

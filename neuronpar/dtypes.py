@@ -17,11 +17,14 @@ class DType(NamedTuple):
         return self.code >= FLOAT64.code
 
     def numpy(self) -> Any:
-        import ml_dtypes
         import numpy
 
-        # ml_dtypes has no packed type.
-        return numpy.dtype("uint8" if self is FLOAT4_PAIR else getattr(ml_dtypes, self.name, self.name))
+        name = "uint8" if self is FLOAT4_PAIR else self.name  # ml_dtypes has no packed type
+        if hasattr(numpy, name):
+            return numpy.dtype(name)
+        import ml_dtypes  # which takes more than half a second
+
+        return numpy.dtype(getattr(ml_dtypes, name))
 
     def __str__(self) -> str:
         return self.name

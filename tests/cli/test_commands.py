@@ -102,7 +102,7 @@ def test_verify_names_the_tensor_and_the_position(cli, model, shards):
     assert result.status == 1
     assert re.search(rf"{UP}: 1 element differs by up to .* first at \[30, 7\]", result.out)
     differences = json.loads(cli("verify", model, shards, "--json").out)["differences"]
-    assert [difference["kind"] for difference in differences] == ["values", "dtype", "missing"]
+    assert [difference["kind"] for difference in differences] == ["missing", "dtype", "values"]
 
 
 def test_a_damaged_zip_member_stops_convert_and_is_located_by_verify(cli, model, shards, out):
