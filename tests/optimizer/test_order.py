@@ -67,6 +67,22 @@ def test_every_family_is_read_and_written_in_its_classes_order(family, settings,
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("family", ["nemotron_h", "gpt_neox", "hy_v3", "gemma4_text"])
+def test_names_are_those_in_memory_and_not_the_files(family, tmp_path):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**tiny_config(family))
+    )
+    optimizer = save_stepped(model, tmp_path)
+    names = {x: name for name, x in model.named_parameters()}
+    for group in optimizer.param_groups:
+        group["param_names"] = [names[x] for x in group["params"]]
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    wanted = {name: x for name, x in expected_of(tmp_path).items() if "layer_scalar" not in name}
+    assert_same(state(tmp_path), wanted)
+
+
 def test_a_classifiers_head_comes_last(tmp_path, out):
     config = transformers.AutoConfig.for_model(**tiny_config("qwen2"))
     save_stepped(transformers.AutoModelForSequenceClassification.from_config(config), tmp_path / "run")

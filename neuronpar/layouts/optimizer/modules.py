@@ -9,7 +9,7 @@ from neuronpar.layouts import names, untabled, wrappers
 from neuronpar.layouts.optimizer import numbering
 from neuronpar.layouts.optimizer.adam import Grouped, Parameter, Saved
 from neuronpar.models import Model, Spelling
-from neuronpar.models.renaming import matched
+from neuronpar.models.renaming import matched, own_renamer
 from neuronpar.models.roles import is_learned
 from neuronpar.plan import Tensor, whole
 
@@ -89,8 +89,7 @@ def by_names(
         0
     ]
     lacking = list(plain_names)
-    for form in [own] if own else (tensors(model, fused) for fused in (False, True)):
-        known = {tensor.name: tensor for tensor in form}
+    for known in [{tensor.name: tensor for tensor in own}] if own else _forms(model):
         for wanted in _without_prefixes(plain_names):
             found = matched(wanted, known)
             if len(found) == len(wanted):
@@ -98,6 +97,12 @@ def by_names(
             lacking = min(lacking, [name for name in wanted if name not in found], key=len)
     cause = ", since its LoRA factors are folded in" if any(".lora_" in name for name in lacking) else ""
     raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not{cause}")
+
+
+def _forms(model: Model) -> Iterator[dict[str, Tensor]]:
+    """The tensors by name, as transformers 4 and 5 hold them, and then with the names that 5 changes on loading."""
+    for fused, renamed in ((False, str), (True, str), (True, own_renamer(model.config))):
+        yield {renamed(tensor.name): tensor for tensor in tensors(model, fused)}
 
 
 def _without_prefixes(saved: dict[str, str]) -> Iterator[dict[str, str]]:
