@@ -173,7 +173,11 @@ def test_an_interrupted_conversion_resumes(out, tmp_path):
     assert snapshot(out) == snapshot(tmp_path / "fresh")
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "titan" in name])
+TITANS = [name for name in CASES if "titan" in name]
+
+
+@pytest.mark.skipif(not TITANS, reason="needs NEURONPAR_REFERENCE")
+@pytest.mark.parametrize("name", TITANS or [None])
 def test_torchtitan_gets_the_keys_that_it_saved(name, out):
     from neuronpar.formats import distcp
 

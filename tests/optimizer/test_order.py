@@ -51,10 +51,11 @@ def test_every_family_is_read_and_written_in_its_classes_order(family, settings,
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
     config = transformers.AutoConfig.for_model(**tiny_config(family, **settings))
-    theirs = save_stepped(
-        transformers.AutoModelForCausalLM.from_config(config), tmp_path / "run"
-    ).state_dict()
-    if family in ("beam", "deepseek_v4", "gemma4_text", "qwen4_exp_text"):
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    theirs = save_stepped(model, tmp_path / "run").state_dict()
+    # Only transformers 4 gives single experts a bias, which no table has.
+    biased = any(name.endswith("experts.0.up_proj.bias") for name in model.state_dict())
+    if biased or family in ("beam", "deepseek_v4", "gemma4_text", "qwen4_exp_text"):
         with pytest.raises(npar.CheckpointError, match="order cannot be settled"):
             state(tmp_path / "run")
         return

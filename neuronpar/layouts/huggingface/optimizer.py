@@ -20,7 +20,9 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
         return None
     saved = torchzip.read(path)
     grouped = modules.grouped(contents.model, adam.parse(saved, path), path)
-    stacked = any(len(one.tensor.shape) > 2 for _, own in grouped for one in own)
+    stacked = any(
+        len(one.tensor.shape) > 2 and ".experts." in one.tensor.name for _, own in grouped for one in own
+    )
     facts = {trainer.TRANSFORMERS: {"experts": "separate"}} if contents.model.experts and not stacked else {}
     run = adam.training(f"torch's {storage.basename(path)}", grouped, path, in_order=True, facts=facts)
     return trainer.with_files(run, contents.root), adam.moments(grouped, path) if tensors else []
