@@ -299,7 +299,7 @@ def test_optimizer_state_is_reported_and_not_read(job, format):
         data = job.out / "release/__0_0.distcp"
         data.write_bytes(data.read_bytes()[:-200] + bytes(200))
     job.assert_exact()
-    assert any("training cannot resume" in reason for reason in job.report.left_out.values())
+    assert any("a run needs it to resume" in reason for reason in job.report.left_out.values())
 
 
 def test_args_that_change_what_the_weights_mean_are_refused(job):

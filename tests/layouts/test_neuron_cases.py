@@ -177,7 +177,7 @@ def test_optimizer_state(cli, shard, out):
     shards = shard(tp=2)
     (shards / "shards/optim").mkdir()
     (shards / "shards/optim" / name()).write_text("never read")
-    assert "cannot resume" in cli.convert(shards, out, "--to", "neuron", "--tp", 4).err
+    assert "a run needs it to resume" in cli.convert(shards, out, "--to", "neuron", "--tp", 4).err
 
 
 @pytest.mark.parametrize("format", ["optimum", "nxd"])
