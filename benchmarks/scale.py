@@ -88,7 +88,9 @@ def measure() -> list[Figure]:
             memory(name, cost),
         ]
     more, longer = dry_run({**DEEPSEEK_V3, "num_hidden_layers": 584}, megatron, rounds=1)
-    figures.append(against(f"The same with {more:,} tensors", longer, f"{count:,} tensors", cost, 12))
+    figures.append(
+        against(f"The same with {more:,} tensors", longer, f"{count:,} tensors", cost._replace(rounds=()), 12)
+    )
     remove(folder)
     return figures
 
