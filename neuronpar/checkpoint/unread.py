@@ -18,7 +18,7 @@ from neuronpar.storage.side_files import is_tokenizer, matches
 _OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*", run_record.FOLDER)
 _TRAINER = (
     "scheduler*", "scaler*", "rng_state*", "random_states*", "trainer_state.json", "training_args.*",
-    "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt",
+    "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt", "latest",
 )  # fmt: skip
 _COPIES = (
     "model.*", "model-*", "pytorch_model*", "diffusion_pytorch_model*", "consolidated*", "original",

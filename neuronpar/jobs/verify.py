@@ -22,12 +22,12 @@ from neuronpar.checkpoint.reports import Distance, Mismatch, Verification
 from neuronpar.checkpoint.tie import untied
 from neuronpar.checkpoint.whole import with_copies, with_names
 from neuronpar.dtypes import FLOAT32
-from neuronpar.errors import Changed, Inconsistent, NoConfig, warn
+from neuronpar.errors import Changed, Incomplete, Inconsistent, NoConfig, listing, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.training import Training
 from neuronpar.models import Role
 from neuronpar.models.companions import MASTER
-from neuronpar.models.config import ConfigLike
+from neuronpar.models.config import DTYPE_KEYS, ConfigLike
 from neuronpar.models.renaming import own_renamer
 from neuronpar.models.vocabulary import unstored
 from neuronpar.plan import Difference, Held, Limits, check_members
@@ -38,6 +38,7 @@ from neuronpar.ranks.team import SILENCE, Team
 from neuronpar.storage import side_files
 
 _BLOCK = 4 << 20
+_NOT_SETTINGS = ("transformers_version", "_name_or_path", "use_cache", *DTYPE_KEYS)
 
 
 def verify(
@@ -82,15 +83,18 @@ def verify(
     limits, tolerance = make_limits(threads, max_memory, progress), _tolerance(rtol, atol)
 
     def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
-        contents = open_contents(
-            path,
-            fallback_config=fallback,
-            drop=drop,
-            source_kv_order=source_kv_order,
-            replicas=replicas,
-            optimizer=bool(optimizer),
-            dequantize=bool(tolerance),
-        )
+        try:
+            contents = open_contents(
+                path,
+                fallback_config=fallback,
+                drop=drop,
+                source_kv_order=source_kv_order,
+                replicas=replicas,
+                optimizer=bool(optimizer),
+                dequantize=bool(tolerance),
+            )
+        except Incomplete as error:
+            raise Incomplete(f"{path}: {error}") from None
         return cast(contents, FLOAT32) if tolerance and contents.scaled else contents
 
     def both() -> tuple[Contents, Contents]:
@@ -149,7 +153,7 @@ def verify(
         differences=differences,
         distances=apart,
         left_out={**first.left_out, **second.left_out},
-        notes=[*first.notes, *second.notes],
+        notes=[*first.notes, *second.notes, *_other_settings(*pair)],
         warnings=warnings,
     )
 
@@ -233,6 +237,15 @@ def _damage_in_the_rest(
         return []
 
     return list(chain(*team.collect(check)))
+
+
+def _other_settings(a: Contents, b: Contents) -> list[str]:
+    """Equal weights make another model under another config."""
+    ours, theirs = a.model.config, b.model.config
+    keys = [key for key in ours if key not in _NOT_SETTINGS and theirs.get(key, ours[key]) != ours[key]]
+    return (
+        [f"the two configs differ in {listing(keys)}, which does not count as a difference"] if keys else []
+    )
 
 
 def _other_heads(a: Contents, b: Contents) -> list[str]:

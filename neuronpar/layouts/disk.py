@@ -18,7 +18,7 @@ from neuronpar.plan import Entry, Frame, Tensor
 from neuronpar.plan.chunked import Stored
 from neuronpar.storage.side_files import matches
 
-OPTIMIZER = "optimizer state is carried only with --optimizer, and a run needs it to resume"
+OPTIMIZER = "optimizer state is carried only with convert's --optimizer, and a run needs it to resume"
 
 
 class Place(NamedTuple):

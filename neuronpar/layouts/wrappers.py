@@ -55,7 +55,9 @@ def as_peft_saves(tensors: Mapping[str, T]) -> tuple[dict[str, T], list[str]]:
     plain_names = set(names)
     names = [n if (short := n.replace(".modules_to_save.", ".")) in plain_names else short for n in names]
     names = [name.removesuffix(".weight") if "lora_magnitude_vector" in name else name for name in names]
-    notes += [f"the names are taken without the adapter's own, {plain(name)}" for name in adapters]
+    notes += [
+        f"the adapter is called {plain(name)}, which is left out of its tensors' names" for name in adapters
+    ]
     return _renamed(tensors, names), notes
 
 

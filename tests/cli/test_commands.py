@@ -93,6 +93,17 @@ def test_fingerprints_are_the_same_in_every_layout(cli, model, shards):
     assert report["fingerprint"] not in cli.ok("inspect", model, "--fingerprint").out
 
 
+def test_verify_notes_other_settings_and_names_an_incomplete_side(cli, model, shards):
+    assert "configs differ" not in cli.ok("verify", model, shards).err
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 5}))
+    assert f"{model}: missing from the checkpoint" in cli("verify", shards, model).err
+    (model / "config.json").write_text(
+        json.dumps(config | {"max_position_embeddings": 7, "use_cache": False})
+    )
+    assert "configs differ in max_position_embeddings, which" in cli.ok("verify", model, shards).err
+
+
 def test_verify_names_the_tensor_and_the_position(cli, model, shards):
     assert cli.ok("verify", model, shards).out.startswith("equal")
     x = load(model)[UP]

@@ -102,7 +102,7 @@ def test_frozen_weights_stay_frozen(tmp_path, out):
 
 def test_without_the_option_only_the_weights_go(cli, tmp_path, out):
     carried(TRAINER, tmp_path / "trained")
-    assert "carried only with --optimizer" in cli.convert(tmp_path / "trained", out).err
+    assert "carried only with convert's --optimizer" in cli.convert(tmp_path / "trained", out).err
     assert sorted(snapshot(out)) == ["config.json", "generation_config.json", "model.safetensors"]
     cli.refuses(out, tmp_path / "none", "--optimizer", naming=["has no optimizer"])
     assert npar.inspect(out).optimizer is None and npar.open_checkpoint(out).step is None

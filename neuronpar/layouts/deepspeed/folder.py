@@ -28,7 +28,9 @@ _NOT_COVERED = {
     r".*mp_rank_(?!00_)\d+_.*states\.pt": "tensor or pipeline parallelism",
     r"offloaded_tensors": "offloading to NVMe",
 }
-_MASTERS = "they are the float32 masters, which `neuronpar consolidate` reads"
+_MASTERS = (
+    "they are the float32 masters, which `neuronpar consolidate` reads, as does any command given that path"
+)
 
 
 def locate(path: str) -> list[Place]:

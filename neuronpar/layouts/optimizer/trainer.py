@@ -138,7 +138,8 @@ def _on_schedule(run: Training, trainer: str) -> list[str]:
     """The arguments that go on with it, and what does not go on."""
     if STATE in run.files.get(trainer, {}):
         return [
-            "the trainer's own files are restored, so resume with the run's arguments and global batch size"
+            "the trainer's own files are restored, so resume with the run's arguments but for any parallel sizes that "
+            "changed. Keep its global batch size, which must divide over the data-parallel replicas"
         ]
     first = run.groups[0].settings
     stated = {"learning_rate": first.get("initial_lr", first["lr"])}
