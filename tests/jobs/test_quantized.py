@@ -219,7 +219,7 @@ def deepseek_v4(tiny_checkpoint):
             weight = random.normal(size=(rows, columns)).astype(FP8)
             scales = random.integers(110, 135, size=(rows // 8, columns // 8), dtype="u1")
             plain[name] = np.ldexp(
-                weight.astype("f4"), scales.repeat(8, 0).repeat(8, 1) - np.int32(127)
+                weight.astype("f4"), scales.repeat(8, 0).repeat(8, 1).astype("i4") - 127
             ).astype(BF16)
         changes |= {name: weight, name.removesuffix("weight") + "scale": scales}
     edit_weights(model, changes)

@@ -23,6 +23,12 @@ CASES = {case["name"]: case for case in map(json.loads, FILE.read_text().splitli
 RUN_CONFIG = "iter_0000000/run_config.yaml"
 
 
+def rounded_once(x):
+    """To bfloat16. Older releases of ml_dtypes would round to float32 first."""
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.rint(fraction * 256), exponent - 8).astype(BF16)
+
+
 def release(config, folder):
     """With its prediction layers, and with the keys and values that its layers do not use."""
     generate(folder, config)
@@ -31,7 +37,7 @@ def release(config, folder):
     if config.get("num_nextn_predict_layers"):
         extras |= prediction.configured(model).shapes
     drawn = {name: np.random.default_rng(zlib.crc32(name.encode())).random(extras[name]) for name in extras}
-    edit_weights(folder, {name: x.astype(BF16) for name, x in drawn.items()})
+    edit_weights(folder, {name: rounded_once(x) for name, x in drawn.items()})
     return folder
 
 

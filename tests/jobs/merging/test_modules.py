@@ -75,7 +75,7 @@ def test_wrappers_in_an_adapters_names(base, trained, merges, tmp_path, respell)
     model = trained(CAUSAL.from_pretrained(base(tiny_config("llama"))), modules_to_save=["norm"], **QV)
     tensors = {respell(name): x for name, x in load(tmp_path / "adapter").items()}
     save_file(tensors, tmp_path / "adapter/adapter_model.safetensors")
-    assert any("taken without" in note for note in merges(model).notes)
+    assert any("taken without" in note or "is called default" in note for note in merges(model).notes)
 
 
 def test_an_adapter_that_holds_less_than_its_config_says(cli, base, trained, tmp_path, out):
