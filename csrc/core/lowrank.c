@@ -2,11 +2,6 @@
 
 enum { TILE_ROWS = 16, TILE_COLS = 256 };
 
-static npar_matrix from_element(npar_matrix matrix, int64_t row, int64_t col) {
-    matrix.data += row * matrix.row_stride + col * matrix.col_stride;
-    return matrix;
-}
-
 void npar_matrix_add_product(const npar_matrix *dst, const npar_matrix *src, int64_t rows, int64_t cols,
                              npar_product_of product) {
     const npar_kernels *kernels = npar_active_kernels();
@@ -15,7 +10,7 @@ void npar_matrix_add_product(const npar_matrix *dst, const npar_matrix *src, int
     for (int64_t row = 0; row < rows; row += TILE_ROWS) {
         for (int64_t col = 0; col < cols; col += TILE_COLS) {
             int64_t height = npar_min(TILE_ROWS, rows - row), width = npar_min(TILE_COLS, cols - col);
-            npar_matrix from = from_element(*src, row, col), to = from_element(*dst, row, col);
+            npar_matrix from = npar_from_element(*src, row, col), to = npar_from_element(*dst, row, col);
             npar_product_of part = product;
             part.left += row * part.left_pitch;
             part.right += col;

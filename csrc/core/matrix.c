@@ -21,11 +21,6 @@ static npar_matrix flipped(npar_matrix matrix) {
     return (npar_matrix){matrix.data, matrix.col_stride, matrix.row_stride, matrix.dtype};
 }
 
-static npar_matrix from_element(npar_matrix matrix, int64_t row, int64_t col) {
-    matrix.data += row * matrix.row_stride + col * matrix.col_stride;
-    return matrix;
-}
-
 static npar_matrix dense(char *data, int64_t cols, npar_dtype dtype) {
     return (npar_matrix){data, cols * npar_dtype_size(dtype), npar_dtype_size(dtype), dtype};
 }
@@ -49,9 +44,11 @@ static void stream_rows(const npar_kernels *kernels, npar_matrix dst, npar_matri
                         int64_t cols) {
     int64_t head = (int64_t)(-(uintptr_t)dst.data % NPAR_LINE_BYTES) / size_of(dst);
     int64_t tail = (cols - head) % (NPAR_LINE_BYTES / size_of(dst)), end = cols - tail;
-    run_kernel(kernels, from_element(dst, 0, head), from_element(src, 0, head), rows, end - head, NULL, true);
+    run_kernel(kernels, npar_from_element(dst, 0, head), npar_from_element(src, 0, head), rows, end - head,
+               NULL, true);
     run_kernel(kernels, dst, src, rows, head, NULL, false);
-    run_kernel(kernels, from_element(dst, 0, end), from_element(src, 0, end), rows, tail, NULL, false);
+    run_kernel(kernels, npar_from_element(dst, 0, end), npar_from_element(src, 0, end), rows, tail, NULL,
+               false);
 }
 
 /* Both sides have dense rows. */
@@ -68,7 +65,7 @@ NPAR_INLINE void convert(const npar_kernels *kernels, npar_matrix dst, npar_matr
     }
     int64_t group = dst.row_stride % NPAR_LINE_BYTES == 0 ? STREAMED_ROWS : 1;
     for (int64_t row = 0; row < rows; row += group)
-        stream_rows(kernels, from_element(dst, row, 0), from_element(src, row, 0),
+        stream_rows(kernels, npar_from_element(dst, row, 0), npar_from_element(src, row, 0),
                     npar_min(group, rows - row), cols);
 }
 
@@ -97,12 +94,12 @@ __attribute__((noinline)) static void convert_by_tiles(const npar_kernels *kerne
         width = npar_min(tile_cols, cols - col);
         /* End on a cache line, so that the following tiles stream whole lines. */
         if (stream && has_dense_rows(dst) && width < cols - col && width * size_of(dst) > NPAR_LINE_BYTES)
-            width -=
-                (int64_t)((uintptr_t)from_element(dst, 0, col + width).data % NPAR_LINE_BYTES) / size_of(dst);
+            width -= (int64_t)((uintptr_t)npar_from_element(dst, 0, col + width).data % NPAR_LINE_BYTES) /
+                     size_of(dst);
         const float *tile_factors = factors ? factors + col : NULL;
         for (int64_t row = 0; row < rows; row += tile_rows) {
             int64_t height = npar_min(tile_rows, rows - row);
-            npar_matrix from = from_element(src, row, col), to = from_element(dst, row, col);
+            npar_matrix from = npar_from_element(src, row, col), to = npar_from_element(dst, row, col);
             if (!has_dense_rows(from)) {
                 npar_matrix tile = dense(gathered, tile_cols, src.dtype);
                 rearrange(kernels, tile, from, height, width);
@@ -161,14 +158,14 @@ static void load_factors(const npar_kernels *kernels, float *out, npar_matrix fa
         kernels->cast((npar_rows){(char *)out, factors.data, 0, 0, 1, count}, NPAR_F32, factors.dtype, NULL,
                       false);
     else
-        for (int64_t i = 0; i < count; i++) out[i] = load_factor(from_element(factors, 0, i));
+        for (int64_t i = 0; i < count; i++) out[i] = load_factor(npar_from_element(factors, 0, i));
 }
 
 /* One factor for each of `count` columns of `row`, starting at `col`; both count from the scale's origin. */
 static void expand_factors(const npar_kernels *kernels, float *out, const npar_scale *scale, int64_t row,
                            int64_t col, int64_t count) {
     int64_t run = scale->block_cols;
-    npar_matrix factors = from_element(scale->factors, row / scale->block_rows, col / run);
+    npar_matrix factors = npar_from_element(scale->factors, row / scale->block_rows, col / run);
     if (run == 1) {
         load_factors(kernels, out, factors, count);
         return;
@@ -191,8 +188,8 @@ static void dequantize(npar_matrix dst, npar_matrix src, int64_t rows, int64_t c
         for (int64_t col = 0; col < cols; col += FACTOR_COLS) {
             int64_t width = npar_min(FACTOR_COLS, cols - col);
             expand_factors(kernels, factors, scale, scale->row + row, scale->col + col, width);
-            transfer(kernels, from_element(dst, row, col), from_element(src, row, col), height, width,
-                     factors, false);
+            transfer(kernels, npar_from_element(dst, row, col), npar_from_element(src, row, col), height,
+                     width, factors, false);
         }
     }
 }
@@ -209,8 +206,8 @@ static void dequantize_transposed(npar_matrix dst, npar_matrix src, int64_t rows
             int64_t height = npar_min(tile_rows, rows - row), width = npar_min(tile_cols, cols - col);
             part.row = scale->row + row;
             part.col = scale->col + col;
-            rearrange(npar_active_kernels(), tile, from_element(src, row, col), height, width);
-            dequantize(from_element(dst, row, col), tile, height, width, &part);
+            rearrange(npar_active_kernels(), tile, npar_from_element(src, row, col), height, width);
+            dequantize(npar_from_element(dst, row, col), tile, height, width, &part);
         }
     }
 }

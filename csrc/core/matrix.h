@@ -14,6 +14,12 @@ typedef struct {
     npar_dtype dtype;
 } npar_matrix;
 
+/* The part of a matrix that starts at an element. */
+static inline npar_matrix npar_from_element(npar_matrix matrix, int64_t row, int64_t col) {
+    matrix.data += row * matrix.row_stride + col * matrix.col_stride;
+    return matrix;
+}
+
 /* Whether neighbours in memory are in the same column rather than the same row. */
 static inline bool npar_is_column_major(npar_matrix matrix) {
     return matrix.row_stride != 0 && llabs(matrix.row_stride) < llabs(matrix.col_stride);

@@ -155,10 +155,6 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     return relock(&state) < 0 ? NULL : PyLong_FromUnsignedLongLong(sum);
 }
 
-static npar_matrix matrix_of(const npar_view *view) {
-    return (npar_matrix){view->data, view->strides[0], view->strides[1], view->dtype};
-}
-
 static int check_scales(const npar_tensor *dst, const npar_tensor *src, const npar_tensor *scales,
                         const int64_t *block) {
     if (src->view.dtype < NPAR_F64 || scales->view.dtype < NPAR_F64) {
@@ -188,8 +184,8 @@ static PyObject *dequantize(PyObject *Py_UNUSED(module), PyObject *args) {
         npar_read_tensor(&scales, scales_object) < 0 ||
         prepare_write(&dst, dst_object, &src, src_object) < 0 || check_scales(&dst, &src, &scales, block) < 0)
         return NULL;
-    npar_matrix to = matrix_of(&dst.view), from = matrix_of(&src.view);
-    npar_scale scale = {matrix_of(&scales.view), block[0], block[1], 0, 0};
+    npar_matrix to = npar_matrix_of(&dst.view), from = npar_matrix_of(&src.view);
+    npar_scale scale = {npar_matrix_of(&scales.view), block[0], block[1], 0, 0};
     unlocked state;
     unlock(&state, npar_view_count(&src.view));
     npar_matrix_dequantize(&to, &from, src.view.shape[0], src.view.shape[1], &scale);

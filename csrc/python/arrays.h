@@ -5,6 +5,7 @@
 
 #include "python/module.h"
 
+#include "core/matrix.h"
 #include "core/walk.h"
 
 /* A NumPy array or CPU torch tensor. The caller keeps `object` alive for as long as it uses the view. */
@@ -36,6 +37,11 @@ int npar_check_transfer(const npar_tensor *dst, const npar_tensor *src);
 
 /* Runs checked copies, without the GIL unless they are tiny. Fails only if a signal handler raises. */
 int npar_run_copies(npar_pair *pairs, Py_ssize_t count);
+
+/* Of a view with two axes. */
+static inline npar_matrix npar_matrix_of(const npar_view *view) {
+    return (npar_matrix){view->data, view->strides[0], view->strides[1], view->dtype};
+}
 
 int npar_add_deltas(PyObject *module);
 int npar_add_settings(PyObject *module);

@@ -11,10 +11,6 @@ static bool is_factor(const npar_view *view) {
            ((uintptr_t)view->data | (uintptr_t)view->strides[0]) % sizeof(float) == 0;
 }
 
-static npar_matrix matrix_of(const npar_view *view) {
-    return (npar_matrix){view->data, view->strides[0], view->strides[1], view->dtype};
-}
-
 static PyObject *add_product(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *objects[4] = {NULL};
     npar_tensor dst, src, left, right;
@@ -32,7 +28,7 @@ static PyObject *add_product(PyObject *Py_UNUSED(module), PyObject *args) {
         return PyErr_Format(PyExc_ValueError, "expected a floating-point matrix, and float32 factors of its "
                                               "shape whose rows are dense and aligned");
     if (npar_mark_written(&dst) < 0) return NULL;
-    npar_matrix to = matrix_of(&dst.view), from = matrix_of(&src.view);
+    npar_matrix to = npar_matrix_of(&dst.view), from = npar_matrix_of(&src.view);
     npar_product_of product = {(const void *)left.view.data, (const void *)right.view.data,
                                left.view.strides[0] / size,  right.view.strides[0] / size,
                                left.view.shape[1],           scale};
