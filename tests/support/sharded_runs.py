@@ -2,7 +2,9 @@
 
 import gc
 import random
+from importlib import import_module
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -132,7 +134,6 @@ def engine(model, stage, groups=1, bf16=False, universal=False, schedule=None, *
     import deepspeed
 
     gc.freeze()  # it collects garbage often, which is slow among all that has been imported
-    deepspeed.comm.torch.build_shm_op = lambda: None  # which it would compile
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW([{"params": trained[i::groups]} for i in range(groups)], lr=0.01)
     config = {
@@ -148,7 +149,9 @@ def engine(model, stage, groups=1, bf16=False, universal=False, schedule=None, *
         "zero_allow_untested_optimizer": True,
         "checkpoint": {"load_universal": universal},
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)[0]
+    # It would compile its shared-memory collectives. The attribute `deepspeed.comm.torch` is torch itself.
+    with mock.patch.object(import_module("deepspeed.comm.torch"), "build_shm_op", return_value=None):
+        return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)[0]
 
 
 def train(engine):
