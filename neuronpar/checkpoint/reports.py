@@ -78,7 +78,10 @@ class Distance(NamedTuple):
     relative: float
 
     def __str__(self) -> str:
-        return f"by up to {self.absolute:.3g}, or {self.relative:.3g} relative"
+        if not isfinite(self.absolute):
+            return "by a NaN or an infinity"
+        zero = "" if isfinite(self.relative) else " (against a zero)"
+        return f"by up to {self.absolute:.3g}, or {self.relative:.3g} relative{zero}"
 
 
 class Health(NamedTuple):

@@ -25,9 +25,9 @@ _COPIES = (
     "metal", "tf_model*", "flax_model*", "rust_model*", "onnx", "openvino*", "coreml", "*.gguf", "*.onnx", "*.tflite",
 )  # fmt: skip
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_COPY = "it is another copy of the weights"
-_ADAPTER = "it is part of an adapter, not of the model"
-_UNKNOWN = "it is not known to belong to the model"
+_COPY = "another copy of the weights"
+_ADAPTER = "part of an adapter, not of the model"
+_UNKNOWN = "not known to belong to the model"
 
 
 def with_unread(contents: Contents, used: Iterable[str]) -> Contents:

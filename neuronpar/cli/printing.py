@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from neuronpar.arithmetic import choices
 from neuronpar.errors import counted, listing, plain
 from neuronpar.units import format_size
 
@@ -94,7 +96,21 @@ def _fits(fits: Sequence[Fit], excluded: Mapping[str, str]) -> Iterator[str]:
     for name, fit in zip(names, fits, strict=True):
         yield f"{name:<{width}} {fit.dp:>6} {format_size(fit.weights):>12} {format_size(fit.training_state):>15}"
     yield "Training state is float32 gradients, and Adam's state shared among the replicas. Activations come on top."
-    yield from (f"excluded: {what}: {why}" for what, why in excluded.items())
+    yield from _excluded(excluded)
+
+
+def _excluded(reasons: Mapping[str, str]) -> Iterator[str]:
+    """Sizes that are excluded for the same reason share a line."""
+    sizes: dict[tuple[str, ...], list[int]] = {}
+    for what, why in reasons.items():
+        if match := re.fullmatch(r"(\w+) (\w+)=(\d+)", what):
+            layout, axis, size = match.groups()
+            sizes.setdefault((layout, axis, *re.split(rf"\b{axis}={size}\b", why)), []).append(int(size))
+        else:
+            yield f"excluded: {what}: {why}"
+    for (layout, axis, *parts), values in sizes.items():
+        named = f"{axis}={choices(values)}"
+        yield f"excluded: {layout} {named}: {named.join(parts)}"
 
 
 def _arranged(layout: Layout) -> str:

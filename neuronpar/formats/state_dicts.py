@@ -32,7 +32,7 @@ def read_weights(path: str, format: str) -> tuple[dict[str, View], dict[str, str
     for name, value in _leaves(state, ""):
         view = torchzip.as_view(value)
         if view is None:
-            left_out[name] = "it is neither a tensor nor a dict of tensors"
+            left_out[name] = "neither a tensor nor a dict of tensors"
         elif views.setdefault(name, view) is not view:
             raise CheckpointError(
                 f"{path} has two tensors that are both {plain(name)}, once its dicts are flattened"

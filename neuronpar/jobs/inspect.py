@@ -186,7 +186,9 @@ def inspect(
     }
     warn(contents.warnings)
     report = summary(contents, tensors, _combined(tensors) if fingerprint else None)
-    report = replace(report, optimizer=found and _described(found[0]))
+    if found:  # which is then described, and not left out
+        left_out = {name: why for name, why in report.left_out.items() if why != OPTIMIZER}
+        report = replace(report, optimizer=_described(found[0]), left_out=left_out)
     if check:
         from neuronpar.checkpoint.measures import health  # which a conversion need not import
 

@@ -208,9 +208,12 @@ def _compare(
                 comparable.append(name)
     differences, apart = distances(a, b, comparable, tolerance, team.watching(limits))
     found += _described([one for one in differences if one.name not in retyped], "values", "", apart)
+    measured = set(comparable)
     for name, detail in retyped.items():
-        values = f"; the values differ {apart[name]}" if name in apart else ""
-        found.append(Mismatch(name, "dtype", detail + values))
+        values = f"differ {apart[name]}" if name in apart else "are equal"
+        found.append(
+            Mismatch(name, "dtype", f"{detail}; the values {values}" if name in measured else detail)
+        )
     for contents in (a, b):
         differences = contents.source.select(
             name for name in own if name in contents.model.shapes

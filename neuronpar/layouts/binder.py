@@ -90,7 +90,7 @@ class Binder:
                 self._types.update((piece.name, view.dtype) for piece in tensor.pieces)
         for name in rest:
             if name.endswith(self.model.family.derived):
-                self.left_out[name] = "the model recomputes it from the config"
+                self.left_out[name] = "recomputed from the config by the model"
             else:
                 self.unclaimed.setdefault(name, []).append(found[name])
 

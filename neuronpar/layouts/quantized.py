@@ -57,7 +57,7 @@ def dequantized(
     if not release.used:
         return Dequantized(tensors, config, {})
     left_out = {
-        name: "it scales activations, not weights" for name in found if name.endswith(_OF_ACTIVATIONS)
+        name: "for scaling activations, not weights" for name in found if name.endswith(_OF_ACTIVATIONS)
     }
     found = {name: one for name, one in found.items() if name not in release.used and name not in left_out}
     return Dequantized(found, amended(config, quantization_config=None), left_out)

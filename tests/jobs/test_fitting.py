@@ -39,7 +39,7 @@ def test_a_config_is_enough_and_exclusions_have_reasons(cli, tmp_path):
     )
     text = cli("inspect", tmp_path, "--world-size", 32).out
     assert "megatron --tp 4 --pp 2 " in text and "--tp 8" not in text
-    assert "excluded: megatron tp=8: " in text and "28" in text.partition("megatron tp=8")[2].splitlines()[0]
+    assert "excluded: megatron tp=8, 16 or 32: 28 attention heads" in text
     assert json.loads(cli("inspect", tmp_path, "--world-size", 32, "--json").out)["fits"][0]["dp"] == 32
     assert cli("inspect", tmp_path, "--world-size", 0).status == 2
 

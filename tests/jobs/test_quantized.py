@@ -109,7 +109,7 @@ def test_each_scheme_is_cut_loaded_and_read_in_part(cli, tiny_checkpoint, tmp_pa
     plain = quantize(model, config, pack)
     stored = edit_weights(model, {UP.replace("weight", "input_scale"): np.ones(1, "f4")})
     said = cli.convert(model, tmp_path / "shards", "--to", "neuron", "--tp", "4", "--dtype", "bf16").err
-    assert "input_scale (it scales activations" in said
+    assert "input_scale (for scaling activations" in said
     cli.convert(tmp_path / "shards", out)
     assert_same(load(out), plain)
     assert_same({"": npar.open_checkpoint(model, dtype="bf16")[UP][5:9, 3:30]}, {"": plain[UP][5:9, 3:30]})

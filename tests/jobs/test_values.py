@@ -90,6 +90,7 @@ def test_what_is_not_finite_is_close_as_in_torch(a, b, size, tmp_path):
     assert bool(npar.verify(*paths, rtol=1)) == torch.allclose(x, y, rtol=1)
     report = npar.verify(*paths)
     assert bool(report) == (a == b)
+    assert ("by a NaN or an infinity" in str(report)) == (a != b and a != "0")
     assert json.dumps(report.to_dict(), allow_nan=False)
 
 
@@ -100,6 +101,13 @@ def test_a_cast_is_close_across_layouts(cli, tiny_checkpoint, out):
     assert cli("verify", out, model, "--rtol", 2**-8).out.startswith("close: all")
     assert cli("verify", out, model, "--rtol", 2**-11).status == 1
     assert cli("verify", out, model, "--atol", -1).status == 2
+
+
+def test_a_widened_copy_is_said_to_have_equal_values(cli, tiny_checkpoint, out):
+    model = tiny_checkpoint(dtype="bf16")
+    npar.convert(model, out, dtype="fp32", fsync=False)
+    result = cli("verify", model, out)
+    assert result.status == 1 and "bfloat16 against float32; the values are equal" in result.out
 
 
 def test_the_check_names_faults_in_any_layout(cli, tiny_checkpoint, out):

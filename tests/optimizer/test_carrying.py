@@ -149,6 +149,7 @@ def test_inspect_shows_the_state(cli):
     shown = cli.ok("inspect", source(BUCKETS), "--config", config(BUCKETS)).out
     assert "dp_reshardable optimizer, at step 3 after 36 samples: exp_avg, exp_avg_sq, master" in shown
     report = json.loads(cli.ok("inspect", source(ZERO), "--json").out)
+    assert not any("--optimizer" in why for why in report["left_out"].values())
     assert report["optimizer"]["form"] == "ZeRO stage 2 on 3 ranks" and report["layout"]["name"] == "hf"
 
 

@@ -112,7 +112,7 @@ def _by_name(
         kept = {bias.get(found.get(name, ""), name): one for name, one in targets.items() if name not in ends}
         kept[first if found[first] == embedding else embedding] = targets[first]
         copies = [name for name in (*group[1:], *bias) if name in model.extras]
-        return extras.dropped(base, copies, "it is a tied tensor's second name"), kept
+        return extras.dropped(base, copies, "a tied tensor's second name"), kept
 
     others = [name for name in group if name not in {found[end] for end in ends}]
     targets = targets | _shared(adapter, targets, ends, others)

@@ -39,12 +39,12 @@ def locate(path: str) -> list[Place]:
     if files or (INDEX in names and not places and storage.is_file(storage.join(path, INDEX))):
         root = storage.parent(path) if is_accelerates(path) and CONFIG not in names else path
         if places and INDEX in names:
-            places = [place for place in places if not _reaches(path, storage.parent(place.weights))]
+            index = storage.read_bytes(storage.join(path, INDEX), limits.PICKLE_BYTES)
+            places = [place for place in places if not _reaches(index, storage.parent(place.weights))]
         places.insert(0, place_in(root, storage.join(path, INDEX if INDEX in names else files[0])))
     return places
 
 
-def _reaches(folder: str, inner: str) -> bool:
-    """Whether the index in `folder` names files of its subfolder, so that the two are one checkpoint."""
-    index = storage.read_bytes(storage.join(folder, INDEX), limits.PICKLE_BYTES)
+def _reaches(index: bytes, inner: str) -> bool:
+    """Whether a folder's index names files of its subfolder, so that the two are one checkpoint."""
     return f"{storage.basename(inner)}/".encode() in index

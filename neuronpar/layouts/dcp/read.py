@@ -37,7 +37,7 @@ def weights(index: distcp.Index, selection: Selection) -> tuple[dict[str, Stored
         elif key in index.tensors:
             names[key] = ".".join(path[len(top) :])
         else:
-            left_out[key] = "it is not a tensor"
+            left_out[key] = "not a tensor"
     chosen = selection.select({name: index.tensors[key].shape for key, name in names.items()})
     names = {key: name for key, name in names.items() if name in chosen}
     if not selection.share:

@@ -43,7 +43,7 @@ class ModelStates:
         self._module: dict[str, View] = {}
         for key, value in _by_saved_names(saved.named("module")).items():
             if (view := torchzip.as_view(value)) is None:
-                self.left_out[key] = "it is not a tensor"
+                self.left_out[key] = "not a tensor"
             else:
                 self._module[key] = view
 

@@ -32,7 +32,7 @@ def weights(files: Sequence[str]) -> tuple[dict[str, Stored], dict[str, str]]:
                 name, {file: state[name] for file, state in zip(files, states, strict=True)}
             )
         else:
-            left_out[name] = "it is not a tensor"
+            left_out[name] = "not a tensor"
     if not tensors:
         raise CheckpointError(f"{files[0]} holds no tensors")
     return tensors, left_out

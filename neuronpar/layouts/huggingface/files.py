@@ -75,7 +75,7 @@ def read(
             if name in placed and name not in chosen:
                 continue
             if placed.get(name, file) != file:
-                weights.left_out[f"{name} in {file}"] = f"the index takes it from {placed[name]}"
+                weights.left_out[f"{name} in {file}"] = f"the index names the copy in {placed[name]}"
             elif homes.setdefault(name, file) != file:
                 raise CheckpointError(
                     f"{plain(name)} is in both {homes[name]} and {file}, and no index in {folder} says which "
@@ -96,7 +96,7 @@ def read(
 def _take_metadata(weights: WeightFiles, file: str, metadata: Mapping[str, str]) -> None:
     for key, text in metadata.items():
         if "hash" in key and key.startswith(("modelspec.", "sshs_")):
-            weights.left_out[f"{key} in {file}"] = "it is a hash of the old file"
+            weights.left_out[f"{key} in {file}"] = "a hash of the old file"
         elif key not in _OF_THE_FILE and weights.metadata.setdefault(key, text) != text:
             weights.left_out[f"{key} in {file}"] = "an earlier file's metadata has another value"
 

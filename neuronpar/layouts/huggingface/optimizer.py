@@ -20,9 +20,9 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
         return None
     saved = torchzip.read(path)
     grouped = modules.grouped(contents.model, adam.parse(saved, path), path)
-    stacked = any(
-        len(one.tensor.shape) > 2 and ".experts." in one.tensor.name for _, own in grouped for one in own
-    )
+    routed = {name for name, param in contents.model.params.items() if param.expert is not None}
+    trained = (one.tensor for _, own in grouped for one in own)
+    stacked = any(len(one.shape) > 2 and one.pieces[0].name in routed for one in trained)
     facts = {trainer.TRANSFORMERS: {"experts": "separate"}} if contents.model.experts and not stacked else {}
     run = adam.training(f"torch's {storage.basename(path)}", grouped, path, in_order=True, facts=facts)
     return trainer.with_files(run, contents.root), adam.moments(grouped, path) if tensors else []

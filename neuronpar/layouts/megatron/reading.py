@@ -26,7 +26,7 @@ from neuronpar.models.config import PREDICTION_LAYERS, amended
 from neuronpar.plan import Shape, small
 
 RANDOM_STATE = "random-number state is not converted"
-EXTRA_STATE = "it holds no weights, only Transformer Engine's FP8 statistics if anything"
+EXTRA_STATE = "no weights, only Transformer Engine's FP8 statistics if anything"
 # Keys of what is recorded beside our own output.
 PREDICTION, SPARE, TOWER = "prediction", "unused", "tower"
 

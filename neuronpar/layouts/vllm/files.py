@@ -67,7 +67,7 @@ def read(make: Callable[..., VLLMOptions], root: str, config: Mapping[str, Any])
         views = dict(workers[rank.pp, rank.tp])
         for name in [name for name in views if name.endswith(layout.derived)]:
             view = views.pop(name)
-            binder.left_out[name] = "it is the engine's own, and no weight"
+            binder.left_out[name] = "the engine's own state, not the model's"
             scales += [(name, view)] if name.endswith(SCALES) else []
         tensors = [
             tensor
