@@ -19,9 +19,10 @@ _OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*", run_record.FOLDE
 _TRAINER = (
     "scheduler*", "scaler*", "rng_state*", "random_states*", "trainer_state.json", "training_args.*",
     "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt", "latest",
+    "trn_config.json", "checkpoint", "done",
 )  # fmt: skip
 _COPIES = (
-    "model.*", "model-*", "pytorch_model*", "diffusion_pytorch_model*", "consolidated*", "original",
+    "model.*", "model-*", "pytorch_model*", "diffusion_pytorch_model*", "consolidated*", "original", "shards",
     "metal", "tf_model*", "flax_model*", "rust_model*", "onnx", "openvino*", "coreml", "*.gguf", "*.onnx", "*.tflite",
 )  # fmt: skip
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")

@@ -15,7 +15,7 @@ from neuronpar.checkpoint.optimizer import for_target, prove
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Report
 from neuronpar.checkpoint.write import Target, write
-from neuronpar.errors import LayoutError, warn
+from neuronpar.errors import LayoutError, NoConfig, warn
 from neuronpar.formats import jsonfile
 from neuronpar.jobs.inspect import Inspection, summary
 from neuronpar.layouts import Layout, on_disk
@@ -141,7 +141,11 @@ def convert(
             from neuronpar.checkpoint.lora.merge import merged  # only this needs NumPy
 
             source = settled(source, quiet)
-            adapter = settled(open_contents(merge_adapter, replicas=replicas), quiet)
+            try:
+                adapter = open_contents(merge_adapter, replicas=replicas)
+            except NoConfig:  # a model's shards, which `merged` refuses as such
+                adapter = open_contents(merge_adapter, fallback_config=source.model.config)
+            adapter = settled(adapter, quiet)
             return source, less_one.for_layout(merged(source, adapter, dtype), layout)
         if not dry_run:
             prove(source := settled(source, quiet), quiet)

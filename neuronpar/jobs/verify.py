@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -38,6 +39,7 @@ from neuronpar.ranks.team import SILENCE, Team
 from neuronpar.storage import side_files
 
 _BLOCK = 4 << 20
+_EQUAL_VALUES = "; the values are equal"
 _NOT_SETTINGS = ("transformers_version", "_name_or_path", "use_cache", *DTYPE_KEYS)
 
 
@@ -117,6 +119,8 @@ def verify(
 
     with for_files(distributed, timeout) as team:
         pair = team.run(both)
+        if pair[0].root == pair[1].root:  # two files of one folder
+            pair = replace(pair[0], root=os.fspath(a)), replace(pair[1], root=os.fspath(b))
         if team.size > 1:
             team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
@@ -143,6 +147,11 @@ def verify(
         raise Inconsistent(damage[0])
     warnings = [*first.warnings, *second.warnings, *heads, *damage]
     warn(warnings)
+    notes = [*first.notes, *second.notes, *_other_settings(*pair)]
+    if differences and all(one.detail.endswith(_EQUAL_VALUES) for one in differences):
+        notes.append(
+            "only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"
+        )
     return Verification(
         a=first.root,
         b=second.root,
@@ -153,7 +162,7 @@ def verify(
         differences=differences,
         distances=apart,
         left_out={**first.left_out, **second.left_out},
-        notes=[*first.notes, *second.notes, *_other_settings(*pair)],
+        notes=notes,
         warnings=warnings,
     )
 
@@ -207,13 +216,15 @@ def _compare(
             if name not in retyped or (floats and name not in a.scaled and name not in b.scaled):
                 comparable.append(name)
     differences, apart = distances(a, b, comparable, tolerance, team.watching(limits))
-    found += _described([one for one in differences if one.name not in retyped], "values", "", apart)
+    sizes = {name: f" {distance}" for name, distance in apart.items()}
+    if tolerance:  # under which nothing else differs by no distance
+        unmeasured = (one.name for one in differences if one.name not in apart and has_values(a, one.name))
+        sizes |= dict.fromkeys(unmeasured, " by being NaN on both sides, which is never close")
+    found += _described([one for one in differences if one.name not in retyped], "values", "", sizes)
     measured = set(comparable)
     for name, detail in retyped.items():
-        values = f"differ {apart[name]}" if name in apart else "are equal"
-        found.append(
-            Mismatch(name, "dtype", f"{detail}; the values {values}" if name in measured else detail)
-        )
+        values = f"; the values differ {apart[name]}" if name in apart else _EQUAL_VALUES
+        found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
     for contents in (a, b):
         differences = contents.source.select(
             name for name in own if name in contents.model.shapes
@@ -272,14 +283,14 @@ def _same_bytes(a: str, b: str) -> bool:
 
 
 def _described(
-    differences: Sequence[Difference], kind: str, lead: str, apart: Mapping[str, Distance]
+    differences: Sequence[Difference], kind: str, lead: str, sizes: Mapping[str, str]
 ) -> list[Mismatch]:
     return [
         Mismatch(
             name,
             kind,
             f"{lead}{count:,} {'element differs' if count == 1 else 'elements differ'}"
-            + (f" {apart[name]}" if name in apart else "")
+            + sizes.get(name, "")
             + f", first at {list(index)}"
             + (f" ({ours} against {theirs})" if ours != theirs else ""),
             index,

@@ -38,7 +38,8 @@ def load_config(config: ConfigLike) -> ConfigSource:
         raise TypeError(
             f"a config is a dict, a transformers config, a path or a Hub id, not {type(config).__name__}"
         )
-    path = hub.resolve(config, weights=False)
+    path = os.fspath(config)
+    path = hub.resolve(path if storage.exists(path) else path.removesuffix("/" + CONFIG), weights=False)
     if storage.is_dir(path):
         path = storage.join(path, CONFIG)
     return ConfigSource(jsonfile.read(path), storage.parent(path))

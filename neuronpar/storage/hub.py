@@ -23,7 +23,7 @@ _REASONS = {
     "GatedRepoError": f"the repository is gated. Ask for access on its page, and {_LOG_IN}",
     "RevisionNotFoundError": "the repository has no such revision. After @ comes a branch, a tag or a commit",
     "RepositoryNotFoundError": f"there is no such repository, or it is private. Check the name, or {_LOG_IN}",
-    "OfflineModeIsEnabled": "it is not in the cache, and HF_HUB_OFFLINE forbids a download",
+    "OfflineModeIsEnabled": "the files that are needed are not in the cache, and HF_HUB_OFFLINE forbids a download",
 }
 _MOST_VIEWED = 2000  # weight files. Each header costs a request, as a download does
 
@@ -152,7 +152,8 @@ def _chosen(repo: str, folder: str, sizes: Mapping[str, int], weights: bool) -> 
         places = sorted({posixpath.dirname(name) for name in sizes if hub_files.is_weights(name)})
         ids = listing(f"{repo}/{place}".rstrip("/") for place in places)
         advice = f"Name a folder that has some: {ids}" if ids else f"It has {listing(sizes)}"
-        raise CheckpointError(f"{repo} on the Hub has no weights in {folder or 'its top folder'}. {advice}")
+        lacking = f"weights in {folder or 'its top folder'}" if inside or not folder else f"folder {folder}"
+        raise CheckpointError(f"{repo} on the Hub has no {lacking}. {advice}")
     if not weights:
         heavy = {name.partition("/")[0] for name in names if hub_files.is_weights(name)}
         names = [name for name in names if name.partition("/")[0] not in heavy]

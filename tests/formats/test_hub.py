@@ -140,6 +140,7 @@ def test_neuron_shards_in_a_subfolder_are_fetched_with_their_config(hub, tiny_ch
         ("me/gated", "0", ["is gated", "HF_TOKEN"]),
         ("me/none", "0", ["no such repository", "private"]),
         ("me/gated@v9", "0", ["no such revision"]),
+        ("me/gated/nope", "0", ["no folder nope"]),
         ("me/gated", "1", ["not in the cache"]),
     ],
 )
@@ -194,3 +195,7 @@ def test_a_config_is_read_with_no_progress_bar(hub, tiny_checkpoint):
     assert hub.asked == {"config.json"} and not hub.downloaded
     result = hub.run("-m", "neuronpar", "inspect", "me/bare", "--world-size", 2)
     assert "neuron --tp 2" in result.stdout and not result.stderr
+    assert (
+        "neuron --tp 2"
+        in hub.run("-m", "neuronpar", "inspect", "me/tiny/config.json", "--world-size", 2).stdout
+    )

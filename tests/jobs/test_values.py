@@ -88,6 +88,7 @@ def test_what_is_not_finite_is_close_as_in_torch(a, b, size, tmp_path):
     x, y = (torch.full((size,), float(value)) for value in (a, b))
     paths = saved(tmp_path / "a.safetensors", {"x": x}), saved(tmp_path / "b.safetensors", {"x": y})
     assert bool(npar.verify(*paths, rtol=1)) == torch.allclose(x, y, rtol=1)
+    assert ("NaN on both sides" in str(npar.verify(*paths, rtol=1))) == (a == b == "nan")
     report = npar.verify(*paths)
     assert bool(report) == (a == b)
     assert ("by a NaN or an infinity" in str(report)) == (a != b and a != "0")
@@ -108,6 +109,15 @@ def test_a_widened_copy_is_said_to_have_equal_values(cli, tiny_checkpoint, out):
     npar.convert(model, out, dtype="fp32", fsync=False)
     result = cli("verify", model, out)
     assert result.status == 1 and "bfloat16 against float32; the values are equal" in result.out
+    assert (
+        "only types differ" in result.err and cli("verify", model, out, "--rtol", 0, "--atol", 0).status == 0
+    )
+
+
+def test_two_files_of_one_folder_are_told_apart(tmp_path):
+    a = saved(tmp_path / "a.safetensors", {"x": torch.ones(1), "y": torch.ones(1)})
+    b = saved(tmp_path / "b.safetensors", {"x": torch.ones(1)})
+    assert f"y: only in {a}" in str(npar.verify(b, a))
 
 
 def test_the_check_names_faults_in_any_layout(cli, tiny_checkpoint, out):

@@ -172,10 +172,23 @@ def test_experts_are_written_as_nxds_trainer_saves_them(out):
 
 
 @pytest.mark.torch
-def test_lora_of_nxd_training_is_merged_as_each_rank_computes_it(cli, tiny_checkpoint, out):
+@pytest.mark.parametrize("prefix", ["model.", "module."])
+def test_a_wrappers_prefix_is_taken_out_of_nxds_shards(cli, tiny_checkpoint, out, prefix):
     torch = pytest.importorskip("torch")
-    layout = npar.Neuron(tp=2, qkv_linear=True, format="nxd", xser=False)
+    run = tiny_checkpoint(layout=npar.Neuron(tp=4, pp=2, format="nxd", xser=False))
+    for path in (run / "model").iterdir():
+        torch.save({prefix + name: x for name, x in torch.load(path).items()}, path)
+    assert f"without {prefix}" in cli.convert(run, out).err
+    assert npar.verify(out, tiny_checkpoint())
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("tp", [2, 4])
+def test_lora_of_nxd_training_is_merged_as_each_rank_computes_it(cli, tiny_checkpoint, out, tp):
+    torch = pytest.importorskip("torch")
+    layout = npar.Neuron(tp=tp, qkv_linear=True, format="nxd", xser=False)
     run, merged = (tiny_checkpoint(dtype="fp32", layout=layout) for _ in range(2))
+    (run / "neuronpar.json").unlink(missing_ok=True)
     for path in (run / "model").iterdir():
         state, lora = torch.load(path), {"lora_config": {"lora_rank": 4, "lora_alpha": 12, "bias": "none"}}
         for name, weight in state.items():
@@ -188,9 +201,16 @@ def test_lora_of_nxd_training_is_merged_as_each_rank_computes_it(cli, tiny_check
             lora[f"{module}.base_layer.{leaf}"], state[name] = weight, weight + 3 * up @ down
         torch.save(lora, path)
         torch.save(state, merged / "model" / path.name)
-    assert "folded in" in cli.convert(run, out).err
-    for name, expected in npar.open_checkpoint(merged, framework="torch").items():
-        torch.testing.assert_close(torch.from_numpy(load(out)[name]), expected[...])
+    said = cli.convert(run, out).err
+    assert "among the weights are folded in" in said and ("copies of a KV head differ" in said) == (tp == 4)
+    cli.convert(merged, merged / "hf", "--replicas", "first", "--source-kv-order", "tiled")
+    for name, expected in load(merged / "hf").items():
+        torch.testing.assert_close(load(out)[name], expected)
+    if tp == 4:
+        cli.refuses(run, out / "other", "--source-kv-order", "blocked", naming=["differ", "blocked"])
+    (run / "config.json").rename(out / "kept.json")
+    cli.refuses(merged / "hf", out / "other", "--merge-adapter", run, naming=["not a LoRA adapter"])
+    (out / "kept.json").rename(run / "config.json")
     for path in (run / "model").iterdir():
         torch.save({name: x for name, x in torch.load(path).items() if "lora_" in name}, path)
     cli.refuses(run, out / "adapter", naming=["NxD", "merge_lora"])

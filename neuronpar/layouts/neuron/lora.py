@@ -14,7 +14,7 @@ from neuronpar.layouts.disk import EntriesOf, Hints, Output, Place
 from neuronpar.layouts.neuron import folder, metadata, specs, write
 from neuronpar.layouts.neuron.cut import NeuronCutter
 from neuronpar.layouts.neuron.options import NeuronOptions
-from neuronpar.layouts.neuron.read import Shards
+from neuronpar.layouts.neuron.shards import Shards
 from neuronpar.layouts.wrappers import PEFT
 from neuronpar.models import Model
 from neuronpar.plan import Frame, Held, Shape, Tensor

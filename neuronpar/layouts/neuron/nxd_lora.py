@@ -1,19 +1,35 @@
 """NxD Training's LoRA, whose rank files hold the factors beside the layers that they adapt.
 
-Each rank's factors are folded into its own shards, as NxD's `merge_lora` does. So it does not matter that the
-factor which is not cut may differ between ranks.
+Each rank's factors are folded into its own shards, as NxD's `merge_lora` does. So the factor which is not cut
+may differ between ranks, and that shows only where several ranks hold a copy of one KV head.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import cast
 
+from neuronpar.layouts.contents import Drift
 from neuronpar.layouts.disk import Fold
-from neuronpar.plan import View
+from neuronpar.models import Model, Role
+from neuronpar.plan import Held, View
 
 SETTINGS = "lora_config"
 _BASE = ".base_layer."
+
+
+def frozen(views: Mapping[str, View]) -> dict[str, View]:
+    """A rank's tensors, with the adapted layers' under their plain names."""
+    return {name.replace(_BASE, "."): view for name, view in views.items()}
+
+
+def drift(model: Model, held: Iterable[Held]) -> Drift:
+    """The K and V that had factors folded in."""
+    names = {piece.name for one in held if getattr(one.view.store, "computed", False) for piece in one.pieces}
+    return Drift(
+        {name for name, param in model.params.items() if name in names and param.role in (Role.K, Role.V)},
+        "each rank of NxD trains LoRA factors of its own, so the copies of a KV head differ once those are folded in",
+    )
 
 
 def folded(views: Mapping[str, View], settings: object, fold: Fold) -> dict[str, View]:
