@@ -212,6 +212,7 @@ class _Metadata:
     def __init__(self) -> None:
         self._pickler = pickles.Pickler()
         self._share = cache(self._pickler.share)
+        self._length = cache(integer)
         self._size = cache(lambda shape: self._pickler.share(pickles.size(shape)))
         self._tensors: dict[str, tuple[DType, Shape, dict[Shape, bytes]]] = {}
         self._objects: list[str] = []
@@ -227,12 +228,12 @@ class _Metadata:
         return fetch + b")\x81}(" + b"".join(name + b"%b" for name in names) + b"ub"
 
     def _add_place(self, index: bytes, file: str, span: tuple[int, int]) -> None:
-        self._places += index + self._place % (self._share(file), integer(span[0]), integer(span[1]))
+        self._places += index + self._place % (self._share(file), integer(span[0]), self._length(span[1]))
 
     def add_chunk(self, chunk: Chunk, file: str, span: tuple[int, int]) -> None:
         key, shape, offsets, entry = chunk
         dtype, known, boxes = self._tensors.setdefault(key, (entry.dtype, shape, {}))
-        if (dtype, known) != (entry.dtype, shape) or offsets in boxes:
+        if dtype != entry.dtype or known != shape or offsets in boxes:
             raise ValueError(f"chunks of {key} differ in dtype or global shape, or two start at {offsets}")
         if not len(shape) == len(offsets) == len(entry.shape):
             raise ValueError(f"a chunk {entry.shape} at {offsets} does not have the axes of {key}, {shape}")

@@ -181,13 +181,14 @@ def _parts(tensor: Tensor, count: int) -> Iterator[Tensor]:
 
 
 def tensor_of(name: str, group: Group) -> Tensor:
-    row, each = group.row, len(group.row.roles)
+    row, first = group.row, group.params[0]
+    stacked = first.expert is not None and "{expert}" not in row.name
+    if len(group.params) == 1 and not stacked and not row.transposed:
+        return whole(first.name, first.shape, name)
     parts = [whole(param.name, param.shape, name) for param in group.params]
-    if each > 1:
+    if (each := len(row.roles)) > 1:
         runs = [parts[i : i + each] for i in range(0, len(parts), each)]
         parts = [in_turns(name, run, group.turns) for run in runs]
     if row.transposed:
         parts = list(map(transpose, parts))
-    return (
-        stack(name, parts) if group.params[0].expert is not None and "{expert}" not in row.name else parts[0]
-    )
+    return stack(name, parts) if stacked else parts[0]

@@ -11,7 +11,8 @@ from neuronpar.errors import CheckpointError, listing, plain
 T = TypeVar("T")
 
 # torch.compile, FSDP and activation checkpointing may wrap any module. DDP and its like wrap a whole model.
-ANYWHERE = r"\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
+# A pattern that starts with a literal is searched for ten times as fast as one that starts with `\b`.
+ANYWHERE = r"_(?<!\w_)(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\."
 PEFT = "base_model.model."
 _WRAPPED = re.compile(r"\b(?:base_layer|original_module|token_adapter)\.")
 _ADAPTER_NAME = re.compile(

@@ -102,21 +102,32 @@ def _scope(line: _Line) -> str:
 def _repeated(lines: Sequence[_Line], settings: Settings, layer: int | None, experts: int) -> Iterator[Group]:
     """Neighbouring lines with `{expert}` are repeated together, so that each expert's tensors are adjacent."""
     for one_by_one, run in groupby(lines, lambda line: "{expert}" in line.name):
-        formed = [(line, [(role, _form(line, role, settings)) for role in line.row.roles]) for line in run]
+        patterns = [_pattern(line, settings, layer, experts) for line in run]
         for expert in range(experts) if one_by_one else (None,):
-            for line, forms in formed:
-                name = line.name.replace("{layer}", str(layer)).replace("{expert}", str(expert))
-                stacked = not one_by_one and _scope(line) == "expert"
-                params = []
-                for held in range(experts) if stacked else (expert,):
-                    for role, form in forms:
-                        suffix = ""
-                        if stacked:
-                            suffix = f"[{held},{role.name.lower()}]"
-                        elif len(forms) > 1 or (line.row.transposed and not line.bias):
-                            suffix = f"[{role.name.lower()}]"
-                        params.append(Param(name + suffix, form.shape, role, layer, held, line.bias, form))
-                yield Group(name, line.row, params, _turns(line, forms, settings))
+            for name, row, params, turns in patterns:
+                if one_by_one:
+                    name = name.replace("{expert}", str(expert))
+                own = [
+                    Param(name + suffix, shape, role, layer, expert if one_by_one else held, bias, form)
+                    for suffix, shape, role, _, held, bias, form in params
+                ]
+                yield Group(name, row, own, turns)
+
+
+def _pattern(line: _Line, settings: Settings, layer: int | None, experts: int) -> Group:
+    """Its name may still have `{expert}`, and those of its params are only their suffixes."""
+    forms = [(role, _form(line, role, settings)) for role in line.row.roles]
+    stacked = "{expert}" not in line.name and _scope(line) == "expert"
+    params = []
+    for held in range(experts) if stacked else (None,):
+        for role, form in forms:
+            suffix = ""
+            if stacked:
+                suffix = f"[{held},{role.name.lower()}]"
+            elif len(forms) > 1 or (line.row.transposed and not line.bias):
+                suffix = f"[{role.name.lower()}]"
+            params.append(Param(suffix, form.shape, role, layer, held, line.bias, form))
+    return Group(line.name.replace("{layer}", str(layer)), line.row, params, _turns(line, forms, settings))
 
 
 def _turns(line: _Line, forms: Sequence[tuple[AnyRole, Form]], settings: Settings) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import NamedTuple
@@ -35,6 +36,12 @@ class Outcome(NamedTuple):
     differences: list[Difference]  # between replicas; if there are any, nothing was written
 
 
+@lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int, int]:
+    """The number of elements, the bytes from the first to the last, and the least stride."""
+    return prod(shape), sum(map(mul, shape, strides)) - sum(strides), min(strides, default=0)
+
+
 def _check_view(name: str, view: View) -> None:
     store, shape, strides = view.store, view.shape, view.strides
     require_readable(name, view)
@@ -49,12 +56,13 @@ def _check_view(name: str, view: View) -> None:
                 f"{plain(name)}, {view.dtype} of shape {shape} in blocks of {block}, needs floating-point "
                 f"scales of shape {needed}, not {factors.dtype} of shape {factors.shape}"
             )
-    if prod(shape) >= MOST_ELEMENTS:
+    elements, span, least_stride = _reach(shape, strides)
+    if elements >= MOST_ELEMENTS:
         raise CheckpointError(f"{store.name}: {plain(name)} is too large to be real, with shape {shape}")
-    if isinstance(store, Memory) or 0 in shape:
+    if isinstance(store, Memory) or not elements:
         return
-    end = view.offset + sum(map(mul, shape, strides)) - sum(strides) + view.dtype.size
-    if min((view.offset, *strides)) < 0 or end > store.size:
+    end = view.offset + span + view.dtype.size
+    if view.offset < 0 or least_stride < 0 or end > store.size:
         raise CheckpointError(
             f"{store.name} is truncated or damaged: it has {store.size} bytes, and {plain(name)}, with "
             f"strides {strides}, is said to run from byte {view.offset} to byte {end}"
@@ -139,8 +147,8 @@ class Source:
         """The tensors with an element that no piece holds."""
         cut = [
             name
-            for name, shape in self.shapes.items()
-            if not any(piece.extent == shape and not any(piece.offset) for _, piece in self._pieces[name][:1])
+            for name, pieces in self._pieces.items()
+            if not pieces or pieces[0][1].extent != self.shapes[name] or any(pieces[0][1].offset)
         ]
         held = coverage(self._with_sources(Tables(self.shapes), cut))
         return [name for name in cut if held.get(name, 0) < prod(self.shapes[name])]

@@ -199,6 +199,7 @@ def _chunks(
     tp, etp, stacked = layout.tp, layout.expert_tp, _is_stacked(cutter)
     wrapper = towers.LANGUAGE if tower else ""
     per_stage = len(layout.ranks(model)) // layout.pp
+    experts = [cutter.experts(Rank(ep=ep)) for ep in range(layout.ep)]
     files: dict[tuple[int, int], list[distcp.Chunk]] = {}
 
     def add(key: Key, file: tuple[int, int], parts: int, places: Iterable[tuple[int, ...]]) -> None:
@@ -225,8 +226,8 @@ def _chunks(
 
     def add_key(key: Key, stage: int, turn: int, layer: int | None = None) -> None:
         if key.weight.routed:
-            for ep in range(layout.ep):
-                places = [key.index_of(layer, expert) for expert in cutter.experts(Rank(ep=ep))]
+            for ep, own in enumerate(experts):
+                places = [key.index_of(layer, expert) for expert in own]
                 add(key, (stage * per_stage + ep * etp, _FILES_PER_RANK + turn), etp, places)
         elif key.weight.axis is None:
             add(key, (stage * per_stage, 2 * _FILES_PER_RANK), 1, [key.index_of(layer, None)])
