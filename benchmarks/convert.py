@@ -9,7 +9,7 @@ from benchmarks import models
 from benchmarks.figures import Figure, paired, table
 from benchmarks.process import NEURONPAR, Cost, compiled, remove, run, touch_memory
 
-ROUNDS = 7
+ROUNDS = 9
 TOUCHED = 3 << 30  # bytes of memory, before each run
 SHARDS, OUT = models.SCRATCH / "shards", models.SCRATCH / "out"
 LAYOUTS = {
@@ -42,16 +42,16 @@ def against(name: str, ours: Cost, peer: str, theirs: Cost, most: float | None =
 
 
 def conversion(
-    name: str, source: Path, options: Sequence[str], most: float, memory: int, flushed: bool
+    name: str, source: Path, copied: Path, options: Sequence[str], most: float, memory: int, flushed: bool
 ) -> Iterator[Figure]:
     command = [*NEURONPAR, "convert", source, OUT, *options]
-    ours, copy = side_by_side([*command, "--no-fsync"], ["cp", "-r", source, OUT])
+    ours, copy = side_by_side([*command, "--no-fsync"], ["cp", "-r", copied, OUT])
     yield against(name, ours, "`cp -r`", copy, most)
     yield Figure(
         f"{name}, memory", ours.megabytes, "MB", target=f"at most {memory} MB", met=ours.megabytes <= memory
     )
     if flushed:
-        ours, copy = side_by_side(command, ["sh", "-c", 'cp -r "$0" "$1" && sync', source, OUT], rounds=5)
+        ours, copy = side_by_side(command, ["sh", "-c", 'cp -r "$0" "$1" && sync', copied, OUT], rounds=5)
         yield against(f"{name}, flushed", ours, "`cp -r` and `sync`", copy, 1)
 
 
@@ -61,10 +61,16 @@ def there_and_back(
     """Leaves the sharded checkpoint in SHARDS."""
     flushed = label == "Llama" and "--format" not in options
     remove(SHARDS)
-    yield from conversion(f"{label} to {layout}", source, options, most, memory, flushed)
     run([*NEURONPAR, "convert", source, SHARDS, *options])
     run([*NEURONPAR, "verify", source, SHARDS])
-    yield from conversion(f"{label} from {layout}", SHARDS, (), most, memory, flushed)
+    # Where the layout has copies of the weights, `cp` gets as many bytes to write.
+    copied = SHARDS if size_of(SHARDS) > 1.1 * size_of(source) else source
+    yield from conversion(f"{label} to {layout}", source, copied, options, most, memory, flushed)
+    yield from conversion(f"{label} from {layout}", SHARDS, SHARDS, (), most, memory, flushed)
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def torch_peer(name: str, peer: str, ours: Sequence[object], job: str, source: Path) -> Iterator[Figure]:

@@ -25,6 +25,8 @@ def printable(text: str) -> str:
 
 def plain(name: str) -> str:
     """`printable` for one name, which must not start a new line either."""
+    if name.isprintable() and len(name) <= _LONGEST_NAME:
+        return name
     return printable(_cut(name, _LONGEST_NAME)).replace("\n", "\\n")
 
 

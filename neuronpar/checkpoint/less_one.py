@@ -59,13 +59,17 @@ def report(errors: Mapping[str, float], step: int) -> tuple[list[str], list[str]
 
 
 def _held(contents: Contents) -> list[Held]:
-    if Role.DELTA_NORM not in contents.model.roles:
+    model = contents.model
+    if Role.DELTA_NORM not in model.roles:
         return []
-    return [one for one in contents.held if is_changed(contents.model, one.pieces[0].name)]
+    norms = (name for name, param in model.params.items() if param.role is Role.DELTA_NORM)
+    names = {name + end for name in norms if is_changed(model, name) for end in ("", STATES[MASTER].suffix)}
+    return [one for one in contents.held if one.pieces[0].name in names]
 
 
 def _with(contents: Contents, held: Sequence[Held]) -> Contents:
-    others = (one for one in contents.held if not is_changed(contents.model, one.pieces[0].name))
+    names = {one.pieces[0].name for one in held}
+    others = (one for one in contents.held if one.pieces[0].name not in names)
     return replace(contents, held=[*others, *held], types=contents.dtypes)
 
 

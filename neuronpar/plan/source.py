@@ -160,9 +160,8 @@ class Source:
         tables = Tables(self.shapes)
         for target in targets:
             tables.add_target(target)
-        return Transfer(
-            self, Job(Kind.FILL, self._with_sources(tables, tables.tensors), limits), check_replicas
-        )
+        job = Job(Kind.FILL, self._with_sources(tables, tables.tensors), limits)
+        return Transfer(self, job, check_replicas and any(len(self._pieces[n]) > 1 for n in tables.tensors))
 
     def fill(
         self, targets: Iterable[Held], limits: Limits = DEFAULT_LIMITS, check_replicas: bool = False

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import glob
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import TypeVar
 
 from neuronpar import storage
@@ -40,7 +42,18 @@ _FOLDERS = (_TEMPLATES, "custom_generate", "*_tokenizer", "[0-9]_[A-Z]*", "[0-9]
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(
+        name.startswith(start) and name.endswith(end) and fnmatchcase(name, pattern)
+        for start, end, pattern in _with_ends(*patterns)
+    )
+
+
+@lru_cache(maxsize=64)
+def _with_ends(*patterns: str) -> list[tuple[str, str, str]]:
+    """The plain start and end of each rule out most names, so that few patterns are ever compiled."""
+    return [
+        (plain[0], plain[-1], pattern) for pattern in patterns for plain in [re.split(r"[][*?]", pattern)]
+    ]
 
 
 def is_tokenizer(name: str) -> bool:

@@ -110,7 +110,14 @@ class _Merged:
         return [_alone(view, piece) for piece in self._tensor.pieces]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        read_elements(self._tensor.shape, self._dtype.size, offset, buffer, self._write)
+        shape, size = self._tensor.shape, self._dtype.size
+        if shape[1:] and 8 * shape[-1] * size <= len(buffer):  # whole rows make one box, and a range three
+            read_elements(shape[:-1], shape[-1] * size, offset, buffer, self._write_rows)
+        else:
+            read_elements(shape, size, offset, buffer, self._write)
+
+    def _write_rows(self, rows: Box, buffer: memoryview) -> None:
+        self._write(((*rows[0], 0), (*rows[1], self._tensor.shape[-1])), buffer)
 
     def _write(self, part: Box, buffer: memoryview) -> None:
         self._update.write(part, numpy.frombuffer(buffer, self._dtype.numpy()).reshape(part[1]))
