@@ -1,5 +1,7 @@
 """Opening a torch_dist checkpoint whose `.metadata` is large, beside `pickle.load`. Needs torch."""
 
+import io
+import os
 import pickle
 import subprocess
 import sys
@@ -48,23 +50,53 @@ def add_optimizer(path: Path) -> None:
     path.write_bytes(pickle.dumps(root))
 
 
-def measure() -> list[Figure]:
-    folder = models.SCRATCH / "indexes"
-    remove(folder)
-    generate(folder, SMALL, layout=npar.Megatron(tp=2))
+def write_weights(folder: Path) -> None:
+    """As FSDP2 saves them, with a chunk of every weight in each rank's file. The files are links to one."""
+    item, count = io.BytesIO(), CHUNKS // RANKS
+    torch.save(torch.ones(2, 8), item)
+    length, root = item.tell(), dcp.Metadata({}, {}, {})
+    folder.mkdir()
+    (folder / "__0_0.distcp").write_bytes(item.getvalue() * count)
+    for rank in range(RANKS):
+        file = f"__{rank}_0.distcp"
+        if rank:
+            os.link(folder / "__0_0.distcp", folder / file)
+        for number in range(count):
+            key, offsets = f"layers.{number}.weight", torch.Size([2 * rank, 0])
+            empty = dcp.TensorStorageMetadata(
+                dcp.TensorProperties(torch.float32), torch.Size([2 * RANKS, 8]), []
+            )
+            chunks = root.state_dict_metadata.setdefault(key, empty).chunks
+            chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size([2, 8])))
+            root.storage_data[dcp.MetadataIndex(key, offsets, rank)] = _StorageInfo(
+                file, number * length, length
+            )
+    (folder / ".metadata").write_bytes(pickle.dumps(root))
+
+
+def inspecting(folder: Path, what: str) -> list[Figure]:
     (path,) = folder.rglob(".metadata")
-    add_optimizer(path)
     ours, theirs = [], []
     for _ in range(ROUNDS):
         ours.append(run([*NEURONPAR, "inspect", folder]))
         theirs.append(float(subprocess.check_output([sys.executable, "-c", _LOAD, path])))
     remove(folder)
     peak = max(one.megabytes for one in ours)
-    title = f"`inspect`, {CHUNKS:,} chunks of an optimizer"
+    title = f"`inspect`, {CHUNKS:,} chunks of {what}"
     return [
         paired(title, [one.seconds for one in ours], "`pickle.load` alone", theirs, 0.25),
         Figure(f"{title}, memory", peak, "MB", target=f"at most {MEMORY} MB", met=peak <= MEMORY),
     ]
+
+
+def measure() -> list[Figure]:
+    folder = models.SCRATCH / "indexes"
+    remove(folder)
+    generate(folder, SMALL, layout=npar.Megatron(tp=2))
+    add_optimizer(next(folder.rglob(".metadata")))
+    figures = inspecting(folder, "an optimizer")
+    write_weights(folder)
+    return figures + inspecting(folder, "weights")
 
 
 if __name__ == "__main__":

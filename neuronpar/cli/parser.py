@@ -142,7 +142,11 @@ def _reading(parser: argparse.ArgumentParser) -> None:
         help="where ranks' copies of a tensor differ, take rank 0's or refuse (default: take it only where the "
         "trainer is known to let copies drift)",
     )
-    _count(parser, "--threads", "default: one for each CPU that this process may use")
+    _count(
+        parser,
+        "--threads",
+        "those that copy; by default one for each CPU that this process may use, up to 16",
+    )
     _flag(parser, "--json", "print the report as JSON")
 
 

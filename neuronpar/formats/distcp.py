@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property
+from operator import add, gt
 from typing import Any, NamedTuple
 
 from neuronpar import storage
@@ -20,6 +21,10 @@ from neuronpar.plan.piece import Shape
 from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View
 
 METADATA = ".metadata"
+Chunks = list[tuple[Shape, View]]  # each with its offsets
+_Span = tuple[int, int, str, int]  # an item's start and size in its file, its key, and its number under that
+_NOWHERE = Place()
+_AT_A_TIME = 64  # items of one file whose ends are read together
 
 _MODULE = "torch.distributed.checkpoint.metadata"
 _ROOT = Global(_MODULE, "Metadata")
@@ -62,47 +67,57 @@ class Index(ChunkIndex):
         named = (place.file for key in keys for place in self.places(key).values())
         return sorted({file for file in named if file is not None})
 
-    def chunks_of(self, keys: Sequence[str]) -> list[list[tuple[Shape, View]]]:
-        """`chunks` for several tensors at once."""
-        return storage.map_io(self.chunks, keys, self.sample)
-
     @cached_property
     def sample(self) -> str | None:
         """One of the files, for `storage.map_io`."""
         return None if self.last_file is None else storage.inside(self.folder, self.last_file)
 
-    def chunks(self, key: str, wanted: Callable[[Box], bool] | None = None) -> list[tuple[Shape, View]]:
+    def chunks(self, key: str) -> Chunks:
         """The offsets and bytes of each chunk of a tensor, but for empty chunks of a tensor that is not."""
+        return self.chunks_of([key])[0]
+
+    def chunks_of(
+        self, keys: Sequence[str], wanted: Mapping[str, Callable[[Box], bool]] = {}
+    ) -> list[Chunks]:
+        """`chunks` for several tensors, with one pass over each file. Some may have a test for those `wanted`."""
+        boxes = {key: self._boxes(key, wanted.get(key)) for key in keys}
+        items = self._items({key: [offsets for offsets, _ in own] for key, own in boxes.items()})
+        return [self._matched(key, boxes[key], items[key]) for key in keys]
+
+    def object(self, key: str) -> Any:
+        """The value of an object, as it was given to torch. Megatron wraps each of its own in a list."""
+        return self._items({key: [None]})[key][0]
+
+    def _where(self, key: str) -> str:
+        return f"{self._name}: tensor {plain(key)}"
+
+    def _boxes(self, key: str, wanted: Callable[[Box], bool] | None) -> Sequence[Box]:
         dtype, shape, boxes = self.tensors[key]
-        where = f"{self._name}: tensor {plain(key)}"
         if not isinstance(dtype, DType):
-            raise CheckpointError(f"{where} has the type {dtype}, which is not supported")
+            raise CheckpointError(f"{self._where(key)} has the type {dtype}, which is not supported")
         if wanted:
             boxes = list(filter(wanted, boxes))
         if all(shape):
             boxes = [box for box in boxes if all(box[1])]
         for offsets, sizes in boxes:
-            if not len(offsets) == len(sizes) == len(shape) or any(
-                offset + size > extent for offset, size, extent in zip(offsets, sizes, shape, strict=True)
-            ):
+            if not len(offsets) == len(sizes) == len(shape) or any(map(gt, map(add, offsets, sizes), shape)):
                 raise CheckpointError(
-                    f"{where} of shape {list(shape)} can have no chunk {list(sizes)} at {list(offsets)}"
+                    f"{self._where(key)} of shape {list(shape)} can have no chunk {list(sizes)} at {list(offsets)}"
                 )
-        results = []
-        for (offsets, sizes), item in zip(boxes, self._items(key, [box[0] for box in boxes]), strict=True):
+        return boxes
+
+    def _matched(self, key: str, boxes: Sequence[Box], items: Sequence[Any]) -> Chunks:
+        dtype, results = self.tensors[key].dtype, []
+        for (offsets, sizes), item in zip(boxes, items, strict=True):
             view = torchzip.as_view(item)
             if view is None or view.dtype != dtype or view.shape != sizes:
                 found = "no tensor" if view is None else f"{view.dtype} {list(view.shape)}"
                 raise CheckpointError(
-                    f"{where} should have {dtype} {list(sizes)} at {list(offsets)}, but "
+                    f"{self._where(key)} should have {dtype} {list(sizes)} at {list(offsets)}, but "
                     f"{self.places(key)[offsets].file} holds {found}; the files may come from different saves"
                 )
             results.append((offsets, view))
         return results
-
-    def object(self, key: str) -> Any:
-        """The value of an object, as it was given to torch. Megatron wraps each of its own in a list."""
-        return self._items(key, [None])[0]
 
     def _checked(self, key: str, offsets: Shape | None, place: Place) -> tuple[str, int, int]:
         file, start, size, transforms = place
@@ -116,29 +131,32 @@ class Index(ChunkIndex):
             )
         return file, start, size
 
-    def _items(self, key: str, chunks: Iterable[Shape | None]) -> list[Any]:
-        known = self.places(key)
-        places = [self._checked(key, offsets, known.get(offsets, Place())) for offsets in chunks]
-        by_file: dict[str, list[tuple[int, int]]] = {}
-        for file, start, size in places:
-            by_file.setdefault(file, []).append((start, size))
-        shown = plain(key)
-        items = {}
+    def _items(self, chunks: Mapping[str, Sequence[Shape | None]]) -> dict[str, list[Any]]:
+        items: dict[str, list[Any]] = {key: [None] * len(own) for key, own in chunks.items()}
+        by_file: dict[str, list[_Span]] = {}
+        for key, own in chunks.items():
+            known = self.places(key) if own else {}
+            for position, offsets in enumerate(own):
+                file, start, size = self._checked(key, offsets, known.get(offsets, _NOWHERE))
+                by_file.setdefault(file, []).append((start, size, key, position))
 
-        def read_file(file: str) -> None:
+        def read_run(run: tuple[str, int]) -> None:
+            file, first = run
             with self._opening.setdefault(file, threading.Lock()):  # opening a remote file is a request
                 if file not in self._stores:
                     self._stores[file] = storage.open_store(storage.inside(self.folder, file))
-            store, spans = self._stores[file], by_file[file]
-            ends = iter(storage.read_ranges(store, [end for span in spans for end in ziparchive.ends(*span)]))
-            for start, size in spans:
-                name = f"{store.name} (at byte {start}, {shown})"
-                items[file, start, size] = torchzip.read_item(
-                    name, store, start, size, next(ends), next(ends)
-                )
+            store, spans = self._stores[file], by_file[file][first : first + _AT_A_TIME]
+            ranges = [end for start, size, _, _ in spans for end in ziparchive.ends(start, size)]
+            ends = iter(storage.read_ranges(store, ranges))
+            for start, size, key, position in spans:
+                name = f"{store.name} (at byte {start}, {plain(key)})"
+                items[key][position] = torchzip.read_item(name, store, start, size, next(ends), next(ends))
 
-        storage.map_io(read_file, by_file, self.sample)
-        return [items[place] for place in places]
+        runs = [
+            (file, first) for file, spans in by_file.items() for first in range(0, len(spans), _AT_A_TIME)
+        ]
+        storage.map_io(read_run, runs, self.sample)
+        return items
 
 
 def frames(

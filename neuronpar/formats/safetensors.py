@@ -152,6 +152,11 @@ class Constant(NamedTuple):
     data: bytes
 
 
+def _is_text(name: str) -> bool:
+    """A pickle's text may have a lone surrogate."""
+    return name.encode(errors="replace").decode() == name
+
+
 def frame(
     entries: Sequence[Entry], metadata: Mapping[str, str] = {}, constants: Mapping[str, Constant] = {}
 ) -> Frame:
@@ -163,6 +168,10 @@ def frame(
         begin, end = end, end + len(data)
         header[name] = {"dtype": dtype.tag, "shape": shape, "data_offsets": (begin, end)}
     for entry in ordered:
+        if entry.name == _METADATA or not _is_text(entry.name):
+            raise LayoutError(
+                f"safetensors does not allow the name {plain(entry.name)}; write it with --format pytorch"
+            )
         if entry.name in header:
             raise ValueError(f"a safetensors file cannot hold the name {plain(entry.name)} twice")
         begin, end = end, end + math.prod(entry.shape) * entry.dtype.size

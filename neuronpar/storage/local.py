@@ -58,15 +58,16 @@ def _stat_file(path: str) -> os.stat_result:
     return status
 
 
-def _read(file: File, descriptor: int, start: int, end: int) -> Iterator[bytes]:
-    while start < end:
-        data = os.pread(descriptor, end - start, start)
-        if not data:
+def _read(file: File, descriptor: int, start: int, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        at = start + len(data)
+        if not (more := os.pread(descriptor, size - len(data), at)):
             raise CheckpointError(
-                f"{file.name} shrank while it was read: it had {file.size} bytes, and now has none at byte {start}"
+                f"{file.name} shrank while it was read: it had {file.size} bytes, and now has none at byte {at}"
             )
-        start += len(data)
-        yield data
+        data += more
+    return data
 
 
 def _fsync(descriptor: int) -> None:
@@ -121,7 +122,7 @@ class Local:
     def read_ranges(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         try:
             with _closing(os.open(file.name, os.O_RDONLY)) as descriptor:
-                return [b"".join(_read(file, descriptor, offset, offset + size)) for offset, size in ranges]
+                return [_read(file, descriptor, offset, size) for offset, size in ranges]
         except OSError as error:
             raise _unreadable(file.name, error) from error
 

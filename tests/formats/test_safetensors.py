@@ -151,6 +151,12 @@ def test_a_name_cannot_be_written_twice():
         safetensors.frame([entry("w"), entry("w")])
 
 
+@pytest.mark.parametrize("name", ["__metadata__", "a\udc80"])
+def test_a_name_that_the_library_would_not_read_is_refused(name):
+    with pytest.raises(LayoutError, match="does not allow the name"):
+        safetensors.frame([entry(name)])
+
+
 def test_a_header_that_no_reader_takes_is_not_written(monkeypatch):
     monkeypatch.setattr(limits, "HEADER_BYTES", 64)
     with pytest.raises(LayoutError, match="maximum file size"):

@@ -15,7 +15,7 @@ from neuronpar.layouts.dcp import folder, read, torchtitan
 from neuronpar.layouts.optimizer import adam, modules, trainer
 from neuronpar.layouts.training import plain_values
 from neuronpar.models.companions import MOMENTS
-from neuronpar.plan import Held, Shape
+from neuronpar.plan import Shape
 
 _KEY = re.compile(r"(?P<top>(.*?\.)??)(?P<part>state|param_groups)\.(?P<name>.+)\.(?P<field>[^.]+)")
 _TITANS = ("train_state.", "lr_scheduler.")
@@ -45,13 +45,10 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         step = own.get("train_state.step")
         run = replace(run, facts={torchtitan.TRAINER: own}, iteration=step if type(step) is int else run.step)
 
-    def held(parameter: adam.Parameter) -> list[Held]:
-        found = ((kind, read.tensor(index, parameter.state[kind])) for kind in MOMENTS)
-        return [one for kind, stored in found for one in adam.held(kind, parameter.tensor, stored, where)]
-
-    stepped = [one for _, own in grouped for one in own if one.state and tensors]
-    each = storage.map_io(held, stepped, storage.join(where, folder.INDEX))
-    return trainer.with_files(run, contents.root), [one for own in each for one in own]
+    moments = [(one, kind) for _, own in grouped for one in own if one.state and tensors for kind in MOMENTS]
+    stored = read.tensors(index, [one.state[kind] for one, kind in moments])
+    held = (adam.held(kind, one.tensor, stored[one.state[kind]], where) for one, kind in moments)
+    return trainer.with_files(run, contents.root), [one for own in held for one in own]
 
 
 def _saved(index: distcp.Index, keys: Sequence[str]) -> tuple[adam.Saved, bool]:

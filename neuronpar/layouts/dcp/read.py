@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from neuronpar import storage
 from neuronpar.dtypes import DType
@@ -42,12 +43,9 @@ def weights(index: distcp.Index, selection: Selection) -> tuple[dict[str, Stored
     names = {key: name for key, name in names.items() if name in chosen}
     if not selection.share:
         require_files(index, names)
-    tensors = storage.map_io(
-        lambda key: tensor(index, key, selection.boxes(names[key])),
-        list(names),
-        storage.join(where, folder.INDEX),
-    )
-    return dict(zip(names.values(), tensors, strict=True)), left_out
+    wanted = {key: boxes for key, name in names.items() if (boxes := selection.boxes(name))}
+    found = tensors(index, names, wanted)
+    return {name: found[key] for key, name in names.items()}, left_out
 
 
 def optimizers_keys(index: distcp.Index) -> list[str]:
@@ -126,14 +124,31 @@ def require_files(index: distcp.Index, keys: Collection[str]) -> None:
         )
 
 
-def tensor(index: distcp.Index, key: str, wanted: Sequence[Box] | None = None) -> Stored:
-    """With `wanted`, it may have only the chunks that meet those boxes."""
-    dtype, shape, boxes = index.tensors[key]
-    if not isinstance(dtype, DType):
-        return Unreadable(index.folder, f"of the type {dtype}").view()
-    if wanted and (chunks := index.chunks(key, lambda box: any(overlap(box, one) for one in wanted))):
-        return assembled(shape, chunks)
-    chunks = index.chunks(key)
+def tensors(
+    index: distcp.Index, keys: Collection[str], wanted: Mapping[str, Sequence[Box]] = {}
+) -> dict[str, Stored]:
+    """One that is in `wanted` may have only the chunks that meet those boxes."""
+    found: dict[str, Stored] = {
+        key: Unreadable(index.folder, f"of the type {dtype}").view()
+        for key in keys
+        if not isinstance(dtype := index.tensors[key].dtype, DType)
+    }
+    readable = [key for key in keys if key not in found]
+    tests = {key: partial(_meets, boxes) for key, boxes in wanted.items()}
+    for key, chunks in zip(readable, index.chunks_of(readable, tests), strict=True):
+        if key in wanted and chunks:
+            found[key] = assembled(index.tensors[key].shape, chunks)
+        else:
+            found[key] = _whole(index, key, index.chunks(key) if key in wanted else chunks)
+    return found
+
+
+def _meets(boxes: Sequence[Box], box: Box) -> bool:
+    return any(overlap(box, one) for one in boxes)
+
+
+def _whole(index: distcp.Index, key: str, chunks: distcp.Chunks) -> Stored:
+    _, shape, boxes = index.tensors[key]
     if not chunks or not is_complete(stored := assembled(shape, chunks)):
         raise CheckpointError(
             f"the {len(boxes)} chunks of {plain(key)} in {index.folder} do not cover its shape, {list(shape)}. The "

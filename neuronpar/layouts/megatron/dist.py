@@ -25,7 +25,7 @@ from neuronpar.layouts.megatron.optimizer import dist as optimizer
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.share import Share
 from neuronpar.models import Model, Role
-from neuronpar.plan import Shape, Tensor, View
+from neuronpar.plan import Shape, Tensor
 from neuronpar.plan.boxes import Box
 
 _OPTIMIZER = re.compile(r"(optimizer|chained_\d+)\.")
@@ -66,13 +66,8 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     needed = [stored for stored in found if not share or _may_have_some(stored, share)]
     for stored in needed:
         _require_whole(index, stored, model)
-
-    def chunks_of(stored: Expected) -> list[tuple[Shape, View]]:
-        return index.chunks(
-            stored.name, partial(_has_some, stored, share) if share and _is_tabled(stored, model) else None
-        )
-
-    for stored, chunks in zip(needed, storage.map_io(chunks_of, needed, index.sample), strict=True):
+    wanted = {one.name: partial(_has_some, one, share) for one in needed if share and _is_tabled(one, model)}
+    for stored, chunks in zip(needed, index.chunks_of([one.name for one in needed], wanted), strict=True):
         for offsets, view in chunks:
             binder.bind([stored.chunk(offsets, view.shape)], {stored.name: view})
     for name, key, _, shape in expected:
