@@ -10,7 +10,7 @@ from benchmarks.figures import Figure, paired, table
 from benchmarks.process import NEURONPAR, Cost, compiled, remove, run, touch_memory
 
 ROUNDS = 9
-TOUCHED = 3 << 30  # bytes of memory, before each run
+TOUCHED = 6 << 30  # bytes of memory, before each run. With less, the host takes back some that a run needs
 SHARDS, OUT = models.SCRATCH / "shards", models.SCRATCH / "out"
 LAYOUTS = {
     "Neuron TP 8": ("--to", "neuron", "--tp", "8"),

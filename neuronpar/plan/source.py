@@ -150,8 +150,17 @@ class Source:
             for name, pieces in self._pieces.items()
             if not pieces or pieces[0][1].extent != self.shapes[name] or any(pieces[0][1].offset)
         ]
-        held = coverage(self._with_sources(Tables(self.shapes), cut))
-        return [name for name in cut if held.get(name, 0) < prod(self.shapes[name])]
+        firsts: dict[object, str] = {}  # every layer and expert is cut alike, so one stands for them all
+        like = [
+            firsts.setdefault((self.shapes[name], *[piece[1:3] for _, piece in self._pieces[name]]), name)
+            for name in cut
+        ]
+        held = coverage(self._with_sources(Tables(self.shapes), firsts.values()))
+        return [
+            name
+            for name, first in zip(cut, like, strict=True)
+            if held.get(first, 0) < prod(self.shapes[name])
+        ]
 
     def prepare_fill(
         self, targets: Iterable[Held], limits: Limits = DEFAULT_LIMITS, check_replicas: bool = False

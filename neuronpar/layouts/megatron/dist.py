@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from math import prod
 from operator import add
@@ -172,14 +172,15 @@ def _require_whole(index: distcp.Index, stored: Expected, model: Model) -> None:
             f"{where} has the shape {list(shape)}, but the config ({settings if key.weight.params else 'as a whole'}) "
             f"gives {list(stored.shape)}. Check that the config belongs to these weights"
         )
-    if not _tile(shape, boxes):
+    if not _tile(shape, *boxes):
         raise CheckpointError(
             f"the {len(boxes)} chunks of {where} do not cover its shape, {list(shape)}, exactly once. The "
             f"{distcp.METADATA} file is damaged, or some ranks did not take part in the save"
         )
 
 
-def _tile(shape: Shape, boxes: Sequence[Box]) -> bool:
+@lru_cache(maxsize=32)  # layers are cut alike
+def _tile(shape: Shape, *boxes: Box) -> bool:
     """If all but the tensor's own corners cancel in pairs, every element is covered an odd number of times.
 
     With the right volume, that number is one.

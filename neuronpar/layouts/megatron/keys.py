@@ -14,6 +14,7 @@ from neuronpar.layouts.megatron.weight import Block, Weight
 from neuronpar.models import Model
 from neuronpar.models.table import SPAN
 from neuronpar.plan import Shape, Tensor
+from neuronpar.plan.compose import put
 
 
 class Key(NamedTuple):
@@ -65,7 +66,8 @@ class Expected(NamedTuple):
 
     def chunk(self, offsets: Shape, shape: Shape) -> Tensor:
         key, axes = self.key, len(self.key.lead)
-        box = (*(row + self.start for row in offsets[axes : axes + 1]), *offsets[axes + 1 :]), shape[axes:]
+        inner = offsets[axes:]
+        box = put(inner, 0, inner[0] + self.start) if self.start else inner, shape[axes:]
         pieces = []
         for lead in product(*map(range, shape[:axes])):
             pieces += key.weight.place(key.weight.cut(box, lead), *key.at(tuple(map(add, offsets, lead))))
