@@ -65,7 +65,7 @@ class InBuckets(npar.Megatron):
 
     def training_output(self, contents: Contents) -> Output:
         output, cutter = super().training_output(contents), MegatronCutter(self, contents.model)
-        files = megatron._chunks(cutter, contents.entries)
+        files = megatron._chunks(cutter, contents.entries, None)
         groups = {"param_groups": [{**contents.training.groups[0].settings, "step": 9}]}  # type: ignore[union-attr]
         objects = {}
         for tp in range(self.tp):
