@@ -39,10 +39,11 @@ static bool overflowed(npar_matrix dst, npar_matrix src, int64_t rows, int64_t c
     if (dst.col_stride != size && dst.row_stride == size)
         return overflowed(transposed(dst), transposed(src), cols, rows);
     for (int64_t r = 0; r < rows; r++) {
-        if (dst.col_stride == size && !any_special(npar_matrix_at(dst, r, 0).data, cols, dst.dtype)) continue;
+        if (dst.col_stride == size && !any_special(npar_from_element(dst, r, 0).data, cols, dst.dtype))
+            continue;
         for (int64_t c = 0; c < cols; c++)
-            if (any_special(npar_matrix_at(dst, r, c).data, 1, dst.dtype) &&
-                !any_special(npar_matrix_at(src, r, c).data, 1, src.dtype))
+            if (any_special(npar_from_element(dst, r, c).data, 1, dst.dtype) &&
+                !any_special(npar_from_element(src, r, c).data, 1, src.dtype))
                 return true;
     }
     return false;
@@ -82,7 +83,7 @@ static int64_t count_unequal(const char *x, const char *y, int64_t count, int64_
 int64_t npar_count_differences(npar_matrix a, npar_matrix b, npar_box box, npar_box *first) {
     int64_t size = npar_dtype_size(a.dtype), count = 0;
     for (int64_t r = 0; r < box.rows; r++) {
-        const char *x = npar_matrix_at(a, r, 0).data, *y = npar_matrix_at(b, r, 0).data;
+        const char *x = npar_from_element(a, r, 0).data, *y = npar_from_element(b, r, 0).data;
         if (!memcmp(x, y, (size_t)(box.cols * size))) continue;
         if (!count) {
             int64_t byte = 0;

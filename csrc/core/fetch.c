@@ -46,7 +46,7 @@ static bool load_scale(npar_worker *worker, const npar_factors *factors, npar_bo
 }
 
 static npar_matrix destination(const want *w, npar_box box) {
-    return npar_matrix_at(w->dst, box.row - w->grid.box.row, box.col - w->grid.box.col);
+    return npar_from_element(w->dst, box.row - w->grid.box.row, box.col - w->grid.box.col);
 }
 
 /* Hands over a box of what was wanted, which is now in `src`. */

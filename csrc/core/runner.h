@@ -107,11 +107,6 @@ bool npar_transfer(npar_matrix dst, npar_matrix src, int64_t rows, int64_t cols,
 /* Counts the elements whose bytes differ, and gives the box of the first. Rows are contiguous. */
 int64_t npar_count_differences(npar_matrix a, npar_matrix b, npar_box box, npar_box *first);
 
-static inline npar_matrix npar_matrix_at(npar_matrix matrix, int64_t row, int64_t col) {
-    matrix.data += row * matrix.row_stride + col * matrix.col_stride;
-    return matrix;
-}
-
 /* The elements of `grid`, given that `data` holds its store's bytes from `offset` on. */
 static inline npar_matrix npar_grid_matrix(npar_grid grid, char *data, int64_t offset, npar_dtype dtype) {
     return (npar_matrix){data + (grid.start - offset), grid.row_stride, grid.col_stride, dtype};
