@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
@@ -80,12 +81,15 @@ def inspecting(folder: Path, what: str) -> list[Figure]:
     for _ in range(ROUNDS):
         ours.append(run([*NEURONPAR, "inspect", folder]))
         theirs.append(float(subprocess.check_output([sys.executable, "-c", _LOAD, path])))
+    dry = run([*NEURONPAR, "convert", folder, folder.with_name("unwritten"), "--dry-run"])
     remove(folder)
     peak = max(one.megabytes for one in ours)
     title = f"`inspect`, {CHUNKS:,} chunks of {what}"
     return [
         paired(title, [one.seconds for one in ours], "`pickle.load` alone", theirs, 0.25),
         Figure(f"{title}, memory", peak, "MB", target=f"at most {MEMORY} MB", met=peak <= MEMORY),
+        Figure("A dry run of the same", dry.seconds, "s", "`pickle.load` alone", median(theirs)),
+        Figure("A dry run of the same, memory", dry.megabytes, "MB"),
     ]
 
 

@@ -9,10 +9,10 @@ from neuronpar import storage
 from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import jsonfile
 from neuronpar.layouts import HuggingFace
-from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.contents import Contents, files_of
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG
-from neuronpar.plan.chunked import Chunk, Stored, assembled, chunks_in, holding, widened
+from neuronpar.plan.chunked import Chunk, Stored, assembled, holding, widened
 
 
 class Folding:
@@ -28,13 +28,11 @@ class Folding:
     ) -> dict[str, Stored]:
         from neuronpar.checkpoint.lora.merge import merged  # only this needs NumPy
 
-        every = (*weights.values(), *factors.values())
-        self.files.update((view.store.name, None) for one in every for _, view in chunks_in(one))
         settings = self._own_config(next(iter(factors))) if config is None else config
         base = self._contents(weights, Model({}))
-        result = merged(
-            base, self._contents(factors, Model(settings, table=False).having(library="peft")), None
-        )
+        adapter = self._contents(factors, Model(settings, table=False).having(library="peft"))
+        self.files.update(dict.fromkeys(files_of((*base.held, *adapter.held))))
+        result = merged(base, adapter, None)
         self.warnings += result.warnings
         chunks: dict[str, list[Chunk]] = {}
         for one in result.held:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import inf, prod, sqrt
 from typing import Any
 
@@ -23,8 +23,8 @@ def has_values(contents: Contents, name: str) -> bool:
     return contents.dtypes[name] is not dtypes.FLOAT4_PAIR and 0 not in contents.model.shapes[name]
 
 
-def health(contents: Contents, limits: Limits) -> dict[str, Health]:
-    names = [name for name in contents.model.shapes if has_values(contents, name)]
+def health(contents: Contents, tensors: Iterable[str], limits: Limits) -> dict[str, Health]:
+    names = [name for name in tensors if has_values(contents, name)]
     floats = [name for name in names if contents.dtypes[name].castable]
     found = contents.source.select(floats).survey(limits)
     return {name: _health(*(found.get(name) or _surveyed(contents, name, limits))) for name in names}

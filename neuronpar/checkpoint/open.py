@@ -19,7 +19,7 @@ from neuronpar.errors import CheckpointError, NoConfig, if_usable, require_choic
 from neuronpar.formats import jsonfile
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts import LAYOUTS
-from neuronpar.layouts.contents import Contents, Policy
+from neuronpar.layouts.contents import Contents, Policy, files_of
 from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.layouts.huggingface.files import is_stray
 from neuronpar.layouts.selection import Misjudged
@@ -68,13 +68,14 @@ def open_contents(
     optimizer: bool | None = False,
     dequantize: bool = False,
     share: Callable[[Model], Share | None] | None = None,
+    described: bool = False,
     **source_options: Any,
 ) -> Contents:
     """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none.
 
     With `optimizer` it has the optimizer's state too, and with None only the means to read that. `dequantize` is
     for a caller that will cast the weights, which it then gets under their plain names. With `share`, it
-    may hold no more than that gives for its model.
+    may hold no more than that gives for its model. `described` is for a caller that will read no weight.
     """
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
@@ -102,7 +103,9 @@ def open_contents(
         }
         beside = side_files.combined([beside, loaded])
     folding = Folding(place.root)
-    hints = Hints(values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share)
+    hints = Hints(
+        values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share, described
+    )
     contents = _read(layout, place, hints)
     model = contents.model
     model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)
@@ -121,9 +124,8 @@ def open_contents(
     if extras_from is not None:
         contents = extras.taken_from(contents, open_model(extras_from))
     carried = {*kept_aside, *contents.model.extras.keys() - model.extras.keys()}
-    stores = (held.view.store for held in (*contents.held, *contents.head_copies))
-    files = (
-        dict.fromkeys(store.name for store in stores if not getattr(store, "computed", False)) | folding.files
+    files = dict.fromkeys(
+        (*contents.files, *files_of((*contents.held, *contents.head_copies)), *folding.files)
     )
     contents = extras.settled(contents, [drop] if isinstance(drop, str) else drop, carried)
     steady.require_steady(contents, before)

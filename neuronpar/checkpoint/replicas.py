@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from math import inf, isfinite
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.checkpoint.tie import settle_tie
-from neuronpar.errors import Inconsistent, listing, plain
+from neuronpar.errors import Inconsistent, counted, listing, plain
 from neuronpar.layouts.contents import Contents
 from neuronpar.plan import (
     Difference,
@@ -31,6 +31,13 @@ from neuronpar.plan.compose import box
 _AT_A_TIME = 1 << 19  # elements
 
 
+class _Apart(NamedTuple):
+    """How far a tensor's copies are from its first."""
+
+    distance: float = 0.0  # at most; infinite where that is not a number
+    value: float = 0.0  # what the first copy has there
+
+
 def settled(contents: Contents, limits: Limits) -> Contents:
     """Reads the copies that may differ, a tied head among them, and keeps the first of those that do."""
     shapes = contents.model.shapes
@@ -41,7 +48,7 @@ def settled(contents: Contents, limits: Limits) -> Contents:
     largest = _largest_differences(contents.source, differing, limits)
     cause = contents.drift.cause
     if contents.replicas is None:  # drift is gradual, and does not explain a NaN in one copy
-        differing = [name for name in differing if isfinite(largest[name])]
+        differing = [name for name in differing if isfinite(largest[name].distance)]
     elif not set(differing) <= set(contents.drift.names):
         cause = "--replicas first asks for that, though the files may be from different steps"
     if differing:
@@ -59,7 +66,7 @@ def require_agreement(contents: Contents, differences: Sequence[Difference]) -> 
         return
     name, index, _, ours, theirs = differences[0]
     if contents.replicas == "strict" and name in contents.drift.names:
-        why = f"{contents.drift.cause}. Without --replicas strict, rank 0's copy is taken"
+        why = f"This is known to happen: {contents.drift.cause}. Without --replicas strict, the first copy is taken"
     else:
         doubts = "".join(f", or the source's {key} is not {value}" for key, value in contents.told.items())
         why = (
@@ -80,30 +87,30 @@ def _first_copies(held: Sequence[Held], shapes: Mapping[str, Shape]) -> list[Hel
     return [one._replace(pieces=pieces) for one, pieces in zip(held, kept, strict=True) if pieces]
 
 
-def _largest_differences(source: Source, names: Collection[str], limits: Limits) -> dict[str, float]:
-    """How far any copy of each tensor is from the first. Infinite where that is not a number."""
-    largest = dict.fromkeys(names, 0.0)
+def _largest_differences(source: Source, names: Collection[str], limits: Limits) -> dict[str, _Apart]:
+    largest = dict.fromkeys(names, _Apart())
     for one in source.held:
         for piece in one.pieces:
             if piece.name in largest:
-                distance = _distance(source.select([piece.name]), one._replace(pieces=[piece]), limits)
-                largest[piece.name] = max(largest[piece.name], distance)
+                apart = _distance(source.select([piece.name]), one._replace(pieces=[piece]), limits)
+                largest[piece.name] = max(largest[piece.name], apart)
     return largest
 
 
-def _distance(first: Source, copy: Held, limits: Limits) -> float:
+def _distance(first: Source, copy: Held, limits: Limits) -> _Apart:
     import numpy
 
     (piece,) = copy.pieces
     if not copy.view.dtype.castable:
-        return inf
-    largest, other = 0.0, Source(first.shapes, [copy])
+        return _Apart(inf)
+    largest, other = _Apart(), Source(first.shapes, [copy])
     for start, extent in chunks(piece.extent, _AT_A_TIME):
         (chunk,) = box(piece.name, tuple(map(add, piece.offset, start)), extent).pieces
         ours, theirs = _values(first, chunk, limits), _values(other, chunk, limits)
-        differing = ours.view("u8") != theirs.view("u8")
-        distance = float(numpy.abs(ours[differing] - theirs[differing]).max(initial=0.0))
-        largest = max(largest, distance if isfinite(distance) else inf)
+        if (differing := ours.view("u8") != theirs.view("u8")).any():
+            gaps = numpy.abs(ours[differing] - theirs[differing])
+            distance, value = float(gaps.max()), float(ours[differing][gaps.argmax()])
+            largest = max(largest, _Apart(distance, value) if isfinite(distance) else _Apart(inf))
     return largest
 
 
@@ -118,14 +125,18 @@ def _values(source: Source, piece: Piece, limits: Limits) -> Any:
     return values
 
 
-def warning(names: Sequence[str], cause: str, largest: Mapping[str, float] | None = None) -> str:
-    """Says that rank 0's copies were taken. A long list starts with one tensor of each kind."""
+def warning(names: Sequence[str], cause: str, largest: Mapping[str, _Apart] | None = None) -> str:
+    """Says that the first copies were taken. A long list starts with one tensor of each kind."""
     size = ""
     if largest:
-        worst = max(names, key=largest.__getitem__)
-        size = f" The largest difference is {largest[worst]:.3g}, in {plain(worst)}."
+        distance, value = largest[worst := max(names, key=largest.__getitem__)]
+        beside = f", at a value of {value:.3g}" if isfinite(distance) else ""
+        size = f" The largest difference is {distance:.3g}{beside}, in {plain(worst)}."
     kinds: dict[str, str] = {}
     for name in names:
         kinds.setdefault(re.sub(r"\d+", "", name), name)
     listed = listing(dict.fromkeys([*kinds.values(), *names]), max(len(kinds), 12))
-    return f"the ranks' copies of {listed} differ, and rank 0's are taken: {cause}.{size}"
+    return (
+        f"the ranks' copies of {counted(len(names), 'tensor')} differ, and the lowest rank's are taken: "
+        f"{cause}.{size} This concerns {listed}"
+    )

@@ -107,6 +107,11 @@ class Health(NamedTuple):
         return self.least == self.most == 0 and self.first is None
 
 
+def faults(health: Health) -> str:
+    counts = (health.nans, "NaN"), (health.infinities, "infinite")
+    return " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verification(Report):
     """The outcome of a comparison. It is true if nothing differs.

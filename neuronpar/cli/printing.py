@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from neuronpar.arithmetic import choices
+from neuronpar.checkpoint.reports import Health, Report, Verification, faults
 from neuronpar.errors import counted, listing, plain
 from neuronpar.units import format_size
 
 if TYPE_CHECKING:
-    from neuronpar.checkpoint.reports import Health, Report, Verification
     from neuronpar.jobs.convert import Conversion
     from neuronpar.jobs.inspect import Inspection
     from neuronpar.layouts import Layout
@@ -77,10 +77,7 @@ def _findings(health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
         f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",
     )
     for name, one in faulty.items():
-        counts = [
-            f"{count:,} {kind}" for count, kind in ((one.nans, "NaN"), (one.infinities, "infinite")) if count
-        ]
-        yield "", f"{plain(name)}: {' and '.join(counts)}, first at {list(one.first or ())}"
+        yield "", f"{plain(name)}: {faults(one)}, first at {list(one.first or ())}"
     if zeros := [name for name, one in health.items() if one.all_zeros]:
         yield "all zeros", listing(zeros)
 

@@ -18,22 +18,15 @@ from neuronpar.formats.pickles import Global, reader
 from neuronpar.plan.boxes import Box
 from neuronpar.plan.piece import Shape
 
-_NO_OFFSETS = (-1,)
+OBJECT = (-1,)  # in the place of a chunk's offsets
+# An item's file, as the number of a `text`; its start and size; and whether it is transformed. Any may be missing.
+Place = tuple[int, ...]
 
 
 class GlobalTensor(NamedTuple):
     dtype: DType | Global  # a Global if it is a type that we lack; its chunks then cannot be opened
     shape: Shape
     chunks: Sequence[Box]  # offsets and sizes
-
-
-class Place(NamedTuple):
-    """Where an item is stored, as far as that is said."""
-
-    file: str | None = None
-    start: int | None = None
-    size: int | None = None
-    transformed: int = 0
 
 
 class _Text(NamedTuple):
@@ -83,21 +76,24 @@ class ChunkIndex:
             raise reader.refusal(data, name, problem)
         self._texts = list(map(_Text._make, texts))
         if problem:
-            raise Malformed(problem if culprit < 0 else f"tensor {plain(self._text(culprit))}: {problem}")
-        self.last_file = None if last_file < 0 else self._text(last_file)
+            raise Malformed(problem if culprit < 0 else f"tensor {plain(self.text(culprit))}: {problem}")
+        self.last_file = None if last_file < 0 else self.text(last_file)
         self._keys = {key.text: key for key in map(self._texts.__getitem__, memoryview(keys).cast("q"))}
+        alike: dict[bytes, GlobalTensor] = {}  # every layer is cut in the same way
         for key in self._keys.values():
             if key.tensor:
-                self.tensors[key.text] = self._tensor(key)
+                self.tensors[key.text] = alike.get(key.tensor) or alike.setdefault(
+                    key.tensor, self._tensor(key)
+                )
             else:
                 self.objects.append(key.text)
 
-    def _text(self, index: int) -> str:
+    def text(self, index: int) -> str:
         return self._texts[index].text
 
     def _tensor(self, key: _Text) -> GlobalTensor:
         type_name, shape = _core.read_rows(key.tensor, 2)
-        dtype = reader.find(*map(self._text, type_name))
+        dtype = reader.find(*map(self.text, type_name))
         try:
             limits.byte_count(shape, dtype.size if isinstance(dtype, DType) else 1)
         except Malformed as error:
@@ -107,17 +103,12 @@ class ChunkIndex:
     def path(self, key: str) -> tuple[str, ...] | None:
         """The way to an item through the dicts that were saved, if that was recorded. Its key joins it with dots."""
         for row in _core.read_rows(self._keys.get(key, _UNKNOWN).path):
-            steps = tuple(str(step // 2) if step % 2 else self._text(step // 2) for step in row)
+            steps = tuple(str(step // 2) if step % 2 else self.text(step // 2) for step in row)
             if ".".join(steps) == key:
                 return steps
         return None
 
-    def places(self, key: str) -> dict[Shape | None, Place]:
-        """Those of a tensor's chunks by their offsets, or that of an object under None."""
+    def places(self, key: str) -> dict[Shape, Place]:
+        """Those of a tensor's chunks by their offsets, or that of an object under `OBJECT`."""
         rows = _core.read_rows(self._keys.get(key, _UNKNOWN).places)
-        return {
-            None if offsets == _NO_OFFSETS else offsets: Place(self._text(row[0]), *row[1:])
-            if row
-            else Place()
-            for offsets, row in zip(rows[::2], rows[1::2], strict=True)
-        }
+        return dict(zip(rows[::2], rows[1::2], strict=True))

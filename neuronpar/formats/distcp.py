@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from operator import add, gt
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ from typing import Any, NamedTuple
 from neuronpar import storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, plain
-from neuronpar.formats import limits, pickles, torchzip, ziparchive
-from neuronpar.formats.chunk_index import ChunkIndex, Place
+from neuronpar.formats import limits, pickles, torchzip
+from neuronpar.formats.chunk_index import OBJECT, ChunkIndex, GlobalTensor, Place
 from neuronpar.formats.pickles import Global, Raw, Record
 from neuronpar.formats.pickles.writer import integer
 from neuronpar.plan.boxes import Box
@@ -23,7 +24,6 @@ from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot, View
 METADATA = ".metadata"
 Chunks = list[tuple[Shape, View]]  # each with its offsets
 _Span = tuple[int, int, str, int]  # an item's start and size in its file, its key, and its number under that
-_NOWHERE = Place()
 _AT_A_TIME = 64  # items of one file whose ends are read together
 
 _MODULE = "torch.distributed.checkpoint.metadata"
@@ -60,12 +60,14 @@ class Index(ChunkIndex):
         self._name = storage.join(folder, METADATA)
         self._stores: dict[str, File | Reader] = {}
         self._opening: dict[str, threading.Lock] = {}
+        self._sound: dict[GlobalTensor, Sequence[Box]] = {}
         super().__init__(metadata, self._name)
 
     def files(self, keys: Collection[str]) -> list[str]:
         """The names of the files that hold any of these items."""
-        named = (place.file for key in keys for place in self.places(key).values())
-        return sorted({file for file in named if file is not None})
+        return sorted(
+            map(self.text, {place[0] for key in keys for place in self.places(key).values() if place})
+        )
 
     @cached_property
     def sample(self) -> str | None:
@@ -80,19 +82,30 @@ class Index(ChunkIndex):
         self, keys: Sequence[str], wanted: Mapping[str, Callable[[Box], bool]] = {}
     ) -> list[Chunks]:
         """`chunks` for several tensors, with one pass over each file. Some may have a test for those `wanted`."""
-        boxes = {key: self._boxes(key, wanted.get(key)) for key in keys}
-        items = self._items({key: [offsets for offsets, _ in own] for key, own in boxes.items()})
-        return [self._matched(key, boxes[key], items[key]) for key in keys]
+        return self._opened({key: self.boxes(key, wanted.get(key)) for key in keys}, keys)
+
+    def last_chunks(self, keys: Iterable[str]) -> list[View]:
+        """The last in each file of these tensors' chunks. A file that is cut short lacks it."""
+        last: dict[int, tuple[int, str, Box]] = {}
+        for key in keys:
+            boxes = self.boxes(key)
+            for box, (file, start, _, _) in zip(boxes, self._stated(key, boxes), strict=True):
+                if file not in last or start > last[file][0]:
+                    last[file] = start, key, box
+        chosen: dict[str, list[Box]] = {}
+        for _, key, box in last.values():
+            chosen.setdefault(key, []).append(box)
+        return [view for chunks in self._opened(chosen, chosen) for _, view in chunks]
 
     def object(self, key: str) -> Any:
         """The value of an object, as it was given to torch. Megatron wraps each of its own in a list."""
-        return self._items({key: [None]})[key][0]
+        return self._items({key: [(OBJECT, ())]})[key][0]
 
-    def _where(self, key: str) -> str:
-        return f"{self._name}: tensor {plain(key)}"
-
-    def _boxes(self, key: str, wanted: Callable[[Box], bool] | None) -> Sequence[Box]:
-        dtype, shape, boxes = self.tensors[key]
+    def boxes(self, key: str, wanted: Callable[[Box], bool] | None = None) -> Sequence[Box]:
+        """Those of `chunks`, with no file opened."""
+        dtype, shape, boxes = tensor = self.tensors[key]
+        if not wanted and tensor in self._sound:
+            return self._sound[tensor]
         if not isinstance(dtype, DType):
             raise CheckpointError(f"{self._where(key)} has the type {dtype}, which is not supported")
         if wanted:
@@ -104,53 +117,60 @@ class Index(ChunkIndex):
                 raise CheckpointError(
                     f"{self._where(key)} of shape {list(shape)} can have no chunk {list(sizes)} at {list(offsets)}"
                 )
+        if not wanted:
+            self._sound[tensor] = boxes
         return boxes
+
+    def _where(self, key: str) -> str:
+        return f"{self._name}: tensor {plain(key)}"
+
+    def _opened(self, boxes: Mapping[str, Sequence[Box]], keys: Iterable[str]) -> list[Chunks]:
+        items = self._items(boxes)
+        return [self._matched(key, boxes[key], items[key]) for key in keys]
 
     def _matched(self, key: str, boxes: Sequence[Box], items: Sequence[Any]) -> Chunks:
         dtype, results = self.tensors[key].dtype, []
         for (offsets, sizes), item in zip(boxes, items, strict=True):
-            view = torchzip.as_view(item)
-            if view is None or view.dtype != dtype or view.shape != sizes:
+            view = item if type(item) is View else torchzip.as_view(item)
+            if view is None or view.dtype is not dtype or view.shape != sizes:
                 found = "no tensor" if view is None else f"{view.dtype} {list(view.shape)}"
                 raise CheckpointError(
                     f"{self._where(key)} should have {dtype} {list(sizes)} at {list(offsets)}, but "
-                    f"{self.places(key)[offsets].file} holds {found}; the files may come from different saves"
+                    f"{self.text(self.places(key)[offsets][0])} holds {found}; the files may come from different saves"
                 )
             results.append((offsets, view))
         return results
 
-    def _checked(self, key: str, offsets: Shape | None, place: Place) -> tuple[str, int, int]:
-        file, start, size, transforms = place
-        if file is None or start is None or size is None:
-            at = "" if offsets is None else f" at {list(offsets)}"
-            raise CheckpointError(f"{self._name} does not say where {plain(key)}{at} is stored")
-        if transforms:
-            raise CheckpointError(
-                f"{self._name}: {plain(key)} is compressed or otherwise transformed, which is not supported; "
-                "save the checkpoint without stream extensions"
-            )
-        return file, start, size
+    def _stated(self, key: str, boxes: Sequence[Box]) -> list[Place]:
+        """Their places, each of which is whole."""
+        known = self.places(key) if boxes else {}
+        places = [known.get(offsets, ()) for offsets, _ in boxes]
+        for (offsets, _), place in zip(boxes, places, strict=True):
+            if len(place) < 4:
+                at = "" if offsets == OBJECT else f" at {list(offsets)}"
+                raise CheckpointError(f"{self._name} does not say where {plain(key)}{at} is stored")
+            if place[3]:
+                raise CheckpointError(
+                    f"{self._name}: {plain(key)} is compressed or otherwise transformed, which is not supported; "
+                    "save the checkpoint without stream extensions"
+                )
+        return places
 
-    def _items(self, chunks: Mapping[str, Sequence[Shape | None]]) -> dict[str, list[Any]]:
+    def _items(self, chunks: Mapping[str, Sequence[Box]]) -> dict[str, list[Any]]:
         items: dict[str, list[Any]] = {key: [None] * len(own) for key, own in chunks.items()}
-        by_file: dict[str, list[_Span]] = {}
+        by_file: defaultdict[int, list[_Span]] = defaultdict(list)
         for key, own in chunks.items():
-            known = self.places(key) if own else {}
-            for position, offsets in enumerate(own):
-                file, start, size = self._checked(key, offsets, known.get(offsets, _NOWHERE))
-                by_file.setdefault(file, []).append((start, size, key, position))
+            for position, (file, start, size, _) in enumerate(self._stated(key, own)):
+                by_file[file].append((start, size, key, position))
 
-        def read_run(run: tuple[str, int]) -> None:
-            file, first = run
+        def read_run(run: tuple[int, int]) -> None:
+            file, spans = self.text(run[0]), by_file[run[0]][run[1] : run[1] + _AT_A_TIME]
             with self._opening.setdefault(file, threading.Lock()):  # opening a remote file is a request
                 if file not in self._stores:
                     self._stores[file] = storage.open_store(storage.inside(self.folder, file))
-            store, spans = self._stores[file], by_file[file][first : first + _AT_A_TIME]
-            ranges = [end for start, size, _, _ in spans for end in ziparchive.ends(start, size)]
-            ends = iter(storage.read_ranges(store, ranges))
-            for start, size, key, position in spans:
-                name = f"{store.name} (at byte {start}, {plain(key)})"
-                items[key][position] = torchzip.read_item(name, store, start, size, next(ends), next(ends))
+            found = torchzip.read_items(self._stores[file], [span[:3] for span in spans])
+            for (_, _, key, position), item in zip(spans, found, strict=True):
+                items[key][position] = item
 
         runs = [
             (file, first) for file, spans in by_file.items() for first in range(0, len(spans), _AT_A_TIME)

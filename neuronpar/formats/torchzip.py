@@ -6,13 +6,13 @@ import math
 import os
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import impostors, limits, pickles, prezip, ziparchive
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Record
@@ -117,6 +117,16 @@ def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) ->
     return read_item(path, store, 0, store.size, head, tail, builders)
 
 
+def read_items(store: File | Reader, spans: Sequence[tuple[int, int, str]]) -> Iterator[Any]:
+    """`read` for archives inside a store. Each has a start, a size and a name for messages."""
+    ranges = [end for start, size, _ in spans for end in ziparchive.ends(start, size)]
+    ends, checks = iter(storage.read_ranges(store, ranges)), _checks_crcs()
+    for (start, size, key), head, tail in zip(spans, ends, ends, strict=True):
+        yield _recognized(store, start, size, head, tail, checks) or read_item(
+            f"{store.name} (at byte {start}, {plain(key)})", store, start, size, head, tail
+        )
+
+
 def read_item(
     name: str,
     store: File | Reader,
@@ -127,11 +137,8 @@ def read_item(
     builders: Mapping[Global, pickles.Builder] | None = None,
 ) -> Any:
     """`read` for an archive inside a store, given the bytes of its `ziparchive.ends`."""
-    family = size, head[:64]
-    for outline, known in _OUTLINES.get(family, ()):
-        member = outline.locate(start, head, tail)
-        if member is not None:
-            return _view(store, member, known)
+    if known := _recognized(store, start, size, head, tail, _checks_crcs()):
+        return known
     try:
         if not head.startswith(ziparchive.MAGIC):
             impostors.refuse(name, head)
@@ -148,7 +155,7 @@ def read_item(
         lone = _lone_tensor(pickle) if len(pickle) < 512 else None
         if lone is not None:
             view = bind(lone)
-            _remember(family, archive.outline(lone.member), lone)
+            _remember((size, head[:64]), archive.outline(lone.member), lone)
             return view
     except (Malformed, MemoryError) as error:
         raise CheckpointError(f"{name} is not a readable torch file: {limits.reason(error)}") from None
@@ -169,6 +176,15 @@ class _Pickled(NamedTuple):
 # Checkpoints with an archive for each tensor repeat a few pickles, and mostly a few whole archives but for
 # their data, thousands of times. Those are found here by their size and first bytes.
 _OUTLINES: dict[tuple[int, bytes], list[tuple[ziparchive.Outline, _Pickled]]] = {}
+
+
+def _recognized(
+    store: File | Reader, start: int, size: int, head: bytes, tail: bytes, checks: bool
+) -> View | None:
+    for outline, known in _OUTLINES.get((size, head[:64]), ()):
+        if member := outline.locate(start, head, tail):
+            return _view(store, member, known, checks)
+    return None
 
 
 def _remember(family: tuple[int, bytes], outline: ziparchive.Outline | None, tensor: _Pickled) -> None:
@@ -194,12 +210,15 @@ def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Pickled
         raise Malformed(
             f"a tensor needs {tensor.storage_size} bytes in the member {tensor.member!r}, and {found}"
         )
-    return _view(store, member, tensor)
+    return _view(store, member, tensor, _checks_crcs())
 
 
-def _view(store: File | Reader, member: Checksum, tensor: _Pickled) -> View:
-    # torch writes 0 when it is told to skip CRCs.
-    checksum = member if member.crc and os.environ.get("NEURONPAR_IGNORE_CRC") != "1" else None
+def _checks_crcs() -> bool:
+    return os.environ.get("NEURONPAR_IGNORE_CRC") != "1"
+
+
+def _view(store: File | Reader, member: Checksum, tensor: _Pickled, checks: bool) -> View:
+    checksum = member if checks and member.crc else None  # torch writes 0 when it is told to skip CRCs
     return View(store, member.offset + tensor.offset, tensor.dtype, tensor.shape, tensor.strides, checksum)
 
 
@@ -215,19 +234,19 @@ def _builders(name: str, bind: Callable[[_Pickled], object]) -> dict[Global, pic
         kind, own, inner, state = args
         if type(kind) is not Global or type(inner) is not tuple:
             raise Malformed("a tensor subclass is damaged")
-        built = plain[kind](inner) if kind in plain else unreadable(kind, f"built by {kind}")
+        built = bare[kind](inner) if kind in bare else unreadable(kind, f"built by {kind}")
         if kind == WRAPPER and isinstance(built, Deferred):
             built.args = own, inner, state
         return built
 
-    plain: dict[Global, pickles.Builder] = {
+    bare: dict[Global, pickles.Builder] = {
         kind: partial(tensor, kind) for kind in (_REBUILD_V1, _REBUILD_V2, _REBUILD_V3)
     }
     for function, what in _FOREIGN.items():
         kind = Global("torch._utils", function)
-        plain[kind] = partial(unreadable, kind, what)
+        bare[kind] = partial(unreadable, kind, what)
     return {
-        **plain,
+        **bare,
         Global("torch._utils", "_rebuild_parameter"): lambda args: args[0],
         Global("torch._utils", "_rebuild_parameter_with_state"): lambda args: args[0],
         Global("torch._tensor", "_rebuild_from_type_v2"): subclass,

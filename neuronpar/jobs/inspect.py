@@ -12,6 +12,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from neuronpar import dtypes, storage
+from neuronpar.arithmetic import choices
 from neuronpar.checkpoint import optimizer
 from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
@@ -20,10 +21,11 @@ from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.replicas import require_agreement, settled
 from neuronpar.checkpoint.reports import Health, Report
 from neuronpar.errors import CheckpointError, ReadFailure, require_count, warn
-from neuronpar.layouts import LAYOUTS, HuggingFace, Layout
+from neuronpar.layouts import LAYOUTS, HuggingFace, Layout, Neuron
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.fitting import MOST_DEVICES, Fit, fits
+from neuronpar.layouts.neuron.fit import tp_with_padding
 from neuronpar.layouts.training import ESSENTIAL, Training
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import MASTER, MOMENTS
@@ -141,6 +143,7 @@ def inspect(
     >>> report.works["neuron"]["tp"]
     [1, 2, 4, 8]
     """
+    reads = fingerprint or check
     opened = partial(
         open_contents,
         config=config,
@@ -148,12 +151,12 @@ def inspect(
         source_kv_order=source_kv_order,
         replicas=replicas,
         optimizer=None,
+        described=not reads,
     )
     if world_size is not None:
         require_count("world_size", world_size)
         if world_size > MOST_DEVICES:
             raise ValueError(f"world_size is {world_size:,}, and the limit is {MOST_DEVICES:,}")
-    reads = fingerprint or check
     if world_size and not reads and (planned := _from_config_alone(path, config)):
         return _with_fits(summary(planned), planned, world_size)
     if not reads and (view := hub.view(path)):
@@ -186,13 +189,16 @@ def inspect(
     }
     warn(contents.warnings)
     report = summary(contents, tensors, _combined(tensors) if fingerprint else None)
+    if Neuron.name in report.works and not world_size and (more := tp_with_padding(Neuron(), contents.model)):
+        note = f"with the vocabulary padded by convert's --padded-vocab-size, tp can also be {choices(more)} for neuron"
+        report = replace(report, notes=[*report.notes, note])
     if found:  # which is then described, and not left out
         left_out = {name: why for name, why in report.left_out.items() if why != OPTIMIZER}
         report = replace(report, optimizer=_described(found[0]), left_out=left_out)
     if check:
         from neuronpar.checkpoint.measures import health  # which a conversion need not import
 
-        values = health(contents, limits)
+        values = health(contents, contents.model.shapes, limits)
         report = replace(
             report, health=values, faults=[name for name, one in values.items() if one.first is not None]
         )

@@ -5,42 +5,32 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from math import inf, prod
+from typing import Any
 
-from neuronpar import storage
-from neuronpar.checkpoint import crc
+from neuronpar.checkpoint import crc, pair_remarks
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
-from neuronpar.checkpoint.measures import distances, has_values
+from neuronpar.checkpoint.measures import distances, has_values, health
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.optimizer import promoted
+from neuronpar.checkpoint.pair import alike, open_pair
 from neuronpar.checkpoint.replicas import settled
-from neuronpar.checkpoint.reports import Distance, Mismatch, Verification
-from neuronpar.checkpoint.tie import untied
-from neuronpar.checkpoint.whole import with_copies, with_names
+from neuronpar.checkpoint.reports import Distance, Mismatch, Verification, faults
 from neuronpar.dtypes import FLOAT32
-from neuronpar.errors import Changed, Incomplete, Inconsistent, NoConfig, listing, warn
+from neuronpar.errors import Changed, Inconsistent, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.training import Training
-from neuronpar.models import Role
-from neuronpar.models.companions import MASTER
-from neuronpar.models.config import DTYPE_KEYS, ConfigLike
-from neuronpar.models.renaming import own_renamer
-from neuronpar.models.vocabulary import unstored
+from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Difference, Held, Limits, check_members
 from neuronpar.plan.budget import make_limits
 from neuronpar.plan.engine import Tolerance
 from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
-from neuronpar.storage import side_files
 
-_BLOCK = 4 << 20
 _EQUAL_VALUES = "; the values are equal"
-_NOT_SETTINGS = ("transformers_version", "_name_or_path", "use_cache", *DTYPE_KEYS)
 
 
 def verify(
@@ -84,29 +74,17 @@ def verify(
     started = time.perf_counter()
     limits, tolerance = make_limits(threads, max_memory, progress), _tolerance(rtol, atol)
 
-    def opened(path: PathLike, fallback: ConfigLike | None) -> Contents:
-        try:
-            contents = open_contents(
-                path,
-                fallback_config=fallback,
-                drop=drop,
-                source_kv_order=source_kv_order,
-                replicas=replicas,
-                optimizer=bool(optimizer),
-                dequantize=bool(tolerance),
-            )
-        except Incomplete as error:
-            raise Incomplete(f"{path}: {error}") from None
+    def opened(*where: Any, **fallback: Any) -> Contents:
+        contents = open_contents(
+            *where,
+            **fallback,
+            drop=drop,
+            source_kv_order=source_kv_order,
+            replicas=replicas,
+            optimizer=bool(optimizer),
+            dequantize=bool(tolerance),
+        )
         return cast(contents, FLOAT32) if tolerance and contents.scaled else contents
-
-    def both() -> tuple[Contents, Contents]:
-        first = None
-        with suppress(NoConfig):
-            first = opened(a, config)
-        if first and first.config:
-            return first, opened(b, first.config if config is None else config)
-        second = opened(b, None)
-        return opened(a, second.config), second
 
     def compared() -> tuple[Contents, Contents, list[Mismatch], dict[str, Distance], list[str]]:
         try:
@@ -118,7 +96,7 @@ def verify(
             return *_compare(_unchecked(pair[0]), _unchecked(pair[1]), limits, team, tolerance), [str(error)]
 
     with for_files(distributed, timeout) as team:
-        pair = team.run(both)
+        pair = team.run(lambda: open_pair((a, b), config, opened))
         if pair[0].root == pair[1].root:  # two files of one folder
             pair = replace(pair[0], root=os.fspath(a)), replace(pair[1], root=os.fspath(b))
         if team.size > 1:
@@ -126,7 +104,7 @@ def verify(
         first, second, *own = team.run(compared)
         found, measured, damaged = zip(*team.gather(own), strict=True)
         damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
-        heads = team.lead(lambda: _other_heads(*pair))
+        warnings = [*team.lead(lambda: pair_remarks.warnings(first, second)), *damage]
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
     apart = dict(
         sorted(
@@ -145,9 +123,8 @@ def verify(
         differences.insert(0, Mismatch("step", "values", f"{ours} against {_steps(second.training)}"))
     if damage and not differences:
         raise Inconsistent(damage[0])
-    warnings = [*first.warnings, *second.warnings, *heads, *damage]
     warn(warnings)
-    notes = [*first.notes, *second.notes, *_other_settings(*pair)]
+    notes = pair_remarks.notes(first, second)
     if differences and all(one.detail.endswith(_EQUAL_VALUES) for one in differences):
         notes.append(
             "only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"
@@ -161,7 +138,7 @@ def verify(
         seconds=time.perf_counter() - started,
         differences=differences,
         distances=apart,
-        left_out={**first.left_out, **second.left_out},
+        left_out=pair_remarks.left_out(first, second),
         notes=notes,
         warnings=warnings,
     )
@@ -188,11 +165,7 @@ def _compare(
 ) -> tuple[Contents, Contents, list[Mismatch], dict[str, Distance]]:
     """Both as they were compared, and the differences in this rank's share of the tensors."""
     quiet = team.watching(limits._replace(progress=None))
-    a, b = settled(a, quiet), settled(b, quiet)
-    if a.training:
-        a, b = _masters_alike(a, b)
-    a, b = _untied_like(a, b), _untied_like(b, a)
-    a, b = _named_like(a, b), _named_like(b, a)
+    a, b = alike(settled(a, quiet), settled(b, quiet))
     types = b.dtypes | a.dtypes
     own = team.share(
         {name: prod(shape) * types[name].size for name, shape in (a.model.shapes | b.model.shapes).items()}
@@ -217,13 +190,15 @@ def _compare(
                 comparable.append(name)
     differences, apart = distances(a, b, comparable, tolerance, team.watching(limits))
     sizes = {name: f" {distance}" for name, distance in apart.items()}
+    for name, where in _not_finite(a, b, [n for n in apart if apart[n].absolute == inf], quiet).items():
+        sizes[name] += f" ({'; '.join(where)})"
     if tolerance:  # under which nothing else differs by no distance
         unmeasured = (one.name for one in differences if one.name not in apart and has_values(a, one.name))
         sizes |= dict.fromkeys(unmeasured, " by being NaN on both sides, which is never close")
     found += _described([one for one in differences if one.name not in retyped], "values", "", sizes)
     measured = set(comparable)
     for name, detail in retyped.items():
-        values = f"; the values differ {apart[name]}" if name in apart else _EQUAL_VALUES
+        values = f"; the values differ{sizes[name]}" if name in apart else _EQUAL_VALUES
         found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
     for contents in (a, b):
         differences = contents.source.select(
@@ -231,6 +206,16 @@ def _compare(
         ).check_replicas(quiet)
         found += _described(differences, "replicas", f"its copies within {contents.root} disagree: ", {})
     return a, b, found, apart
+
+
+def _not_finite(a: Contents, b: Contents, names: Sequence[str], limits: Limits) -> dict[str, list[str]]:
+    """Which side has NaNs or infinities in these tensors."""
+    sides: dict[str, list[str]] = {}
+    for contents in (a, b):
+        for name, one in health(contents, names, limits).items():
+            if one.first is not None:
+                sides.setdefault(name, []).append(f"{contents.root} has {faults(one)}")
+    return sides
 
 
 def _damage_in_the_rest(
@@ -253,35 +238,6 @@ def _damage_in_the_rest(
     return list(chain(*team.collect(check)))
 
 
-def _other_settings(a: Contents, b: Contents) -> list[str]:
-    """Equal weights make another model under another config."""
-    ours, theirs = a.model.config, b.model.config
-    keys = [key for key in ours if key not in _NOT_SETTINGS and theirs.get(key, ours[key]) != ours[key]]
-    return (
-        [f"the two configs differ in {listing(keys)}, which does not count as a difference"] if keys else []
-    )
-
-
-def _other_heads(a: Contents, b: Contents) -> list[str]:
-    """Some heads are files of their own, which travel with the model as its tokenizer does."""
-    warnings = []
-    for name in side_files.HEADS:
-        paths = [path for one in (a, b) if isinstance(path := one.side_files.get(name), str)]
-        if len(paths) == 1:
-            warnings.append(f"{paths[0]} holds weights too, and the other checkpoint has no such file")
-        elif paths and not _same_bytes(*paths):
-            warnings.append(f"{' and '.join(paths)} hold weights too, and differ; verify these two files")
-    return warnings
-
-
-def _same_bytes(a: str, b: str) -> bool:
-    first, second = storage.open_store(a), storage.open_store(b)
-    ranges = ((at, min(_BLOCK, first.size - at)) for at in range(0, first.size, _BLOCK))
-    return first.size == second.size and all(
-        storage.read_range(first, *one) == storage.read_range(second, *one) for one in ranges
-    )
-
-
 def _described(
     differences: Sequence[Difference], kind: str, lead: str, sizes: Mapping[str, str]
 ) -> list[Mismatch]:
@@ -298,31 +254,6 @@ def _described(
         )
         for name, index, count, ours, theirs in differences
     ]
-
-
-def _masters_alike(a: Contents, b: Contents) -> tuple[Contents, Contents]:
-    """Unless both have masters beside weights of one type, each master takes its weight's place."""
-    masters = [{*one.model.states[MASTER]} for one in (a, b)]
-    alike = masters[0] == masters[1] and a.weights.dtypes == b.weights.dtypes
-    return (a, b) if alike else (promoted(a), promoted(b))
-
-
-def _untied_like(contents: Contents, other: Contents) -> Contents:
-    """Gives a tied model a head of its own if the other has one, so that the two are compared."""
-    return untied(contents) if contents.model.tied_head and other.model.find(Role.HEAD) else contents
-
-
-def _named_like(contents: Contents, other: Contents) -> Contents:
-    """With no table, the other may have the names that the model has in memory, and a tied tensor under each."""
-    model, theirs = contents.model, other.model.extras
-    if model.has_table or model.extras.keys() == theirs.keys():
-        return contents
-    renamed = own_renamer(model.config)
-    tied = {name: own for name, own in unstored(model).items() if name in theirs or renamed(name) in theirs}
-    contents = with_copies(contents, contents, tied)
-    ours = contents.model.extras
-    moved = {name: renamed(name) for name in ours if name not in theirs}
-    return with_names(contents, {old: new for old, new in moved.items() if new in theirs and new not in ours})
 
 
 def _unchecked(contents: Contents) -> Contents:

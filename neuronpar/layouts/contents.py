@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -164,6 +164,10 @@ class Contents:
 
 def _unscaled(held: Held) -> Held:
     return held._replace(view=held.view._replace(scale=None)) if held.view.scale else held
+
+
+def files_of(held: Iterable[Held]) -> Iterator[str]:
+    return (one.view.store.name for one in held if not getattr(one.view.store, "computed", False))
 
 
 def renamed(held: Iterable[Held], name: str) -> list[Held]:

@@ -61,11 +61,11 @@ def is_widened(stored: Stored) -> bool:
 
 def is_complete(stored: Stored) -> bool:
     """Whether every element is in a chunk."""
-    return _covered(stored.shape, *((offset, view.shape) for offset, view in chunks_in(stored)))
+    return covered(stored.shape, *((offset, view.shape) for offset, view in chunks_in(stored)))
 
 
 @lru_cache(maxsize=64)
-def _covered(shape: Shape, *boxes: Box) -> bool:
+def covered(shape: Shape, *boxes: Box) -> bool:
     return not uncovered({"": shape}, (box("", *one).pieces[0] for one in boxes))
 
 
@@ -97,14 +97,17 @@ def holding(name: str, stored: Stored, pieces: Sequence[Piece] | None = None) ->
     if isinstance(stored, View):
         return [Held(name, stored, pieces)]
     # A stack of experts has many pieces, and each of its many chunks meets few of them.
-    rows = [_rows(piece) for piece in pieces]
+    described = [(piece.name, piece[1:], *_rows(piece)) for piece in pieces]
     held = []
     for offset, view in stored.chunks:
         low, high = (offset[0], offset[0] + view.shape[0]) if offset else (0, 1)
-        near = [
-            piece for piece, (first, last) in zip(pieces, rows, strict=True) if first < high and last >= low
+        own = [
+            Piece(logical, *part)
+            for logical, form, first, last in described
+            if first < high and last >= low
+            for part in _cropped(form, offset, view.shape)
         ]
-        if own := [Piece(p.name, *form) for p in near for form in _cropped(p[1:], offset, view.shape)]:
+        if own:
             held.append(Held(f"{name} in {view.store.name}", view, own))
     return held
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
@@ -88,6 +89,18 @@ class Unreadable(NamedTuple):
 
     def view(self) -> View:
         return View(self, 0, UINT8, (), ())
+
+
+@dataclass(frozen=True)
+class Unopened:
+    """The store of a tensor that is known from an index alone, for a caller that will not read it."""
+
+    name: str  # of its folder
+    size: int
+    computed = True  # so its name is no file's
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        raise AssertionError(f"{self.name} was opened only to be described")
 
 
 class Writer(Protocol):

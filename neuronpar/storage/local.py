@@ -59,7 +59,7 @@ def _stat_file(path: str) -> os.stat_result:
 
 
 def _read(file: File, descriptor: int, start: int, size: int) -> bytes:
-    data = b""
+    data = os.pread(descriptor, size, start)
     while len(data) < size:
         at = start + len(data)
         if not (more := os.pread(descriptor, size - len(data), at)):

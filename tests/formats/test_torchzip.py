@@ -1,5 +1,6 @@
 import argparse
 import io
+import pickle
 import zipfile
 import zlib
 from collections import OrderedDict
@@ -146,6 +147,12 @@ def test_look_alike_archives_read_as_they_would_alone(path):
         outcome(good)
         assert torchzip._OUTLINES
         assert repr(outcome(data)) == alone
+
+
+@pytest.mark.parametrize("protocol", [0, 1])
+def test_the_oldest_protocols_are_named(path, protocol):
+    with pytest.raises(CheckpointError, match="saved with pickle_protocol=0 or 1"):
+        read(path, torchzip.pack(pickle.dumps({"flag": True}, protocol)).data)
 
 
 def test_pickle_past_the_limit(path, monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import given
 
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import distcp, pickles
-from neuronpar.formats.chunk_index import ChunkIndex
+from neuronpar.formats.chunk_index import OBJECT, ChunkIndex
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global, Record
 from tests.formats import metadata_twin, pickle_twin
@@ -21,6 +21,7 @@ from tests.formats.test_distcp import FILES, OBJECTS
 from tests.formats.test_pickles import MALFORMED, VALUES
 from tests.support import reference
 
+NOWHERE = (None, None, None, 0)
 ROUNDS = 4000
 BUILDERS = {
     Global("a", "first"): lambda args: args[0],
@@ -118,13 +119,22 @@ def test_mutated_pickles():
     assert sum(compare_pickle(mutated(rng.choice(inputs), rng)) for _ in range(ROUNDS)) > ROUNDS / 20
 
 
+def places(index, key):
+    return {
+        None if offsets == OBJECT else offsets: (index.text(row[0]), *row[1:], *NOWHERE[len(row) :])
+        if row
+        else NOWHERE
+        for offsets, row in index.places(key).items()
+    }
+
+
 def tables(data):
     index = ChunkIndex(data, "m")
     tensors = {key: (dtype, shape, list(boxes)) for key, (dtype, shape, boxes) in index.tensors.items()}
     return (
         tensors,
         index.objects,
-        {key: (index.places(key), index.path(key)) for key in (*tensors, *index.objects)},
+        {key: (places(index, key), index.path(key)) for key in (*tensors, *index.objects)},
     )
 
 

@@ -56,3 +56,11 @@ def test_a_config_is_not_taken_for_weights(cli, tiny_checkpoint, out):
     config = tiny_checkpoint() / "config.json"
     for result in (cli("inspect", config), cli("convert", config, out)):
         assert result.status == 2 and "is a config, not a checkpoint" in result.err
+
+
+def test_inspect_says_what_padding_would_allow(tiny_checkpoint, out):
+    odd = tiny_checkpoint(vocab_size=102)
+    report = npar.inspect(odd)
+    assert report.works["neuron"]["tp"] == [1, 2] and "tp can also be 4 for neuron" in report.notes[0]
+    assert npar.convert(odd, out, npar.Neuron(tp=4, padded_vocab_size=104), dry_run=True)
+    assert not npar.inspect(tiny_checkpoint()).notes

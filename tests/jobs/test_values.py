@@ -92,6 +92,9 @@ def test_what_is_not_finite_is_close_as_in_torch(a, b, size, tmp_path):
     report = npar.verify(*paths)
     assert bool(report) == (a == b)
     assert ("by a NaN or an infinity" in str(report)) == (a != b and a != "0")
+    for path, value in zip(paths, (a, b), strict=True):
+        kind = {"nan": "NaN", "inf": "infinite", "-inf": "infinite"}.get(value) if a != b else None
+        assert (f"{path} has {size:,} {kind or ''}" in str(report)) == bool(kind)
     assert json.dumps(report.to_dict(), allow_nan=False)
 
 

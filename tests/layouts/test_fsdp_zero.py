@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -216,6 +217,24 @@ def test_torchtitans_names_need_a_config_of_a_known_type(cli, tmp_path, out):
 def test_a_missing_file_is_named(cli, copy, out, case, file):
     ((folder := copy(case)) / file).unlink()
     cli.refuses(folder, out, *flags(case), naming=[os.path.basename(file)])
+    with pytest.raises(npar.CheckpointError, match=os.path.basename(file)):
+        npar.inspect(folder, config_of(case))
+
+
+@pytest.mark.parametrize("case", [TRAINER, TITAN], ids=lambda case: case.name)
+def test_inspect_opens_one_chunk_of_each_file_and_says_the_same(copy, monkeypatch, case):
+    folder, spans, read_items = copy(case), [], torchzip.read_items
+    checked = npar.inspect(folder, config_of(case), check=True)
+    monkeypatch.setattr(
+        torchzip, "read_items", lambda store, own: spans.extend(own) or read_items(store, own)
+    )
+    assert npar.inspect(folder, config_of(case)) == replace(checked, health=None)
+    weights = [key for _, _, key in spans if key.endswith(".weight") and "optimizer" not in key]
+    assert len(weights) == checked.file_count == 3
+    for file in folder.rglob("__1_0.distcp"):
+        os.truncate(file, file.stat().st_size // 8)
+    with pytest.raises(npar.CheckpointError, match=r"__1_0\.distcp is truncated"):
+        npar.inspect(folder, config_of(case))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_converts_as_upstream_consolidates_with_one_warning(cli, name, out):
     case = CASES[name]
     err = cli.ok("consolidate", case / "sharded", out, "--no-fsync").err
     assert_same(load(out), load(case / "hf"))
-    assert err.count("rank 0's are taken") == 1 and "does not sum their gradients" in err
+    assert err.count("the lowest rank's are taken") == 1 and "does not sum their gradients" in err
     for pair in ((case / "sharded", case / "hf"), (case / "hf", case / "sharded")):
         assert npar.verify(*pair)
     assert (
@@ -66,7 +66,9 @@ def test_the_warning_has_the_tensors_and_the_largest_difference(out):
     distances = {name: np.abs(x - second[name]).max() for name, x in first.items() if x.ndim == 1}
     (warning,) = npar.convert(QWEN / "sharded", out, fsync=False).warnings
     assert set(re.findall(r"model\.[\w.]+weight", warning)) == {name for name, d in distances.items() if d}
-    assert f"largest difference is {max(distances.values()):.3g}" in warning
+    worst = max(distances, key=distances.get)
+    value = first[worst][np.abs(first[worst] - second[worst]).argmax()]
+    assert f"largest difference is {distances[worst]:.3g}, at a value of {value:.3g}, in {worst}" in warning
 
 
 def test_a_rank_loads_rank_0s_copies():

@@ -19,6 +19,7 @@ from neuronpar.formats.pickles.values import PERSISTENT, Global, Record
 # It returns its first argument, a record, or a value that is cheap to hash and is never changed.
 Builder = Callable[[tuple[Any, ...]], object]
 
+_PROTOCOL = b"\x80"  # the first opcode, from protocol 2 on
 _EXPANSION = 64  # how much larger than its pickle a value may be, with shared parts written out
 
 
@@ -39,6 +40,10 @@ def loads(data: bytes, name: str, builders: Mapping[Global, Builder] | None = No
 
 def refusal(data: bytes, name: str, problem: str) -> CheckpointError:
     impostors.refuse(name, data)
+    if "opcode of protocols" in problem and not data.startswith(_PROTOCOL):
+        problem += (
+            ". If it was saved with pickle_protocol=0 or 1, load it with torch and save it with the default"
+        )
     return CheckpointError(f"{name} has a pickle that cannot be read: {problem}")
 
 

@@ -77,9 +77,11 @@ class DCP(InMemoryNames):
         from neuronpar.layouts.dcp import optimizer, read, torchtitan
 
         index = read.index_in(storage.parent(place.weights))
-        tensors, left_out = read.weights(index, selection := Selection(hints))
+        tensors, left_out, files = read.weights(index, selection := Selection(hints), hints.described)
         if release := torchtitan.release_of(tensors):
             contents = torchtitan.contents(cls(names=release), release, tensors, place, hints)
         else:
             contents = in_memory.contents(cls, tensors, place, hints, selection=selection)
-        return replace(contents, read_training=partial(optimizer.training, index)).said(left_out=left_out)
+        return replace(contents, files=files, read_training=partial(optimizer.training, index)).said(
+            left_out=left_out
+        )

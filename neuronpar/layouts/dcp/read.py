@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from math import prod
+from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.dtypes import DType
@@ -15,8 +17,8 @@ from neuronpar.layouts.dcp import folder
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.selection import Selection
 from neuronpar.plan.boxes import Box, overlap
-from neuronpar.plan.chunked import Stored, assembled, is_complete
-from neuronpar.plan.stores import Unreadable
+from neuronpar.plan.chunked import Stored, assembled, covered, is_complete
+from neuronpar.plan.stores import Unopened, Unreadable, View, row_major
 
 Path = tuple[str, ...]
 
@@ -25,8 +27,14 @@ _MOMENT = re.compile(r"exp_avg(_sq)?|momentum_buffer")
 _MODEL = (*WRAPPERS, "model_state")
 
 
-def weights(index: distcp.Index, selection: Selection) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The model's tensors by name, and why all else is left out."""
+class Weights(NamedTuple):
+    tensors: dict[str, Stored]  # by the model's names
+    left_out: dict[str, str]
+    files: Sequence[str]  # those that the tensors do not lead to
+
+
+def weights(index: distcp.Index, selection: Selection, described: bool) -> Weights:
+    """For a caller that only has them `described`, the index is believed about all but one chunk of each file."""
     where, paths = index.folder, _paths(index)
     top = _model_among({key: paths[key] for key in index.tensors if not _is_optimizers(paths[key])}, where)
     names, left_out = {}, {}
@@ -44,8 +52,20 @@ def weights(index: distcp.Index, selection: Selection) -> tuple[dict[str, Stored
     if not selection.share:
         require_files(index, names)
     wanted = {key: boxes for key, name in names.items() if (boxes := selection.boxes(name))}
-    found = tensors(index, names, wanted)
-    return {name: found[key] for key, name in names.items()}, left_out
+    unopened = {key: view for key in names if described and (view := _unopened(index, key))}
+    found = tensors(index, [key for key in names if key not in unopened], wanted) | unopened
+    files = [view.store.name for view in index.last_chunks(unopened)]
+    return Weights({name: found[key] for key, name in names.items()}, left_out, files)
+
+
+def _unopened(index: distcp.Index, key: str) -> View | None:
+    """None unless the tensor is cut into chunks that make it whole."""
+    dtype, shape, _ = index.tensors[key]
+    if not isinstance(dtype, DType) or len(boxes := index.boxes(key)) < 2 or not covered(shape, *boxes):
+        return None
+    return View(
+        Unopened(index.folder, prod(shape) * dtype.size), 0, dtype, shape, row_major(shape, dtype.size)
+    )
 
 
 def optimizers_keys(index: distcp.Index) -> list[str]:

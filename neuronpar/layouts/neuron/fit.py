@@ -40,6 +40,12 @@ def sizes(layout: NeuronOptions, model: Model) -> dict[str, list[int]]:
     return {**found, "ep": divisors(model.experts)} if model.experts else found
 
 
+def tp_with_padding(layout: NeuronOptions, model: Model) -> list[int]:
+    """The sizes that work only with a padded vocabulary."""
+    padded = replace(layout, padded_vocab_size=model.vocab + -model.vocab % model.heads)
+    return sorted({*_working_tp(padded, model)} - {*_working_tp(layout, model)})
+
+
 def _check_roles(layout: NeuronOptions, model: Model) -> None:
     NeuronCutter(replace(layout, tp=1, kv_size_multiplier=None), model)
 
