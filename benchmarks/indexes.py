@@ -19,8 +19,9 @@ from benchmarks.process import NEURONPAR, remove, run
 from neuronpar.testing.generate import generate
 
 CHUNKS, RANKS, PER_BUCKET = 300_000, 500, 10
-ROUNDS, MEMORY = 3, 200
+ROUNDS, MEMORY = 5, 200
 SMALL = {**models.LLAMA_1B, "vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "head_dim": 8}
+SHAPES = ((4, 8), (1, 8), (1, 8), (4, 8), (7, 8), (7, 8), (4, 14), (4,), (4,))  # as varied as a Llama layer's
 _LOAD = """
 import pickle, sys, time, torch.distributed.checkpoint
 started = time.perf_counter()
@@ -53,25 +54,24 @@ def add_optimizer(path: Path) -> None:
 
 def write_weights(folder: Path) -> None:
     """As FSDP2 saves them, with a chunk of every weight in each rank's file. The files are links to one."""
-    item, count = io.BytesIO(), CHUNKS // RANKS
-    torch.save(torch.ones(2, 8), item)
-    length, root = item.tell(), dcp.Metadata({}, {}, {})
+    root, items = dcp.Metadata({}, {}, {}), io.BytesIO()
+    spans = []
+    for number in range(CHUNKS // RANKS):
+        start, item = items.tell(), io.BytesIO()
+        torch.save(torch.ones(shape := SHAPES[number % len(SHAPES)]), item)
+        spans.append((f"layers.{number}.weight", shape, start, items.write(item.getvalue())))
     folder.mkdir()
-    (folder / "__0_0.distcp").write_bytes(item.getvalue() * count)
+    (folder / "__0_0.distcp").write_bytes(items.getvalue())
     for rank in range(RANKS):
         file = f"__{rank}_0.distcp"
         if rank:
             os.link(folder / "__0_0.distcp", folder / file)
-        for number in range(count):
-            key, offsets = f"layers.{number}.weight", torch.Size([2 * rank, 0])
-            empty = dcp.TensorStorageMetadata(
-                dcp.TensorProperties(torch.float32), torch.Size([2 * RANKS, 8]), []
-            )
+        for key, (rows, *rest), start, length in spans:
+            offsets, whole = torch.Size([rows * rank] + [0] * len(rest)), torch.Size([rows * RANKS, *rest])
+            empty = dcp.TensorStorageMetadata(dcp.TensorProperties(torch.float32), whole, [])
             chunks = root.state_dict_metadata.setdefault(key, empty).chunks
-            chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size([2, 8])))
-            root.storage_data[dcp.MetadataIndex(key, offsets, rank)] = _StorageInfo(
-                file, number * length, length
-            )
+            chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size([rows, *rest])))
+            root.storage_data[dcp.MetadataIndex(key, offsets, rank)] = _StorageInfo(file, start, length)
     (folder / ".metadata").write_bytes(pickle.dumps(root))
 
 

@@ -169,11 +169,11 @@ def _known(contents: Contents, carried: Collection[str]) -> Contents:
         )
         raise CheckpointError(
             f"the checkpoint has tensors that a {model.model_type} model with "
-            f"{model.settings.explain('num_hidden_layers')} does not: {listing(unknown, 20)}"
-            + _advice(contents, unknown)
+            f"{model.settings.explain('num_hidden_layers')} does not{_advice(contents, unknown)}. They are "
+            + listing(unknown, 20)
         )
     if others and not model.multimodal:
-        warning = f"{listing(others)} lies beside the {model.model_type} model, like a head, and is carried as it is"
+        warning = f"what lies beside the {model.model_type} model, like a head, is carried as it is: {listing(others)}"
         return contents.said(warnings=[warning])
     return contents
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from neuronpar import storage
@@ -10,27 +10,41 @@ from neuronpar.errors import CheckpointError, plain
 from neuronpar.formats import jsonfile
 from neuronpar.layouts import HuggingFace
 from neuronpar.layouts.contents import Contents, files_of
+from neuronpar.layouts.wrappers import PEFT
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG
 from neuronpar.plan.chunked import Chunk, Stored, assembled, holding, widened
 
 
 class Folding:
-    """Serves a reader as its `Fold`, and keeps what there is to report."""
+    """Serves a reader as its `Fold`, and keeps what there is to report.
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    `wrapper` is the config of an adapter that the caller has. The factors are then kept apart, as `adapter`.
+    """
+
+    def __init__(self, root: str, wrapper: Mapping[str, Any] | None) -> None:
+        self._root, self._wrapper = root, wrapper
         self.files: dict[str, None] = {}  # that the computed tensors come from
         self.warnings: list[str] = []
+        self.adapter: Contents | None = None
 
     def __call__(
         self, weights: Mapping[str, Stored], factors: Mapping[str, Stored], config: Mapping[str, Any] | None
     ) -> dict[str, Stored]:
+        if self._wrapper is not None:
+            if self.adapter:
+                raise CheckpointError(
+                    f"each rank in {self._root} has LoRA factors of its own, which can only be folded in. Load it "
+                    "before you wrap the model with PEFT"
+                )
+            own = _biases(weights, factors, self._wrapper) | dict(factors)
+            self.adapter = self._adapter(
+                {PEFT + name.removeprefix(PEFT): one for name, one in own.items()}, config
+            )
+            return dict(weights)
         from neuronpar.checkpoint.lora.merge import merged  # only this needs NumPy
 
-        settings = self._own_config(next(iter(factors))) if config is None else config
-        base = self._contents(weights, Model({}))
-        adapter = self._contents(factors, Model(settings, table=False).having(library="peft"))
+        base, adapter = self._contents(weights, Model({})), self._adapter(factors, config)
         self.files.update(dict.fromkeys(files_of((*base.held, *adapter.held))))
         result = merged(base, adapter, None)
         self.warnings += result.warnings
@@ -42,15 +56,21 @@ class Folding:
             for name, own in chunks.items()
         }
 
+    def _adapter(self, factors: Mapping[str, Stored], config: Mapping[str, Any] | None) -> Contents:
+        settings = self._own_config(next(iter(factors))) if config is None else config
+        return self._contents(factors, Model(settings, table=False).having(library="peft"))
+
     def _contents(self, views: Mapping[str, Stored], model: Model) -> Contents:
         model = model.having(extras={name: view.shape for name, view in views.items()})
         held = [one for name, view in views.items() for one in holding(name, view)]
         types = {name: view.dtype for name, view in views.items()}
         return Contents(model=model, layout=HuggingFace(), held=held, types=types, root=self._root)
 
-    def _own_config(self, factor: str) -> dict[str, Any]:
+    def _own_config(self, factor: str) -> Mapping[str, Any]:
         path = storage.join(self._root, ADAPTER_CONFIG)
         if not storage.exists(path):
+            if self._wrapper is not None:
+                return self._wrapper
             raise CheckpointError(
                 f"{self._root} holds a PEFT model's whole state dict, with LoRA factors that are not merged, such as "
                 f"{plain(factor)}. Merging needs their lora_alpha: put the run's {ADAPTER_CONFIG} beside them, as "
@@ -58,3 +78,16 @@ class Folding:
             )
         self.files[path] = None
         return jsonfile.read(path)
+
+
+def _biases(
+    weights: Mapping[str, Stored], factors: Collection[str], config: Mapping[str, Any]
+) -> dict[str, Stored]:
+    """Those of the base that PEFT saves with such an adapter."""
+    adapted = {name.removeprefix(PEFT).partition(".lora_")[0] + ".bias" for name in factors}
+    chosen = {"all": weights, "lora_only": adapted}.get(str(config.get("bias")), ())
+    return {
+        name.removesuffix("bias") + "base_layer.bias" if name in adapted else name: one
+        for name, one in weights.items()
+        if name.endswith("bias") and name in chosen
+    }

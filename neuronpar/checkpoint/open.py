@@ -69,13 +69,15 @@ def open_contents(
     dequantize: bool = False,
     share: Callable[[Model], Share | None] | None = None,
     described: bool = False,
+    wrapper: Mapping[str, Any] | None = None,
     **source_options: Any,
 ) -> Contents:
     """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none.
 
     With `optimizer` it has the optimizer's state too, and with None only the means to read that. `dequantize` is
     for a caller that will cast the weights, which it then gets under their plain names. With `share`, it
-    may hold no more than that gives for its model. `described` is for a caller that will read no weight.
+    may hold no more than that gives for its model. `described` is for a caller that will read no weight. `wrapper` is
+    as in `Folding`.
     """
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
@@ -102,7 +104,7 @@ def open_contents(
             name: path for name, path in side_files.in_folder(folder).items() if side_files.is_loaded(name)
         }
         beside = side_files.combined([beside, loaded])
-    folding = Folding(place.root)
+    folding = Folding(place.root, wrapper)
     hints = Hints(
         values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share, described
     )
@@ -138,7 +140,9 @@ def open_contents(
         warnings=[*warnings, *contents.warnings, *_retyped(values, model)],
     )
     contents = less_one.plain(contents)
-    if folding.files:
+    if folding.adapter:
+        contents = replace(contents, adapter=folding.adapter)
+    elif folding.files:
         contents = contents.said(
             notes=["LoRA factors among the weights are folded in"], warnings=folding.warnings
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from neuronpar import storage
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.optimizer import promoted
 from neuronpar.checkpoint.tie import untied
@@ -26,16 +28,23 @@ def open_pair(
 ) -> Pair:
     """`read` is like `open_contents`. A side with no config uses `config`, or else the other's.
 
-    A side that lacks tensors is opened by name, with a warning, if the other has those and all that it has.
+    An error names its side. A side that lacks tensors is opened by name, with a warning, if the other has more than
+    it, under the same names.
     """
     incomplete: dict[int, Incomplete] = {}
 
     def opened(side: int, fallback: ConfigLike | None) -> Contents:
+        path = os.fspath(paths[side])
         try:
-            return read(paths[side], fallback_config=fallback)
-        except Incomplete as error:
-            incomplete[side] = Incomplete(f"{paths[side]}: {error}")
-        return replace(read(paths[side], {}), notes=(), warnings=[str(incomplete[side])])
+            return read(path, fallback_config=fallback)
+        except CheckpointError as error:
+            problem = str(error)
+            if (path if storage.is_remote(path) else os.path.abspath(path)) not in problem:
+                error.args = (f"{path}: {error.args[0]}",)
+            if not isinstance(error, Incomplete):
+                raise
+            incomplete[side] = error
+        return replace(read(path, {}), notes=(), warnings=[problem])
 
     def both() -> Pair:
         first = None

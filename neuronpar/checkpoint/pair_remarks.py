@@ -45,8 +45,9 @@ def _other_settings(a: Contents, b: Contents) -> list[str]:
     """Equal weights make another model under another config."""
     ours, theirs = a.model.config, b.model.config
     keys = [key for key in ours if key not in _NOT_SETTINGS and theirs.get(key, ours[key]) != ours[key]]
+    values = (f"{key} ({ours[key]} against {theirs[key]})" for key in keys)
     return (
-        [f"the two configs differ in {listing(keys)}, which does not count as a difference"] if keys else []
+        [f"the two configs differ in {listing(values)}; only the tensors decide the outcome"] if keys else []
     )
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf, isfinite
 from operator import add
 from typing import Any, NamedTuple
 
 from neuronpar import dtypes
+from neuronpar.checkpoint.reports import faults
 from neuronpar.checkpoint.tie import settle_tie
 from neuronpar.errors import Inconsistent, counted, listing, plain
 from neuronpar.layouts.contents import Contents
@@ -60,12 +61,46 @@ def settled(contents: Contents, limits: Limits) -> Contents:
     return settle_tie(contents, limits)
 
 
+def faulty_copies(source: Source, names: Iterable[str]) -> dict[str, tuple[Held, str]]:
+    """For each of these tensors that has a NaN or an infinity, a stored part that has one, also in words."""
+    found: dict[str, tuple[Held, str]] = {}
+    wanted = {name: source.shapes[name] for name in names}
+    for one in source.held if wanted else ():
+        own = {piece.name: wanted[piece.name] for piece in one.pieces if piece.name in wanted}
+        surveyed = Source(own, [one]).survey() if own and one.view.dtype.castable else {}
+        for name, (measures, first) in surveyed.items():
+            if first is not None and name not in found:
+                part = one._replace(pieces=[piece for piece in one.pieces if piece.name == name])
+                found[name] = (
+                    part,
+                    f"{plain(one.name)} has {faults(measures.nans, measures.infinities, first)}",
+                )
+    return found
+
+
+def with_faulty_copies(contents: Contents, limits: Limits) -> Contents:
+    """Where a tensor's copies differ and one has a NaN or an infinity, that one stands for them all."""
+    source = contents.source
+    found = faulty_copies(source, (one.name for one in source.check_replicas(limits)))
+    if not found:
+        return contents
+    held = [*(part for part, _ in found.values()), *contents.held]
+    return replace(contents, held=_first_copies(held, {name: source.shapes[name] for name in found})).said(
+        warnings=[f"the ranks' copies of {plain(name)} differ: {text}" for name, (_, text) in found.items()]
+    )
+
+
 def require_agreement(contents: Contents, differences: Sequence[Difference]) -> None:
     """Raises for any copies of one tensor that were found to differ."""
     if not differences:
         return
     name, index, _, ours, theirs = differences[0]
-    if contents.replicas == "strict" and name in contents.drift.names:
+    if faulty := faulty_copies(contents.source, [name]):
+        why = (
+            f"{faulty[name][1]}, so the run diverged or the file is damaged. --replicas first (replicas='first' in "
+            "Python) takes rank 0's copy, whatever that holds"
+        )
+    elif contents.replicas == "strict" and name in contents.drift.names:
         why = f"This is known to happen: {contents.drift.cause}. Without --replicas strict, the first copy is taken"
     else:
         doubts = "".join(f", or the source's {key} is not {value}" for key, value in contents.told.items())
@@ -130,8 +165,8 @@ def warning(names: Sequence[str], cause: str, largest: Mapping[str, _Apart] | No
     size = ""
     if largest:
         distance, value = largest[worst := max(names, key=largest.__getitem__)]
-        beside = f", at a value of {value:.3g}" if isfinite(distance) else ""
-        size = f" The largest difference is {distance:.3g}{beside}, in {plain(worst)}."
+        amount = f"{distance:.3g}, at a value of {value:.3g}" if isfinite(distance) else "not a finite number"
+        size = f" The largest difference is {amount}, in {plain(worst)}."
     kinds: dict[str, str] = {}
     for name in names:
         kinds.setdefault(re.sub(r"\d+", "", name), name)

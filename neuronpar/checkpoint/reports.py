@@ -107,9 +107,12 @@ class Health(NamedTuple):
         return self.least == self.most == 0 and self.first is None
 
 
-def faults(health: Health) -> str:
-    counts = (health.nans, "NaN"), (health.infinities, "infinite")
-    return " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
+def faults(nans: int, infinities: int, first: Shape | None) -> str:
+    counts = (nans, "NaN"), (infinities, "infinity" if infinities == 1 else "infinities")
+    return (
+        " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
+        + f", first at {list(first or ())}"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,11 +148,13 @@ class Verification(Report):
             which = (
                 "1 differs:" if len(self.distances) == 1 else f"{len(self.distances):,} differ, most of all"
             )
-            return f"close: {every}. {which} {plain(name)}, {largest}"
+            return f"close: {every}\n  {which} {plain(name)}, {largest}"
         if self.equal:
             return f"equal: {every}"
         lines = [str(difference) for difference in self.differences[:10]]
         if len(self.differences) > 10:
-            lines.append(f"and {len(self.differences) - 10} more")
+            lines.append(
+                f"and {len(self.differences) - 10} more, which --json lists (`differences` in Python)"
+            )
         differing = len({difference.name for difference in self.differences})
         return "\n  ".join([f"different: {differing} of {tensors}", *lines])

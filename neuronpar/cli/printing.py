@@ -77,7 +77,7 @@ def _findings(health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
         f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",
     )
     for name, one in faulty.items():
-        yield "", f"{plain(name)}: {faults(one)}, first at {list(one.first or ())}"
+        yield "", f"{plain(name)}: {faults(one.nans, one.infinities, one.first)}"
     if zeros := [name for name, one in health.items() if one.all_zeros]:
         yield "all zeros", listing(zeros)
 
@@ -134,11 +134,9 @@ def conversion(report: Conversion) -> str:
 
 
 def verification(report: Verification) -> str:
-    return (
-        f"{report} ({format_size(report.bytes)}) {_speed(report.bytes, report.seconds)}"
-        if report
-        else str(report)
-    )
+    verdict, *details = str(report).split("\n")
+    cost = f" ({format_size(report.bytes)}) {_speed(report.bytes, report.seconds)}" if report else ""
+    return "\n".join([verdict + cost, *details])
 
 
 def _speed(size: int, seconds: float) -> str:
@@ -147,4 +145,4 @@ def _speed(size: int, seconds: float) -> str:
 
 def _runs(values: Sequence[int]) -> str:
     unbroken = len(values) > 4 and values[-1] - values[0] == len(values) - 1
-    return f"{values[0]} to {values[-1]}" if unbroken else ", ".join(map(str, values))
+    return f"{values[0]} to {values[-1]}" if unbroken else listing(values, 12)

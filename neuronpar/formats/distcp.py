@@ -7,7 +7,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from operator import add, gt
+from itertools import repeat
+from operator import add, gt, itemgetter
 from typing import Any, NamedTuple
 
 from neuronpar import storage
@@ -84,18 +85,22 @@ class Index(ChunkIndex):
         """`chunks` for several tensors, with one pass over each file. Some may have a test for those `wanted`."""
         return self._opened({key: self.boxes(key, wanted.get(key)) for key in keys}, keys)
 
-    def last_chunks(self, keys: Iterable[str]) -> list[View]:
-        """The last in each file of these tensors' chunks. A file that is cut short lacks it."""
-        last: dict[int, tuple[int, str, Box]] = {}
+    def last_chunks(self, keys: Iterable[str]) -> dict[str, tuple[str, Box]]:
+        """For each file that has any of these tensors' chunks, the last. A file that is cut short lacks it."""
+        starts, last = defaultdict[int, int](int), {}
         for key in keys:
             boxes = self.boxes(key)
             for box, (file, start, _, _) in zip(boxes, self._stated(key, boxes), strict=True):
-                if file not in last or start > last[file][0]:
-                    last[file] = start, key, box
+                if start >= starts[file]:
+                    starts[file], last[file] = start, (key, box)
+        return {self.text(file): chunk for file, chunk in last.items()}
+
+    def check(self, chunks: Iterable[tuple[str, Box]]) -> None:
+        """Opens these, and so refuses a file that does not hold what is said of it."""
         chosen: dict[str, list[Box]] = {}
-        for _, key, box in last.values():
+        for key, box in chunks:
             chosen.setdefault(key, []).append(box)
-        return [view for chunks in self._opened(chosen, chosen) for _, view in chunks]
+        self._opened(chosen, chosen)
 
     def object(self, key: str) -> Any:
         """The value of an object, as it was given to torch. Megatron wraps each of its own in a list."""
@@ -144,16 +149,18 @@ class Index(ChunkIndex):
     def _stated(self, key: str, boxes: Sequence[Box]) -> list[Place]:
         """Their places, each of which is whole."""
         known = self.places(key) if boxes else {}
-        places = [known.get(offsets, ()) for offsets, _ in boxes]
-        for (offsets, _), place in zip(boxes, places, strict=True):
-            if len(place) < 4:
-                at = "" if offsets == OBJECT else f" at {list(offsets)}"
-                raise CheckpointError(f"{self._name} does not say where {plain(key)}{at} is stored")
-            if place[3]:
-                raise CheckpointError(
-                    f"{self._name}: {plain(key)} is compressed or otherwise transformed, which is not supported; "
-                    "save the checkpoint without stream extensions"
-                )
+        places = list(map(known.get, map(itemgetter(0), boxes), repeat(())))
+        if min(map(len, places), default=4) < 4:
+            offsets = next(
+                offsets for (offsets, _), place in zip(boxes, places, strict=True) if len(place) < 4
+            )
+            at = "" if offsets == OBJECT else f" at {list(offsets)}"
+            raise CheckpointError(f"{self._name} does not say where {plain(key)}{at} is stored")
+        if any(map(itemgetter(3), places)):
+            raise CheckpointError(
+                f"{self._name}: {plain(key)} is compressed or otherwise transformed, which is not supported; "
+                "save the checkpoint without stream extensions"
+            )
         return places
 
     def _items(self, chunks: Mapping[str, Sequence[Box]]) -> dict[str, list[Any]]:

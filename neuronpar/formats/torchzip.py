@@ -8,7 +8,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from neuronpar import dtypes, storage
 from neuronpar.dtypes import DType
@@ -96,7 +96,7 @@ def number(value: object) -> float | None:
     view = as_view(value)
     if view is None or view.shape not in ((), (1,)) or view.dtype.name not in _NUMBERS:
         return value if isinstance(value, (int, float)) else None
-    data = storage.read_range(storage.open_store(view.store.name), view.offset, view.dtype.size)
+    data = storage.read_range(cast("File | Reader", view.store), view.offset, view.dtype.size)
     found: float = struct.unpack(
         _NUMBERS[view.dtype.name], bytes(2) + data if view.dtype.name == "bfloat16" else data
     )[0]

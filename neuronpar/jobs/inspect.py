@@ -18,9 +18,9 @@ from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import require_agreement, settled
+from neuronpar.checkpoint.replicas import require_agreement, settled, with_faulty_copies
 from neuronpar.checkpoint.reports import Health, Report
-from neuronpar.errors import CheckpointError, ReadFailure, require_count, warn
+from neuronpar.errors import CheckpointError, NoTable, ReadFailure, plain, require_count, warn
 from neuronpar.layouts import LAYOUTS, HuggingFace, Layout, Neuron
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import OPTIMIZER
@@ -176,6 +176,8 @@ def inspect(
         found, contents = None, contents.said(notes=[f"the optimizer's state cannot be carried: {error}"])
     prints: dict[str, int] = {}
     limits = make_limits(threads)
+    if check:
+        contents = with_faulty_copies(contents, limits)
     if reads:
         contents = settled(contents, limits)
         require_agreement(contents, contents.source.check_replicas(limits))
@@ -220,6 +222,11 @@ def _from_config_alone(path: PathLike, config: ConfigLike | None) -> Contents | 
             return None  # opening it says what is wrong
         raise
     if not (model := Model(values)).has_table:
+        if storage.exists(os.fspath(path)):
+            raise NoTable(
+                f"{plain(model.model_type)} has no table, so its config does not tell its size. Give a checkpoint "
+                "with weights, or a Hub id, of which only the headers are read"
+            )
         return None
     stated = next((value for key in DTYPE_KEYS if (value := values.get(key)) in dtypes.BY_NAME), None)
     types = dict.fromkeys(model.shapes, dtypes.parse(stated or "bf16"))

@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Collection, MutableMapping
 from functools import partial
 from typing import Any
 
-import numpy
-
-from neuronpar import dtypes
-from neuronpar.checkpoint import crc, less_one
-from neuronpar.checkpoint.cast import cast
-from neuronpar.checkpoint.extras import is_prediction_layer
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.optimizer import promoted, prove
-from neuronpar.checkpoint.replicas import settled
-from neuronpar.errors import LayoutError, listing, plain, warn
-from neuronpar.layouts import Layout, Rank, as_layout
-from neuronpar.layouts.contents import Contents, Policy, renamed
+from neuronpar.errors import warn
+from neuronpar.layouts import Layout, Rank
+from neuronpar.layouts.contents import Policy
 from neuronpar.live.adapter import Adapter
-from neuronpar.live.bind import Binding
-from neuronpar.live.bind_adapter import to_checkpoint
 from neuronpar.live.dtensor import is_dtensor
-from neuronpar.live.fill import convertible, fill_from
-from neuronpar.live.meta_device import materialize, stale_buffers
-from neuronpar.live.optimizer import Loading, bound, follow
+from neuronpar.live.loading import Target, load
 from neuronpar.live.share import share_of, share_of_dtensors
 from neuronpar.live.state_dict import State, matcher, own_config, own_position, places
-from neuronpar.live.tensor import Part
-from neuronpar.live.under_adapter import UnderAdapter
 from neuronpar.models import quantization
 from neuronpar.models.config import ConfigLike
-from neuronpar.plan import Limits, Source, whole
 from neuronpar.plan.budget import make_limits
 
 
@@ -57,6 +42,7 @@ def load_into(
 
     If a tensor is missing, unexpected or misshapen, one LayoutError lists all such tensors and nothing is
     written. Of a PEFT model, a model's checkpoint fills the base, and an adapter's fills the active adapter.
+    One that has the factors among the weights fills both.
 
     Arguments:
         module_or_dict: A torch module, a dict of NumPy arrays or torch tensors, or a list of either for
@@ -90,112 +76,28 @@ def load_into(
         share = partial(share_of, layout, rank)
     elif any(is_dtensor(home.tensor) for home in homes.values()):
         share = partial(share_of_dtensors, module_or_dict, ignore)
-    contents = opened = open_contents(
+    adapter = Adapter.of(module_or_dict)
+    opened = partial(
+        open_contents,
         src,
-        config,
         fallback_config=own_config(module_or_dict),
         drop=drop,
         source_kv_order=source_kv_order,
         replicas=replicas,
-        optimizer=optimizer is not None,
         dequantize=not any(map(quantization.is_of_quantized, homes)),
         share=share if optimizer is None else None,
+        wrapper=adapter.config if adapter else None,
     )
-    contents = settled(contents, limits)
-
-    def objection(part: Part) -> str | None:
-        for name in {piece.name for piece in part.pieces}:
-            stored = contents.dtypes.get(name)
-            if stored is None:
-                return f"the checkpoint has no such {'tensor' if name in binding.model.params else 'scales'}"
-            if not convertible(dtypes.FLOAT32 if _dequantized(contents, name, part) else stored, part.dtype):
-                return f"it is {part.dtype}, and the checkpoint's {stored} cannot be cast to that"
-        return None
-
-    contents = less_one.for_layout(contents, as_layout(layout or "hf"))
-    binding = to_checkpoint(contents, module_or_dict, layout, rank, config, written=True, ignore=ignore)
-    binding.bind(module_or_dict, objection)
-    adapter = None if contents.model.is_adapter else Adapter.of(module_or_dict)
-    under = adapter and UnderAdapter(adapter, binding.pairs)
-    _require_tied(contents, binding.twins, limits)
-    _require_mirrored(contents, binding.mirrors, limits)
-    warnings = [
-        *contents.warnings,
-        *stale_buffers(module_or_dict),
-        *_unused(contents.weights, binding, ignore),
-    ]
-    before, loading = [place.tensor for place in binding.places], None
-    if optimizer is not None:
-        bound(optimizer, binding, bool(ignore))
-        prove(contents, limits, {piece.name for tensor, _ in binding.pairs for piece in tensor.pieces})
-    if binding.has_meta:
-        warnings += materialize(module_or_dict, binding, device)
-        binding.bind(module_or_dict)
-    if optimizer is not None:
-        follow(optimizer, before, binding)
-        loading = Loading(bound(optimizer, binding, bool(ignore)), binding, contents, extra or {})
-        if any(value.element_size() > 2 for group in optimizer.param_groups for value in group["params"]):
-            contents = promoted(contents)
-    wide = [part for part in binding.parts if any(_dequantized(contents, p.name, part) for p in part.pieces)]
-    read = [contents]
-    if wide:
-        read.append(cast(contents, dtypes.FLOAT32))
-        warnings += fill_from(read[-1], wide, limits)
-    done = set(wide)
-    warnings += fill_from(
-        contents,
-        [part for part in binding.parts if part not in done] + (loading.parts if loading else []),
-        limits,
-    )
-    pieces = [piece for part in binding.parts for piece in part.pieces]
-    crc.check_loaded(opened, read, pieces, limits, check_crc, binding.skipped)
-    if under:
-        warnings += under.finish(device)
-    if loading:
-        warnings += loading.finish({} if extra is None else extra)
-    warn(warnings)
-
-
-def _require_tied(contents: Contents, twins: Mapping[str, str], limits: Limits) -> None:
-    """Where the live model has one tensor under two names, the checkpoint's two must be equal."""
-    source = contents.source  # which also refuses a checkpoint with gaps
-    for twin, name in twins.items():
-        held = renamed((one for one in source.held if one.pieces[0].name == twin), name)
-        shapes = {name: source.shapes[twin]}
-        if shapes[name] != source.shapes[name] or Source(shapes, held).compare(source.select([name]), limits):
-            raise LayoutError(
-                f"the model ties {plain(twin)} to {plain(name)}, but the two differ in {contents.root}. Untie "
-                "them in the model, or leave one out with drop="
-                if not contents.model.is_adapter
-                else f"the model has one tensor for {plain(twin)} and {plain(name)}, but the two differ in "
-                f"{contents.root}. Merge that adapter into its base with convert's --merge-adapter"
-            )
-
-
-def _require_mirrored(contents: Contents, mirrors: Mapping[str, str], limits: Limits) -> None:
-    """Likewise for an adapter's factor that is the transpose of another."""
-    for pair in mirrors.items():
-        tensors = [whole(name, contents.source.shapes[name]) for name in pair]
-        parts = [Part(one.name, numpy.empty(one.shape, numpy.float32), one.pieces) for one in tensors]
-        fill_from(contents, parts, limits)
-        if not numpy.array_equal(parts[0].tensor, parts[1].tensor.T, equal_nan=True):
-            raise LayoutError(
-                f"the model ties {plain(pair[0])} to {plain(pair[1])}, but the two differ in {contents.root}. "
-                "Wrap it without ensure_weight_tying"
-            )
-
-
-def _unused(contents: Contents, binding: Binding, ignore: Collection[str]) -> list[str]:
-    """A rank of a sharded layout is known to need only some tensors. Otherwise the rest may be a mistake."""
-    used = {*binding.model.shapes, *binding.twins, *map(quantization.scale_name, contents.scaled)}
-    ignored = matcher(ignore)
-    if contents.model.has_table:  # transformers builds no such layers
-        used.update(name for name in contents.model.extras if is_prediction_layer(name, contents.model))
-    unused = [name for name in contents.model.shapes if name not in used and not ignored(name)]
-    if not binding.layout.by_name or not unused:
-        return []
-    return [f"the model has no place for these tensors of {contents.root}: {listing(unused)}"]
-
-
-def _dequantized(contents: Contents, name: str, part: Part) -> bool:
-    return name in contents.scaled and part.dtype.size > 1
+    target = Target(module_or_dict, layout, rank, config, ignore, device, limits, check_crc)
+    contents = opened(config, optimizer=optimizer is not None and not adapter)
+    if factors := contents.adapter:
+        if optimizer is not None:
+            factors = opened({}, optimizer=True)  # with no config, shards are read as only their adapter
+        target.binding(factors).bind(
+            module_or_dict
+        )  # so that factors which do not fit leave the base as it is
+        warn([*load(contents, target), *load(factors, target, optimizer, extra)])
+        return
+    if adapter and optimizer is not None:
+        contents = opened(config, optimizer=True)
+    warn(load(contents, target, optimizer, extra))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -17,7 +18,7 @@ from neuronpar.checkpoint.identity import stamp
 from neuronpar.checkpoint.measures import distances, has_values, health
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.pair import alike, open_pair
-from neuronpar.checkpoint.replicas import settled
+from neuronpar.checkpoint.replicas import faulty_copies, settled
 from neuronpar.checkpoint.reports import Distance, Mismatch, Verification, faults
 from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import Changed, Inconsistent, warn
@@ -30,6 +31,7 @@ from neuronpar.plan.engine import Tolerance
 from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
 
+_IN_BITS = " only in the sign of a zero or the bits of a NaN"
 _EQUAL_VALUES = "; the values are equal"
 
 
@@ -190,32 +192,36 @@ def _compare(
                 comparable.append(name)
     differences, apart = distances(a, b, comparable, tolerance, team.watching(limits))
     sizes = {name: f" {distance}" for name, distance in apart.items()}
-    for name, where in _not_finite(a, b, [n for n in apart if apart[n].absolute == inf], quiet).items():
-        sizes[name] += f" ({'; '.join(where)})"
-    if tolerance:  # under which nothing else differs by no distance
-        unmeasured = (one.name for one in differences if one.name not in apart and has_values(a, one.name))
-        sizes |= dict.fromkeys(unmeasured, " by being NaN on both sides, which is never close")
-    found += _described([one for one in differences if one.name not in retyped], "values", "", sizes)
+    unmeasured = (one.name for one in differences if one.name not in apart and has_values(a, one.name))
+    by_no_distance = " by being NaN on both sides, which is never close" if tolerance else _IN_BITS
+    sizes |= dict.fromkeys(unmeasured, by_no_distance)
+    faulty = _not_finite(a, b, [name for name in apart if apart[name].absolute == inf], quiet)
+    sizes |= dict.fromkeys(faulty, "")
+    found += _described([one for one in differences if one.name not in retyped], "values", "", sizes, faulty)
     measured = set(comparable)
     for name, detail in retyped.items():
-        values = f"; the values differ{sizes[name]}" if name in apart else _EQUAL_VALUES
+        values = f"; the values differ{sizes[name]}{faulty.get(name, '')}" if name in apart else _EQUAL_VALUES
         found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
     for contents in (a, b):
         differences = contents.source.select(
             name for name in own if name in contents.model.shapes
         ).check_replicas(quiet)
-        found += _described(differences, "replicas", f"its copies within {contents.root} disagree: ", {})
+        copies = faulty_copies(contents.source, (one.name for one in differences))
+        faulty = {name: f"; {text}" for name, (_, text) in copies.items()}
+        found += _described(
+            differences, "replicas", f"its copies within {contents.root} disagree: ", {}, faulty
+        )
     return a, b, found, apart
 
 
-def _not_finite(a: Contents, b: Contents, names: Sequence[str], limits: Limits) -> dict[str, list[str]]:
-    """Which side has NaNs or infinities in these tensors."""
-    sides: dict[str, list[str]] = {}
+def _not_finite(a: Contents, b: Contents, names: Sequence[str], limits: Limits) -> dict[str, str]:
+    """Which side has NaNs or infinities in these tensors, and where."""
+    found: defaultdict[str, str] = defaultdict(str)
     for contents in (a, b):
         for name, one in health(contents, names, limits).items():
             if one.first is not None:
-                sides.setdefault(name, []).append(f"{contents.root} has {faults(one)}")
-    return sides
+                found[name] += f"; {contents.root} has {faults(one.nans, one.infinities, one.first)}"
+    return found
 
 
 def _damage_in_the_rest(
@@ -239,7 +245,11 @@ def _damage_in_the_rest(
 
 
 def _described(
-    differences: Sequence[Difference], kind: str, lead: str, sizes: Mapping[str, str]
+    differences: Sequence[Difference],
+    kind: str,
+    lead: str,
+    sizes: Mapping[str, str],
+    faulty: Mapping[str, str],
 ) -> list[Mismatch]:
     return [
         Mismatch(
@@ -248,7 +258,8 @@ def _described(
             f"{lead}{count:,} {'element differs' if count == 1 else 'elements differ'}"
             + sizes.get(name, "")
             + f", first at {list(index)}"
-            + (f" ({ours} against {theirs})" if ours != theirs else ""),
+            + (f" ({ours} against {theirs})" if ours != theirs else "")
+            + faulty.get(name, ""),
             index,
             count,
         )

@@ -126,7 +126,8 @@ def contents(
 def _on_config(model: Model, place: Place) -> list[str]:
     if not model.config:
         return [
-            f"{place.root} has no {CONFIG}, so the tensors keep their names in memory; give it with --config"
+            f"{place.root} has no {CONFIG}, so the tensors keep the trainer's names, which from_pretrained may "
+            "not know; give the model's config with --config"
         ]
     own = any(storage.exists(storage.join(folder, CONFIG)) for folder in (place.root, *place.beside))
     note = (

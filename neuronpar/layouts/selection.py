@@ -40,6 +40,7 @@ class Selection:
             if (
                 model.has_table
                 and names.has_embedding(model, model.spelling, stored)
+                and stored.get(next(names.tensors(model)).name, ())[:1] in ((), (model.vocab,))
                 and (share := ask(model))
             ):
                 self.share, self.spare = share, names.modules_outside(model, share)

@@ -20,7 +20,20 @@ def uncovered(shapes: Mapping[str, Shape], pieces: Iterable[Piece]) -> list[str]
 
 
 def _covers(shape: Shape, *boxes: Box) -> bool:
+    if _is_grid(shape, set(boxes)):
+        return True
     left = [] if 0 in shape else whole("", shape).pieces
     for offset, extent in sorted(set(boxes)):
         left = [rest for piece in left for rest in split(piece, offset, extent)[1]]
     return not left
+
+
+def _is_grid(shape: Shape, boxes: set[Box]) -> bool:
+    """Whether they are all the cells that some cuts of each axis make, as a trainer's shards are."""
+    cells = 1
+    for axis, length in enumerate(shape):
+        runs = sorted({(offset[axis], offset[axis] + extent[axis]) for offset, extent in boxes})
+        if [*(start for start, _ in runs), length] != [0, *(stop for _, stop in runs)]:
+            return False
+        cells *= len(runs)
+    return cells == len(boxes)

@@ -151,7 +151,7 @@ def _chosen(repo: str, folder: str, sizes: Mapping[str, int], weights: bool) -> 
     if not inside or (weights and not hub_files.has_own_weights(names)):
         places = sorted({posixpath.dirname(name) for name in sizes if hub_files.is_weights(name)})
         ids = listing(f"{repo}/{place}".rstrip("/") for place in places)
-        advice = f"Name a folder that has some: {ids}" if ids else f"It has {listing(sizes)}"
+        advice = f"Name a folder that has weights: {ids}" if ids else f"It has {listing(sizes)}"
         lacking = f"weights in {folder or 'its top folder'}" if inside or not folder else f"folder {folder}"
         raise CheckpointError(f"{repo} on the Hub has no {lacking}. {advice}")
     if not weights:

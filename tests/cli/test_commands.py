@@ -101,7 +101,7 @@ def test_verify_notes_other_settings_and_names_an_incomplete_side(cli, model, sh
     (model / "config.json").write_text(
         json.dumps(config | {"max_position_embeddings": 7, "use_cache": False})
     )
-    assert "configs differ in max_position_embeddings, which" in cli.ok("verify", model, shards).err
+    assert "configs differ in max_position_embeddings (7 against 64)" in cli.ok("verify", model, shards).err
 
 
 def test_verify_names_the_tensor_and_the_position(cli, model, shards):

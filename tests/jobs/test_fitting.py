@@ -64,3 +64,19 @@ def test_inspect_says_what_padding_would_allow(tiny_checkpoint, out):
     assert report.works["neuron"]["tp"] == [1, 2] and "tp can also be 4 for neuron" in report.notes[0]
     assert npar.convert(odd, out, npar.Neuron(tp=4, padded_vocab_size=104), dry_run=True)
     assert not npar.inspect(tiny_checkpoint()).notes
+
+
+@pytest.mark.parametrize("layers", [5, 7, 30])
+def test_megatron_fits_any_number_of_stages_up_to_the_layers(tiny_checkpoint, layers):
+    config = tiny_checkpoint(num_hidden_layers=layers) / "config.json"
+    for pp in range(1, layers + 2):
+        assert (f"megatron pp={pp}" in npar.inspect(config, world_size=pp).excluded) == (pp > layers)
+
+
+def test_a_config_with_no_table_is_not_enough(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    for path in (tmp_path, tmp_path / "config.json"):
+        with pytest.raises(
+            npar.CheckpointError, match="t5 has no table, so its config does not tell its size"
+        ):
+            npar.inspect(path, world_size=8)

@@ -91,9 +91,9 @@ def test_what_is_not_finite_is_close_as_in_torch(a, b, size, tmp_path):
     assert ("NaN on both sides" in str(npar.verify(*paths, rtol=1))) == (a == b == "nan")
     report = npar.verify(*paths)
     assert bool(report) == (a == b)
-    assert ("by a NaN or an infinity" in str(report)) == (a != b and a != "0")
+    assert ("the sign of a zero" in str(report)) == (a == "0")
     for path, value in zip(paths, (a, b), strict=True):
-        kind = {"nan": "NaN", "inf": "infinite", "-inf": "infinite"}.get(value) if a != b else None
+        kind = {"nan": "NaN", "inf": "infinit", "-inf": "infinit"}.get(value) if a != b else None
         assert (f"{path} has {size:,} {kind or ''}" in str(report)) == bool(kind)
     assert json.dumps(report.to_dict(), allow_nan=False)
 
@@ -141,9 +141,9 @@ def test_the_check_names_faults_in_any_layout(cli, tiny_checkpoint, out):
     ("values", "start"),
     [
         ([1], "equal: 1 tensor"),
-        ([2], "close: 1 tensor. 1 differs: w0, by"),
-        ([1, 2], "close: all 2 tensors. 1 differs: w1, by"),
-        ([2, 3], "close: all 2 tensors. 2 differ, most of all w1, by"),
+        ([2], "close: 1 tensor\n  1 differs: w0, by"),
+        ([1, 2], "close: all 2 tensors\n  1 differs: w1, by"),
+        ([2, 3], "close: all 2 tensors\n  2 differ, most of all w1, by"),
     ],
 )
 def test_the_verdict_agrees_with_its_numbers(values, start, tmp_path):

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import neuronpar as npar
-from tests.support.folders import edit_weights, load
+from neuronpar.formats import torchzip
+from tests.support.folders import edit_json, edit_weights, load
 
 Q, NORM = "model.layers.1.self_attn.q_proj.weight", "model.norm.weight"
 
@@ -57,3 +58,36 @@ def test_two_incomplete_checkpoints_are_not_equal(twins):
         edit_weights(folder, {Q: None})
     with pytest.raises(npar.CheckpointError, match=f"{twins[0]}: missing from the checkpoint: {Q}"):
         npar.verify(*twins)
+
+
+def test_a_refusal_names_its_side_once(cli, twins, monkeypatch):
+    monkeypatch.chdir(twins[1].parent)
+    edit_json(twins[1] / "config.json", num_hidden_layers=1)
+    assert "error: out: the checkpoint has tensors" in cli("verify", twins[0], "out").err
+    edit_json(twins[1] / "config.json", num_hidden_layers=2)
+    edit_weights(twins[1], {Q: None})
+    assert f"warning: {twins[1]}: missing from" in cli("verify", twins[0], "out").err
+
+
+def test_a_nan_among_other_differences_has_its_own_place(twins):
+    changed = -load(twins[1])[Q]
+    changed[11, 7] = float("nan")
+    edit_weights(twins[1], {Q: changed})
+    (found,) = npar.verify(*twins).differences
+    assert found.detail == f"1,024 elements differ, first at [0, 0]; {twins[1]} has 1 NaN, first at [11, 7]"
+
+
+@pytest.mark.parametrize("replicas", [(), ("--replicas", "first")])
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_a_nan_in_one_ranks_copy_is_found(cli, tiny_checkpoint, tmp_path, out, monkeypatch, faulty, replicas):
+    npar.convert(model := tiny_checkpoint(), out, npar.Neuron(tp=2, xser=False), fsync=False)
+    (path,) = out.rglob(f"*tp_rank_0{faulty}_pp_rank_00.pt")
+    with path.open("r+b") as file:
+        file.seek(torchzip.read(str(path))[NORM].offset + 3 * 2)
+        file.write(b"\xc0\x7f")
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+    where = f"{path.name} has 1 NaN, first at [3]"
+    checked = cli("inspect", out, "--check", *replicas)
+    assert checked.status == 1 and f"{NORM}: 1 NaN, first at [3]" in checked.out and where in checked.err
+    assert where in cli("verify", model, out).out
+    cli.refuses(out, tmp_path / "merged", naming=[where])

@@ -496,3 +496,21 @@ def test_the_model_states_have_one_stages_name(cli, tiny_checkpoint, out, stage,
     cli.convert(model := tiny_checkpoint(dtype="fp32"), out, "--to", "deepspeed", "--zero-stage", stage)
     assert [path.name for path in out.glob("*/*_model_states.pt")] == [f"{start}_00_model_states.pt"]
     assert npar.verify(model, out)
+
+
+def test_inspect_notices_that_the_moments_are_cut_short(copy):
+    folder = copy(TRAINER)
+    assert npar.inspect(folder, config_of(TRAINER)).optimizer
+    file = folder / "optimizer_0/__1_0.distcp"
+    os.truncate(file, file.stat().st_size - 1)
+    report = npar.inspect(folder, config_of(TRAINER))
+    assert not report.optimizer and f"{file} is truncated" in " ".join(report.notes)
+
+
+def test_every_stage_finds_the_vocabulary_that_was_grown(tiny_checkpoint, out):
+    model, layout = tiny_checkpoint(vocab_size=100), npar.Neuron(pp=2)
+    npar.convert(model, out, npar.DCP(), fsync=False)
+    edit_json(out / "config.json", vocab_size=96)
+    for rank in (npar.Rank(pp=0), npar.Rank(pp=1)):
+        with pytest.warns(npar.CheckpointWarning, match="vocab_size is set to 100"):
+            assert_same(npar.load_shard(out, layout, rank), npar.load_shard(model, layout, rank))

@@ -150,6 +150,44 @@ def test_a_model_fills_the_base_and_an_adapter_the_adapter(case, tmp_path):
     assert npar.verify_shards(model, tmp_path / "adapter")
 
 
+@pytest.mark.parametrize("case", list(CASES))
+def test_a_whole_state_dict_fills_the_base_and_the_adapter(case, tmp_path):
+    model = step(wrapped(case))
+    torch.save(model.state_dict(), tmp_path / "whole.pt")
+    npar.load_into(other := wrapped(case, seed=1), tmp_path / "whole.pt")
+    assert_same(other.state_dict(), model.state_dict())
+    before = copy.deepcopy((narrow := wrapped(case, seed=1, r=2, lora_alpha=5)).state_dict())
+    with pytest.raises(npar.LayoutError, match="misshapen"):
+        npar.load_into(narrow, tmp_path / "whole.pt")
+    assert_same(narrow.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_run_that_saved_its_whole_state_resumes(out):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    def train(model, optimizer):
+        model(IDS, labels=IDS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    case = next(iter(CASES))
+    model, resumed = wrapped(case), wrapped(case, seed=1)
+    optimizer, fresh = (
+        torch.optim.AdamW([x for x in one.parameters() if x.requires_grad]) for one in (model, resumed)
+    )
+    train(model, optimizer)
+    dcp.save(
+        dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=out
+    )
+    model.peft_config["default"].save_pretrained(out)
+    npar.load_into(resumed, out, optimizer=fresh)
+    train(model, optimizer)
+    train(resumed, fresh)
+    assert_same(resumed.state_dict(), model.state_dict())
+
+
 def test_loading_the_base_again_keeps_what_was_trained(tmp_path):
     base("saved modules").save_pretrained(tmp_path)
     model = step(wrapped("saved modules"))

@@ -1,5 +1,7 @@
 """The combinators against the NumPy functions of the same names."""
 
+import random
+from itertools import pairwise, product
 from math import prod
 
 import numpy as np
@@ -70,3 +72,21 @@ def test_a_part_held_twice_does_not_make_up_for_one_that_is_missing():
     left, right = (compose.stretch("w", shape, 1, run).pieces[0] for run in (range(2), range(2, 4)))
     assert list(uncovered({"w": shape}, [left, right])) == []
     assert list(uncovered({"w": shape}, [left, left])) == ["w"]
+
+
+def test_what_is_uncovered_is_what_painting_leaves_blank():
+    """Grids, which have a short cut, with cells taken out, doubled or moved."""
+    draw, outcomes = random.Random(0), []
+    for _ in range(400):
+        shape = tuple(draw.randint(1, 5) for _ in range(draw.randint(1, 3)))
+        cuts = [pairwise(sorted([0, n, *draw.choices(range(n + 1), k=2)])) for n in shape]
+        cells = list(product(*cuts))
+        for _ in range(draw.randint(0, 2)):
+            cells[draw.randrange(len(cells))] = tuple(sorted(draw.choices(range(n + 1), k=2)) for n in shape)
+        painted, pieces = np.zeros(shape, bool), []
+        for cell in cells:
+            painted[tuple(slice(*run) for run in cell)] = True
+            pieces += compose.box("w", tuple(a for a, _ in cell), tuple(b - a for a, b in cell)).pieces
+        outcomes.append(painted.all())
+        assert uncovered({"w": shape}, pieces) == ([] if painted.all() else ["w"])
+    assert 100 < sum(outcomes) < 350

@@ -30,7 +30,8 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         index = read.index_in(where)
         keys = [*index.tensors, *index.objects]
     where, model = index.folder, contents.model
-    read.require_files(index, set(keys))
+    unopened = [] if tensors else [key for key in keys if key in index.tensors and key.endswith(MOMENTS)]
+    read.require_files(index, {*keys} - {*unopened}, unopened)
     saved, by_parameter = _saved(index, keys)
 
     def shape_of(saved: adam.Saved, key: object) -> Shape | None:

@@ -16,6 +16,7 @@ from neuronpar.formats.state_dicts import WRAPPERS
 from neuronpar.layouts.dcp import folder
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.selection import Selection
+from neuronpar.models.quantization import is_fp8
 from neuronpar.plan.boxes import Box, overlap
 from neuronpar.plan.chunked import Stored, assembled, covered, is_complete
 from neuronpar.plan.stores import Unopened, Unreadable, View, row_major
@@ -49,19 +50,20 @@ def weights(index: distcp.Index, selection: Selection, described: bool) -> Weigh
             left_out[key] = "not a tensor"
     chosen = selection.select({name: index.tensors[key].shape for key, name in names.items()})
     names = {key: name for key, name in names.items() if name in chosen}
-    if not selection.share:
-        require_files(index, names)
-    wanted = {key: boxes for key, name in names.items() if (boxes := selection.boxes(name))}
     unopened = {key: view for key in names if described and (view := _unopened(index, key))}
-    found = tensors(index, [key for key in names if key not in unopened], wanted) | unopened
-    files = [view.store.name for view in index.last_chunks(unopened)]
+    rest = [key for key in names if key not in unopened]
+    files = [] if selection.share else require_files(index, rest, unopened)
+    wanted = {key: boxes for key in rest if (boxes := selection.boxes(names[key]))}
+    found = tensors(index, rest, wanted) | unopened
     return Weights({name: found[key] for key, name in names.items()}, left_out, files)
 
 
 def _unopened(index: distcp.Index, key: str) -> View | None:
-    """None unless the tensor is cut into chunks that make it whole."""
+    """None unless the tensor is cut into chunks that make it whole. Whether FP8 can be read depends on those."""
     dtype, shape, _ = index.tensors[key]
-    if not isinstance(dtype, DType) or len(boxes := index.boxes(key)) < 2 or not covered(shape, *boxes):
+    if not isinstance(dtype, DType) or is_fp8(dtype):
+        return None
+    if len(boxes := index.boxes(key)) < 2 or not covered(shape, *boxes):
         return None
     return View(
         Unopened(index.folder, prod(shape) * dtype.size), 0, dtype, shape, row_major(shape, dtype.size)
@@ -135,13 +137,18 @@ def _under(top: Path) -> str:
     return f"under '{plain('.'.join(top))}'" if top else "at the top level"
 
 
-def require_files(index: distcp.Index, keys: Collection[str]) -> None:
-    present = set(storage.listdir(index.folder))
-    if missing := [file for file in index.files(keys) if file.partition("/")[0] not in present]:
+def require_files(index: distcp.Index, keys: Collection[str], unopened: Collection[str]) -> list[str]:
+    """Those of all these items. Nothing else will open the files of the `unopened` tensors, which it returns."""
+    present, last = set(storage.listdir(index.folder)), index.last_chunks(unopened)
+    if missing := [
+        file for file in sorted({*index.files(keys), *last}) if file.partition("/")[0] not in present
+    ]:
         raise CheckpointError(
             f"{index.folder} lacks {listing(missing)}. Each rank writes a file of its own; if they were on several "
             "machines, copy all into one folder"
         )
+    index.check(last.values())
+    return [storage.inside(index.folder, file) for file in last]
 
 
 def tensors(

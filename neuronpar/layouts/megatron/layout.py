@@ -55,10 +55,11 @@ class Megatron(MegatronOptions, OnDisk):
 
     @classmethod
     def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Megatron:
-        """Experts that are spread are not cut. Where the layers do not divide, the end stages get fewer."""
-        each = -(-model.layers // pp)
-        ends = model.layers - each * (pp - 2)
-        first, last = (ends - ends // 2, ends // 2) if model.layers % pp and ends > 1 else (None, None)
+        """Experts that are spread are not cut. Where the layers do not divide, the end stages get fewer or more."""
+        each, rest = divmod(model.layers, pp)
+        fewer, more = (model.layers - middle * (pp - 2) for middle in (each + 1, each))
+        ends = fewer if fewer > 1 else more
+        first, last = (ends - ends // 2, ends // 2) if each and rest else (None, None)
         etp = 1 if ep > 1 and tp > 1 else None
         return cls(tp=tp, pp=pp, ep=ep, etp=etp, first_stage_layers=first, last_stage_layers=last)
 
