@@ -135,9 +135,9 @@ def megatron_stages(
         )
     if (rest <= 0 or rest % middle) if middle else rest != 0:
         if not ends:
+            uneven = ", or give the first or last stage its own number of layers" if pp < layers else ""
             raise LayoutError(
-                f"{layers} layers do not divide over pp={pp}; pp can be {choices(divisors(layers))}, "
-                "or give the first or last stage its own number of layers"
+                f"{layers} layers do not divide over pp={pp}; pp can be {choices(divisors(layers))}{uneven}"
             )
         totals = range(layers % middle, layers, middle) if middle else [layers]
         raise LayoutError(

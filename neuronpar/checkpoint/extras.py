@@ -169,8 +169,7 @@ def _known(contents: Contents, carried: Collection[str]) -> Contents:
         )
         raise CheckpointError(
             f"the checkpoint has tensors that a {model.model_type} model with "
-            f"{model.settings.explain('num_hidden_layers')} does not{_advice(contents, unknown)}. They are "
-            + listing(unknown, 20)
+            f"{model.settings.explain('num_hidden_layers')} does not{_advice(contents, unknown)}"
         )
     if others and not model.multimodal:
         warning = f"what lies beside the {model.model_type} model, like a head, is carried as it is: {listing(others)}"
@@ -179,18 +178,22 @@ def _known(contents: Contents, carried: Collection[str]) -> Contents:
 
 
 def _advice(contents: Contents, unknown: Sequence[str]) -> str:
-    model = contents.model
+    """With their names."""
+    model, names = contents.model, listing(unknown, 20)
     types = {name: dtype for name, dtype in contents.dtypes.items() if name in model.params}
     if quantization.any_quantized(types) and not quantization.block_scales(model.config):
-        return ". Its weights are quantized and need these; give the config with its quantization_config"
+        return f": {names}. Its weights are quantized and need these; give the config with its quantization_config"
     if layers := layer_count([*unknown, *model.params], model):
-        return f"{layers}. Check the config"
+        return f"{layers}. Check the config, which leaves out {names}"
     if change := diagnosis.config_that_fits(model, unknown):
-        return f". A config with {change} has such tensors; give the one that belongs to these weights with --config"
+        return (
+            f": {names}. A config with {change} has such tensors; give the one that belongs to these weights with "
+            "--config"
+        )
     pattern = quoted(glob.escape(unknown[0])) if len(unknown) == 1 else "PATTERN"
     return (
-        ". If the forward pass uses them, this is another architecture and needs a model_type of its own. If it "
-        f"does not, leave them out with --drop {pattern} (drop= in Python)"
+        f": {names}. If the forward pass uses them, this is another architecture and needs a model_type of its own. "
+        f"If it does not, leave them out with --drop {pattern} (drop= in Python)"
     )
 
 

@@ -38,7 +38,7 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     if isinstance(source, Found):
         return source
     path = hub.resolve(source)
-    if storage.basename(path) == CONFIG:
+    if path.endswith(".json") and not path.endswith(".index.json") and not storage.is_dir(path):
         raise CheckpointError(
             f"{path} is a config, not a checkpoint; give the folder of the weights. "
             "A config is enough only for `inspect --world-size`"

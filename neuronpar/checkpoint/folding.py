@@ -73,8 +73,8 @@ class Folding:
                 return self._wrapper
             raise CheckpointError(
                 f"{self._root} holds a PEFT model's whole state dict, with LoRA factors that are not merged, such as "
-                f"{plain(factor)}. Merging needs their lora_alpha: put the run's {ADAPTER_CONFIG} beside them, as "
-                "LoraConfig.save_pretrained writes it"
+                f"{plain(factor)}. It is read with them folded in, which needs their lora_alpha: put the run's "
+                f"{ADAPTER_CONFIG} beside them, as LoraConfig.save_pretrained writes it"
             )
         self.files[path] = None
         return jsonfile.read(path)

@@ -106,7 +106,16 @@ def open_contents(
         beside = side_files.combined([beside, loaded])
     folding = Folding(place.root, wrapper)
     hints = Hints(
-        values, recorded, told, vocab_size, lambda: token_count(beside), folding, dequantize, share, described
+        values,
+        recorded,
+        told,
+        vocab_size,
+        lambda: token_count(beside),
+        folding,
+        dequantize,
+        share,
+        described,
+        wrapper,
     )
     contents = _read(layout, place, hints)
     model = contents.model

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from neuronpar import storage
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.optimizer import promoted
 from neuronpar.checkpoint.tie import untied
@@ -39,7 +38,10 @@ def open_pair(
             return read(path, fallback_config=fallback)
         except CheckpointError as error:
             problem = str(error)
-            if (path if storage.is_remote(path) else os.path.abspath(path)) not in problem:
+            if (
+                not problem.startswith((f"{path}:", f"{path} ", f"{path}/"))
+                and os.path.abspath(path) not in problem
+            ):
                 error.args = (f"{path}: {error.args[0]}",)
             if not isinstance(error, Incomplete):
                 raise

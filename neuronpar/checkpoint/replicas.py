@@ -1,16 +1,13 @@
-"""Copies of a tensor that differ: which differences are accepted, and how large they are."""
+"""Copies of a tensor that differ: which differences are accepted, and what is said of the others."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import inf, isfinite
-from operator import add
-from typing import Any, NamedTuple
+from math import isfinite
 
-from neuronpar import dtypes
-from neuronpar.checkpoint.reports import faults
+from neuronpar.checkpoint.copies import Apart, faulty_copies, largest_differences
 from neuronpar.checkpoint.tie import settle_tie
 from neuronpar.errors import Inconsistent, counted, listing, plain
 from neuronpar.layouts.contents import Contents
@@ -18,25 +15,10 @@ from neuronpar.plan import (
     Difference,
     Held,
     Limits,
-    Memory,
-    Piece,
     Shape,
-    Source,
-    View,
     moves,
     whole,
 )
-from neuronpar.plan.boxes import chunks
-from neuronpar.plan.compose import box
-
-_AT_A_TIME = 1 << 19  # elements
-
-
-class _Apart(NamedTuple):
-    """How far a tensor's copies are from its first."""
-
-    distance: float = 0.0  # at most; infinite where that is not a number
-    value: float = 0.0  # what the first copy has there
 
 
 def settled(contents: Contents, limits: Limits) -> Contents:
@@ -46,7 +28,7 @@ def settled(contents: Contents, limits: Limits) -> Contents:
     if contents.replicas == "strict" or not tolerated:
         return settle_tie(contents, limits)
     differing = [found.name for found in contents.source.select(tolerated).check_replicas(limits)]
-    largest = _largest_differences(contents.source, differing, limits)
+    largest = largest_differences(contents.source, differing, limits)
     cause = contents.drift.cause
     if contents.replicas is None:  # drift is gradual, and does not explain a NaN in one copy
         differing = [name for name in differing if isfinite(largest[name].distance)]
@@ -59,23 +41,6 @@ def settled(contents: Contents, limits: Limits) -> Contents:
         copies = _first_copies(contents.head_copies, {embedding.name: embedding.shape})
         contents = replace(contents, head_copies=copies)
     return settle_tie(contents, limits)
-
-
-def faulty_copies(source: Source, names: Iterable[str]) -> dict[str, tuple[Held, str]]:
-    """For each of these tensors that has a NaN or an infinity, a stored part that has one, also in words."""
-    found: dict[str, tuple[Held, str]] = {}
-    wanted = {name: source.shapes[name] for name in names}
-    for one in source.held if wanted else ():
-        own = {piece.name: wanted[piece.name] for piece in one.pieces if piece.name in wanted}
-        surveyed = Source(own, [one]).survey() if own and one.view.dtype.castable else {}
-        for name, (measures, first) in surveyed.items():
-            if first is not None and name not in found:
-                part = one._replace(pieces=[piece for piece in one.pieces if piece.name == name])
-                found[name] = (
-                    part,
-                    f"{plain(one.name)} has {faults(measures.nans, measures.infinities, first)}",
-                )
-    return found
 
 
 def with_faulty_copies(contents: Contents, limits: Limits) -> Contents:
@@ -92,9 +57,12 @@ def with_faulty_copies(contents: Contents, limits: Limits) -> Contents:
 
 def require_agreement(contents: Contents, differences: Sequence[Difference]) -> None:
     """Raises for any copies of one tensor that were found to differ."""
-    if not differences:
-        return
-    name, index, _, ours, theirs = differences[0]
+    if differences:
+        raise Inconsistent(disagreement(contents, differences[0]))
+
+
+def disagreement(contents: Contents, difference: Difference) -> str:
+    name, index, _, ours, theirs = difference
     if faulty := faulty_copies(contents.source, [name]):
         why = (
             f"{faulty[name][1]}, so the run diverged or the file is damaged. --replicas first (replicas='first' in "
@@ -108,7 +76,7 @@ def require_agreement(contents: Contents, differences: Sequence[Difference]) -> 
             f"The files may be from different steps or runs, or the replicas drifted apart in training{doubts}. If "
             "they are of one step, --replicas first (replicas='first' in Python) takes rank 0's copy"
         )
-    raise Inconsistent(
+    return (
         f"the copies of {plain(name)} in {contents.root} differ, first at {list(index)}: {ours} against "
         f"{theirs}. {why}"
     )
@@ -122,45 +90,7 @@ def _first_copies(held: Sequence[Held], shapes: Mapping[str, Shape]) -> list[Hel
     return [one._replace(pieces=pieces) for one, pieces in zip(held, kept, strict=True) if pieces]
 
 
-def _largest_differences(source: Source, names: Collection[str], limits: Limits) -> dict[str, _Apart]:
-    largest = dict.fromkeys(names, _Apart())
-    for one in source.held:
-        for piece in one.pieces:
-            if piece.name in largest:
-                apart = _distance(source.select([piece.name]), one._replace(pieces=[piece]), limits)
-                largest[piece.name] = max(largest[piece.name], apart)
-    return largest
-
-
-def _distance(first: Source, copy: Held, limits: Limits) -> _Apart:
-    import numpy
-
-    (piece,) = copy.pieces
-    if not copy.view.dtype.castable:
-        return _Apart(inf)
-    largest, other = _Apart(), Source(first.shapes, [copy])
-    for start, extent in chunks(piece.extent, _AT_A_TIME):
-        (chunk,) = box(piece.name, tuple(map(add, piece.offset, start)), extent).pieces
-        ours, theirs = _values(first, chunk, limits), _values(other, chunk, limits)
-        if (differing := ours.view("u8") != theirs.view("u8")).any():
-            gaps = numpy.abs(ours[differing] - theirs[differing])
-            distance, value = float(gaps.max()), float(ours[differing][gaps.argmax()])
-            largest = max(largest, _Apart(distance, value) if isfinite(distance) else _Apart(inf))
-    return largest
-
-
-def _values(source: Source, piece: Piece, limits: Limits) -> Any:
-    import numpy
-
-    values = numpy.empty(piece.extent)
-    view = View(
-        Memory(piece.name, values.ctypes.data, values), 0, dtypes.FLOAT64, values.shape, values.strides
-    )
-    source.fill([Held(piece.name, view, [piece])], limits)
-    return values
-
-
-def warning(names: Sequence[str], cause: str, largest: Mapping[str, _Apart] | None = None) -> str:
+def warning(names: Sequence[str], cause: str, largest: Mapping[str, Apart] | None = None) -> str:
     """Says that the first copies were taken. A long list starts with one tensor of each kind."""
     size = ""
     if largest:

@@ -29,7 +29,7 @@ def settle_tie(contents: Contents, limits: Limits) -> Contents:
         return replace(contents, head_copies=())
     warning = (
         f"the config ties {contents.model.row(Role.HEAD).name} to {embedding.name}, but the stored tensors differ. "
-        "Both are kept, and tie_word_embeddings is set to false"
+        "Both are kept apart, and a config that is written has tie_word_embeddings set to false"
     )
     return untied(contents).said(warnings=[warning])
 

@@ -57,7 +57,7 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
     if report.fingerprint:
         rows.append(("fingerprint", report.fingerprint))
     if report.health is not None:
-        rows += _findings(report.health)
+        rows += _findings(report, report.health)
     lines = [f"{label:<12} {text}" for label, text in rows]
     if report.fits is not None:
         lines += _fits(report.fits, report.excluded)
@@ -69,15 +69,19 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
     return "\n".join(lines)
 
 
-def _findings(health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
+def _findings(report: Inspection, health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
     faulty = {name: one for name, one in health.items() if one.first is not None}
-    every = counted(len(health), "tensor")
+    every = counted(len(health), "tensor") + (
+        "; the optimizer's state was not read" if report.optimizer else ""
+    )
     yield (
         "check",
         f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",
     )
     for name, one in faulty.items():
         yield "", f"{plain(name)}: {faults(one.nans, one.infinities, one.first)}"
+    if unequal := [name for name in report.faults if name not in faulty]:
+        yield "", f"the ranks' copies differ in {listing(unequal)}"
     if zeros := [name for name, one in health.items() if one.all_zeros]:
         yield "all zeros", listing(zeros)
 

@@ -18,7 +18,7 @@ from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import require_agreement, settled, with_faulty_copies
+from neuronpar.checkpoint.replicas import disagreement, require_agreement, settled, with_faulty_copies
 from neuronpar.checkpoint.reports import Health, Report
 from neuronpar.errors import CheckpointError, NoTable, ReadFailure, plain, require_count, warn
 from neuronpar.layouts import LAYOUTS, HuggingFace, Layout, Neuron
@@ -31,7 +31,7 @@ from neuronpar.models import Model, quantization
 from neuronpar.models.companions import MASTER, MOMENTS
 from neuronpar.models.config import DTYPE_KEYS, ConfigLike, load_config
 from neuronpar.models.roles import BY_HEADS
-from neuronpar.plan import Shape
+from neuronpar.plan import Difference, Shape
 from neuronpar.plan.budget import make_limits
 from neuronpar.storage import hub
 
@@ -88,7 +88,8 @@ class Inspection(Report):
         fingerprint: The model's hash, if fingerprints were asked for.
         optimizer: An `OptimizerInfo`, or None if there is no optimizer that can be carried.
         health: With `check`, each tensor's `Health` by name.
-        faults: With `check`, the names of the tensors that have a NaN or an infinity.
+        faults: With `check`, the names of the tensors that have a NaN or an infinity, or whose copies differ
+            where they should not.
         fits: With `world_size`, a `Fit` for each way to train on that many devices.
         excluded: With `world_size`, the reason why each other layout and size does not fit.
     """
@@ -175,13 +176,16 @@ def inspect(
     except CheckpointError as error:
         found, contents = None, contents.said(notes=[f"the optimizer's state cannot be carried: {error}"])
     prints: dict[str, int] = {}
+    unequal: list[Difference] = []
     limits = make_limits(threads)
     if check:
         contents = with_faulty_copies(contents, limits)
     if reads:
         contents = settled(contents, limits)
-        require_agreement(contents, contents.source.check_replicas(limits))
+        unequal = contents.source.check_replicas(limits)
+        contents = contents.said(warnings=[disagreement(contents, one) for one in unequal[:1]])
     if fingerprint:
+        require_agreement(contents, unequal)
         prints = fingerprints(contents, limits)
     tensors = {
         name: TensorInfo(
@@ -201,8 +205,9 @@ def inspect(
         from neuronpar.checkpoint.measures import health  # which a conversion need not import
 
         values = health(contents, contents.model.shapes, limits)
+        faults = [name for name, one in values.items() if one.first is not None]
         report = replace(
-            report, health=values, faults=[name for name, one in values.items() if one.first is not None]
+            report, health=values, faults=[*dict.fromkeys((*faults, *(one.name for one in unequal)))]
         )
     return _with_fits(report, contents, world_size) if world_size else report
 

@@ -13,12 +13,13 @@ from typing import Any
 
 from neuronpar.checkpoint import crc, pair_remarks
 from neuronpar.checkpoint.cast import cast
+from neuronpar.checkpoint.copies import faulty_copies, largest_differences
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
 from neuronpar.checkpoint.measures import distances, has_values, health
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.pair import alike, open_pair
-from neuronpar.checkpoint.replicas import faulty_copies, settled
+from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Distance, Mismatch, Verification, faults
 from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import Changed, Inconsistent, warn
@@ -203,15 +204,21 @@ def _compare(
         values = f"; the values differ{sizes[name]}{faulty.get(name, '')}" if name in apart else _EQUAL_VALUES
         found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
     for contents in (a, b):
-        differences = contents.source.select(
-            name for name in own if name in contents.model.shapes
-        ).check_replicas(quiet)
-        copies = faulty_copies(contents.source, (one.name for one in differences))
-        faulty = {name: f"; {text}" for name, (_, text) in copies.items()}
-        found += _described(
-            differences, "replicas", f"its copies within {contents.root} disagree: ", {}, faulty
-        )
+        found += _within(contents, [name for name in own if name in contents.model.shapes], quiet)
     return a, b, found, apart
+
+
+def _within(contents: Contents, names: Sequence[str], limits: Limits) -> list[Mismatch]:
+    """The tensors whose copies differ."""
+    differences = contents.source.select(names).check_replicas(limits)
+    differing = [one.name for one in differences]
+    sizes = {
+        name: " from the first copy, over all the others"
+        + (f", by up to {distance:.3g}" if distance < inf else "")
+        for name, (distance, _) in largest_differences(contents.source, differing, limits).items()
+    }
+    faulty = {name: f"; {text}" for name, (_, text) in faulty_copies(contents.source, differing).items()}
+    return _described(differences, "replicas", f"its copies within {contents.root} disagree: ", sizes, faulty)
 
 
 def _not_finite(a: Contents, b: Contents, names: Sequence[str], limits: Limits) -> dict[str, str]:

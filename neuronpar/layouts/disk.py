@@ -53,6 +53,7 @@ class Hints(NamedTuple):
     described: bool = (
         False  # whether the caller will read no weight, so that a reader may leave some `Unopened`
     )
+    wrapper: Mapping[str, Any] | None = None  # the config of an adapter that the caller has
     # Whether blocks of FP8 straddle the parts of a fused weight, so that none can be cut.
     whole_scales: bool = False
 

@@ -104,7 +104,7 @@ def contents(
     """
     left_out = {}
     if not place.adapter and sharded_adapter.is_one(tensors, place, hints):
-        config = lora or sharded_adapter.config_in(place.root)
+        config = lora or sharded_adapter.config_in(place.root, hints.wrapper)
         place, hints = place._replace(adapter="default"), hints._replace(config=config)
     if place.adapter:
         own = sharded_adapter.among(tensors, trained, place, hints.config)

@@ -20,13 +20,16 @@ def is_one(tensors: Collection[str], place: Place, hints: Hints) -> bool:
     """Factors among their weights are folded in, unless the only config there is the adapter's."""
     if wrappers.is_adapter_alone(tensors):
         return True
-    described = not hints.config and storage.exists(storage.join(place.root, ADAPTER_CONFIG))
-    return described and wrappers.holds_lora(tensors)
+    if hints.config or not wrappers.holds_lora(tensors):
+        return False
+    return bool(hints.wrapper) or storage.exists(storage.join(place.root, ADAPTER_CONFIG))
 
 
-def config_in(root: str) -> dict[str, Any]:
+def config_in(root: str, fallback: Mapping[str, Any] | None) -> Mapping[str, Any]:
     path = storage.join(root, ADAPTER_CONFIG)
     if not storage.exists(path):
+        if fallback:
+            return fallback
         raise NoConfig(
             f"{root} holds only an adapter's tensors, and no {ADAPTER_CONFIG} to say how they apply. Put the run's "
             "there, as LoraConfig.save_pretrained writes it"

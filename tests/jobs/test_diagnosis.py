@@ -87,7 +87,7 @@ def test_tensors_that_another_config_explains_are_not_to_be_dropped(
 
 def test_a_suggested_pattern_is_one_word_that_matches(cli, model, out):
     edit_weights(model, {"model.layers.0.it's $(x) [0]": np.ones(1, "f4")})
-    pattern = shlex.split(cli("convert", model, out).err.partition("--drop ")[2].partition(" (drop=")[0])[0]
+    pattern = shlex.split(cli("convert", model, out).err.partition("--drop ")[2])[0]
     cli.convert(model, out, "--drop", pattern)
 
 

@@ -1,6 +1,7 @@
 """What `verify` says of one side, or of the two together."""
 
 import shutil
+import struct
 
 import pytest
 
@@ -77,17 +78,39 @@ def test_a_nan_among_other_differences_has_its_own_place(twins):
     assert found.detail == f"1,024 elements differ, first at [0, 0]; {twins[1]} has 1 NaN, first at [11, 7]"
 
 
-@pytest.mark.parametrize("replicas", [(), ("--replicas", "first")])
-@pytest.mark.parametrize("faulty", [0, 1])
-def test_a_nan_in_one_ranks_copy_is_found(cli, tiny_checkpoint, tmp_path, out, monkeypatch, faulty, replicas):
-    npar.convert(model := tiny_checkpoint(), out, npar.Neuron(tp=2, xser=False), fsync=False)
-    (path,) = out.rglob(f"*tp_rank_0{faulty}_pp_rank_00.pt")
-    with path.open("r+b") as file:
-        file.seek(torchzip.read(str(path))[NORM].offset + 3 * 2)
-        file.write(b"\xc0\x7f")
+@pytest.fixture
+def poke(tiny_checkpoint, out, monkeypatch):
+    """Sets an element in one rank's file of the shards in `out`, and returns that file's name."""
+    npar.convert(tiny_checkpoint(), out, npar.Neuron(tp=2, xser=False), fsync=False)
     monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
-    where = f"{path.name} has 1 NaN, first at [3]"
+
+    def poke(rank, name, index, value):
+        (path,) = out.rglob(f"*tp_rank_0{rank}_pp_rank_00.pt")
+        with path.open("r+b") as file:
+            file.seek(torchzip.read(str(path))[name].offset + 2 * index)
+            file.write(struct.pack("<f", value)[2:])
+        return path.name
+
+    return poke
+
+
+@pytest.mark.parametrize("replicas", [(), ("--replicas", "first")])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_nan_in_one_ranks_copy_is_found(cli, tiny_checkpoint, tmp_path, out, poke, rank, replicas):
+    where = f"{poke(rank, NORM, 3, float('nan'))} has 1 NaN, first at [3]"
     checked = cli("inspect", out, "--check", *replicas)
     assert checked.status == 1 and f"{NORM}: 1 NaN, first at [3]" in checked.out and where in checked.err
-    assert where in cli("verify", model, out).out
+    assert where in cli("verify", tiny_checkpoint(), out).out
     cli.refuses(out, tmp_path / "merged", naming=[where])
+
+
+def test_copies_that_differ_have_a_size_and_hide_no_other_fault(cli, tiny_checkpoint, out, poke):
+    for rank, value in enumerate((1, 30)):
+        poke(rank, NORM, 3, value)
+    assert cli("inspect", out, "--check").status == 1
+    assert "1 element differs from the first copy, over all the others, by up to 29" in (
+        cli("verify", tiny_checkpoint(), out).out
+    )
+    poke(0, "lm_head.weight", 0, float("inf"))
+    said = cli("inspect", out, "--check").out
+    assert "lm_head.weight: 1 infinity" in said and f"the ranks' copies differ in {NORM}" in said

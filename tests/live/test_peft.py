@@ -163,7 +163,8 @@ def test_a_whole_state_dict_fills_the_base_and_the_adapter(case, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_run_that_saved_its_whole_state_resumes(out):
+@pytest.mark.parametrize("described", [False, True])
+def test_a_run_that_saved_its_whole_state_resumes(out, described):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
@@ -181,7 +182,10 @@ def test_a_run_that_saved_its_whole_state_resumes(out):
     dcp.save(
         dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=out
     )
-    model.peft_config["default"].save_pretrained(out)
+    if described:
+        model.config.save_pretrained(out)
+        model.peft_config["default"].save_pretrained(out)
+        assert "pass the PEFT model and its optimizer to load_into" in " ".join(npar.inspect(out).notes)
     npar.load_into(resumed, out, optimizer=fresh)
     train(model, optimizer)
     train(resumed, fresh)

@@ -95,8 +95,12 @@ def by_names(
             if len(found) == len(wanted):
                 return {wanted[name]: known[theirs] for name, theirs in found.items()}
             lacking = min(lacking, [name for name in wanted if name not in found], key=len)
-    cause = ", since its LoRA factors are folded in" if any(".lora_" in name for name in lacking) else ""
-    raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not{cause}")
+    if any(".lora_" in name for name in lacking):
+        raise NoState(
+            f"the optimizer in {where} trained LoRA factors, and those are folded in here. To resume, pass the PEFT "
+            "model and its optimizer to load_into"
+        )
+    raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not")
 
 
 def _forms(model: Model) -> Iterator[dict[str, Tensor]]:
