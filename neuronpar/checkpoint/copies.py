@@ -10,14 +10,7 @@ from typing import Any, NamedTuple
 from neuronpar import dtypes
 from neuronpar.checkpoint.reports import faults
 from neuronpar.errors import plain
-from neuronpar.plan import (
-    Held,
-    Limits,
-    Memory,
-    Piece,
-    Source,
-    View,
-)
+from neuronpar.plan import Held, Limits, Memory, Piece, Source, View
 from neuronpar.plan.boxes import chunks
 from neuronpar.plan.compose import box
 

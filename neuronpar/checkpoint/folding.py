@@ -32,11 +32,6 @@ class Folding:
         self, weights: Mapping[str, Stored], factors: Mapping[str, Stored], config: Mapping[str, Any] | None
     ) -> dict[str, Stored]:
         if self._wrapper is not None:
-            if self.adapter:
-                raise CheckpointError(
-                    f"each rank in {self._root} has LoRA factors of its own, which can only be folded in. Load it "
-                    "before you wrap the model with PEFT"
-                )
             own = _biases(weights, factors, self._wrapper) | dict(factors)
             self.adapter = self._adapter(
                 {PEFT + name.removeprefix(PEFT): one for name, one in own.items()}, config

@@ -27,8 +27,8 @@ def open_pair(
 ) -> Pair:
     """`read` is like `open_contents`. A side with no config uses `config`, or else the other's.
 
-    An error names its side. A side that lacks tensors is opened by name, with a warning, if the other has more than
-    it, under the same names.
+    An error names its side. A side that lacks tensors is opened by name, with a warning, if the other has all of
+    its names and more.
     """
     incomplete: dict[int, Incomplete] = {}
 
@@ -78,8 +78,8 @@ def alike(a: Contents, b: Contents) -> Pair:
 def _masters_alike(a: Contents, b: Contents) -> tuple[Contents, Contents]:
     """Unless both have masters beside weights of one type, each master takes its weight's place."""
     masters = [{*one.model.states[MASTER]} for one in (a, b)]
-    alike = masters[0] == masters[1] and a.weights.dtypes == b.weights.dtypes
-    return (a, b) if alike else (promoted(a), promoted(b))
+    same = masters[0] == masters[1] and a.weights.dtypes == b.weights.dtypes
+    return (a, b) if same else (promoted(a), promoted(b))
 
 
 def _untied_like(contents: Contents, other: Contents) -> Contents:

@@ -11,14 +11,7 @@ from neuronpar.checkpoint.copies import Apart, faulty_copies, largest_difference
 from neuronpar.checkpoint.tie import settle_tie
 from neuronpar.errors import Inconsistent, counted, listing, plain
 from neuronpar.layouts.contents import Contents
-from neuronpar.plan import (
-    Difference,
-    Held,
-    Limits,
-    Shape,
-    moves,
-    whole,
-)
+from neuronpar.plan import Difference, Held, Limits, Shape, moves, whole
 
 
 def settled(contents: Contents, limits: Limits) -> Contents:

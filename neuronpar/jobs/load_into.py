@@ -93,9 +93,8 @@ def load_into(
     if factors := contents.adapter:
         if optimizer is not None:
             factors = opened({}, optimizer=True)  # with no config, shards are read as only their adapter
-        target.binding(factors).bind(
-            module_or_dict
-        )  # so that factors which do not fit leave the base as it is
+        # Factors that do not fit must leave the base as it is.
+        target.binding(factors).bind(module_or_dict)
         warn([*load(contents, target), *load(factors, target, optimizer, extra)])
         return
     if adapter and optimizer is not None:

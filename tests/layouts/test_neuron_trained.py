@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
+from neuronpar.checkpoint.open import open_contents
 from tests.support import reference
 from tests.support.folders import assert_same, edit_json, flip_in_torch_file, load, load_torch, snapshot
 
@@ -210,6 +211,8 @@ def test_lora_of_nxd_training_is_merged_as_each_rank_computes_it(cli, tiny_check
         torch.testing.assert_close(load(out)[name], expected)
     if tp == 4:
         cli.refuses(run, out / "other", "--source-kv-order", "blocked", naming=["differ", "blocked"])
+    with pytest.raises(npar.CheckpointError, match="before you wrap the model with PEFT"):
+        open_contents(run, wrapper={"peft_type": "LORA"})
     (run / "config.json").rename(out / "kept.json")
     cli.refuses(merged / "hf", out / "other", "--merge-adapter", run, naming=["not a LoRA adapter"])
     (out / "kept.json").rename(run / "config.json")

@@ -26,6 +26,11 @@ from neuronpar.plan import Held, Limits, Source
 def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     shards = Shards(place)
     stages = [shards.of_stage(stage) for stage in range(shards.pp)]
+    if shards.lora and hints.wrapper:
+        raise CheckpointError(
+            f"each rank in {place.root} has LoRA factors of its own, which can only be folded in. Load it before you "
+            "wrap the model with PEFT"
+        )
     if shards.lora:
         shards.fold(hints.fold)
     diagnosis.refuse_by_names(shards.of_stage(0))
