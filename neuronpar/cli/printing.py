@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from neuronpar.arithmetic import choices
 from neuronpar.checkpoint.reports import Health, Report, Verification, faults
 from neuronpar.errors import counted, listing, plain
+from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.units import format_size
 
 if TYPE_CHECKING:
@@ -71,9 +72,8 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
 
 def _findings(report: Inspection, health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
     faulty = {name: one for name, one in health.items() if one.first is not None}
-    every = counted(len(health), "tensor") + (
-        "; the optimizer's state was not read" if report.optimizer else ""
-    )
+    trained = report.optimizer or OPTIMIZER in report.left_out.values()
+    every = counted(len(health), "tensor") + ("; the optimizer's state was not read" if trained else "")
     yield (
         "check",
         f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",

@@ -88,15 +88,15 @@ def load_into(
         share=share if optimizer is None else None,
         wrapper=adapter.config if adapter else None,
     )
-    target = Target(module_or_dict, layout, rank, config, ignore, device, limits, check_crc)
+    target = Target(module_or_dict, layout, rank, config, ignore, device, limits, check_crc, optimizer, extra)
     contents = opened(config, optimizer=optimizer is not None and not adapter)
     if factors := contents.adapter:
         if optimizer is not None:
             factors = opened({}, optimizer=True)  # with no config, shards are read as only their adapter
         # Factors that do not fit must leave the base as it is.
         target.binding(factors).bind(module_or_dict)
-        warn([*load(contents, target), *load(factors, target, optimizer, extra)])
+        warn([*load(contents, target), *load(factors, target)])
         return
     if adapter and optimizer is not None:
         contents = opened(config, optimizer=True)
-    warn(load(contents, target, optimizer, extra))
+    warn(load(contents, target))

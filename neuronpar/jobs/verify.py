@@ -115,11 +115,10 @@ def verify(
         )
     )
 
-    def badness(mismatch: Mismatch) -> tuple[float, int]:
+    def badness(mismatch: Mismatch) -> tuple[bool, float, int]:
         measurable = mismatch.kind in ("values", "dtype")
-        return -apart.get(mismatch.name, Distance(0, 0)).absolute if measurable else -inf, order[
-            mismatch.name
-        ]
+        distance = apart[mismatch.name].absolute if measurable and mismatch.name in apart else 0
+        return measurable, -distance, order[mismatch.name]
 
     differences = sorted(chain(*found), key=badness)
     if first.training and second.training and (ours := _steps(first.training)) != _steps(second.training):

@@ -39,6 +39,8 @@ class Target(NamedTuple):
     device: Any
     limits: Limits
     check_crc: bool
+    optimizer: Any
+    extra: MutableMapping[str, Any] | None
 
     def binding(self, contents: Contents) -> Binding:
         return to_checkpoint(
@@ -46,11 +48,9 @@ class Target(NamedTuple):
         )
 
 
-def load(
-    opened: Contents, target: Target, optimizer: Any = None, extra: MutableMapping[str, Any] | None = None
-) -> list[str]:
-    """Returns warnings."""
-    module_or_dict, layout, _, _, ignore, device, limits, check_crc = target
+def load(opened: Contents, target: Target) -> list[str]:
+    """The optimizer gets a state only from contents that were opened with one. Returns warnings."""
+    module_or_dict, layout, _, _, ignore, device, limits, check_crc, optimizer, extra = target
     contents = settled(opened, limits)
 
     def objection(part: Part) -> str | None:
@@ -75,7 +75,7 @@ def load(
         *_unused(contents.weights, binding, ignore),
     ]
     before, loading = [place.tensor for place in binding.places], None
-    if optimizer is not None:
+    if contents.training:
         bound(optimizer, binding, bool(ignore))
         prove(contents, limits, {piece.name for tensor, _ in binding.pairs for piece in tensor.pieces})
     if binding.has_meta:
@@ -83,6 +83,7 @@ def load(
         binding.bind(module_or_dict)
     if optimizer is not None:
         follow(optimizer, before, binding)
+    if contents.training:
         loading = Loading(bound(optimizer, binding, bool(ignore)), binding, contents, extra or {})
         if any(value.element_size() > 2 for group in optimizer.param_groups for value in group["params"]):
             contents = promoted(contents)

@@ -27,7 +27,7 @@ class Bound(NamedTuple):
 
 
 def bound(optimizer: Any, binding: Binding, ignoring: bool) -> Bound:
-    """With `ignoring`, a parameter that the binding lacks is one that the caller leaves alone."""
+    """The binding may lack frozen parameters, such as an adapter's base, and with `ignoring` any."""
     while type(optimizer).__module__.startswith("accelerate.") and hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     kinds = {kind.__name__ for kind in type(optimizer).__mro__}
@@ -39,7 +39,8 @@ def bound(optimizer: Any, binding: Binding, ignoring: bool) -> Bound:
         )
     known = {id(place.tensor): tensor for tensor, place in reversed(binding.pairs)}
     every = [value for group in optimizer.param_groups for value in group["params"]]
-    if (foreign := [list(value.shape) for value in every if id(value) not in known]) and not ignoring:
+    trained = [value for value in every if value.requires_grad or optimizer.state.get(value)]
+    if (foreign := [list(value.shape) for value in trained if id(value) not in known]) and not ignoring:
         raise LayoutError(
             f"{len(foreign)} of the optimizer's {len(every)} parameters are not the model's, with the shapes "
             f"{listing(foreign, 4)}. Make the optimizer after the model is sharded"

@@ -3,6 +3,7 @@
 import shutil
 import struct
 
+import numpy as np
 import pytest
 
 import neuronpar as npar
@@ -10,6 +11,7 @@ from neuronpar.formats import torchzip
 from tests.support.folders import edit_json, edit_weights, load
 
 Q, NORM = "model.layers.1.self_attn.q_proj.weight", "model.norm.weight"
+EMBEDDING = "model.embed_tokens.weight"
 
 
 @pytest.fixture
@@ -47,10 +49,10 @@ def test_a_note_names_its_side(tiny_checkpoint):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_rest_of_an_incomplete_checkpoint_is_compared(tiny_checkpoint, twins, order):
     whole, lacking = tiny_checkpoint(layout=npar.Megatron(tp=2)), twins[1]
-    edit_weights(lacking, {Q: None, NORM: -load(lacking)[NORM]})
+    edit_weights(lacking, {Q: None, EMBEDDING: np.full_like(load(lacking)[EMBEDDING], np.inf)})
     with pytest.warns(npar.CheckpointWarning, match=f"{lacking}: missing from the checkpoint: {Q}"):
         report = npar.verify(*(whole, lacking)[::order])
-    assert [(one.name, one.kind) for one in report.differences] == [(Q, "missing"), (NORM, "values")]
+    assert [(one.name, one.kind) for one in report.differences] == [(Q, "missing"), (EMBEDDING, "values")]
     assert report.differences[0].detail == f"only in {whole}"
 
 

@@ -163,22 +163,23 @@ def test_a_whole_state_dict_fills_the_base_and_the_adapter(case, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("described", [False, True])
-def test_a_run_that_saved_its_whole_state_resumes(out, described):
+@pytest.mark.parametrize(("described", "with_frozen"), [(False, True), (True, False)])
+def test_a_run_that_saved_its_whole_state_resumes(tmp_path, out, described, with_frozen):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    def adam(model):
+        return torch.optim.AdamW([x for x in model.parameters() if x.requires_grad or with_frozen])
 
     def train(model, optimizer):
         model(IDS, labels=IDS).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    case = next(iter(CASES))
-    model, resumed = wrapped(case), wrapped(case, seed=1)
-    optimizer, fresh = (
-        torch.optim.AdamW([x for x in one.parameters() if x.requires_grad]) for one in (model, resumed)
-    )
-    train(model, optimizer)
+    model, second = wrapped("plain"), wrapped("plain", seed=1)
+    with torch.device("meta"):
+        first = wrapped("plain")
+    train(model, optimizer := adam(model))
     dcp.save(
         dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=out
     )
@@ -186,10 +187,15 @@ def test_a_run_that_saved_its_whole_state_resumes(out, described):
         model.config.save_pretrained(out)
         model.peft_config["default"].save_pretrained(out)
         assert "pass the PEFT model and its optimizer to load_into" in " ".join(npar.inspect(out).notes)
-    npar.load_into(resumed, out, optimizer=fresh)
-    train(model, optimizer)
-    train(resumed, fresh)
-    assert_same(resumed.state_dict(), model.state_dict())
+    npar.load_into(first, out, optimizer=(fresh := adam(first)))
+    assert {*map(id, fresh.param_groups[0]["params"])} <= {*map(id, first.parameters())}
+    npar.save_shard(first, tmp_path / "ours", optimizer=fresh)
+    npar.load_into(second, out)
+    npar.load_into(second, tmp_path / "ours", optimizer=(last := adam(second)))
+    for pair in ((model, optimizer), (first, fresh), (second, last)):
+        train(*pair)
+    assert_same(first.state_dict(), model.state_dict())
+    assert_same(second.state_dict(), model.state_dict())
 
 
 def test_loading_the_base_again_keeps_what_was_trained(tmp_path):

@@ -123,16 +123,16 @@ def named(model: Model, saved: Saved, where: str, own: Sequence[Tensor] = ()) ->
     for group, listed in zip(saved.groups, every, strict=True):
         if not isinstance(listed, (list, tuple)) or [*map(type, listed)] != [str] * len(group["params"]):
             return None
-    found = by_names(model, [name for listed in every for name in listed], where, own)
-    return [
-        (
-            group,
-            [
-                Parameter(found[n], saved.state.get(k, {}))
-                for k, n in zip(group["params"], listed, strict=True)
-            ],
-        )
+    states = [
+        {name: saved.state.get(key, {}) for key, name in zip(group["params"], listed, strict=True)}
         for group, listed in zip(saved.groups, every, strict=True)
+    ]
+    if model.is_adapter:  # whose optimizer may have been given the frozen base too
+        states = [{n: one for n, one in some.items() if one or wrappers.is_adapters(n)} for some in states]
+    found = by_names(model, [name for some in states for name in some], where, own)
+    return [
+        (group, [Parameter(found[name], state) for name, state in some.items()])
+        for group, some in zip(saved.groups, states, strict=True)
     ]
 
 
