@@ -498,14 +498,15 @@ def test_the_model_states_have_one_stages_name(cli, tiny_checkpoint, out, stage,
     assert npar.verify(model, out)
 
 
-def test_inspect_notices_that_the_moments_are_cut_short(cli, copy):
-    folder = copy(TRAINER)
-    assert npar.inspect(folder, config_of(TRAINER)).optimizer
-    file = folder / "optimizer_0/__1_0.distcp"
-    os.truncate(file, file.stat().st_size - 1)
-    report = npar.inspect(folder, config_of(TRAINER))
-    assert not report.optimizer and f"{file} is truncated" in " ".join(report.notes)
-    assert "the optimizer's state was not read" in cli.ok("inspect", folder, "--check", *flags(TRAINER)).out
+def test_inspect_notices_that_the_moments_are_cut_short(cli, out):
+    run = ROOT / "trainer-single-qwen2-tied/sharded"
+    npar.convert(run, out, npar.DCP(), optimizer=True, fsync=False)
+    assert npar.inspect(out).optimizer
+    path = out / "optimizer_0/__0_0.distcp"
+    os.truncate(path, path.stat().st_size - 1)
+    report = npar.inspect(out)
+    assert not report.optimizer and f"{path} is truncated" in " ".join(report.notes)
+    assert "the optimizer's state was not read" in cli.ok("inspect", out, "--check").out
 
 
 def test_every_stage_finds_the_vocabulary_that_was_grown(tiny_checkpoint, out):
