@@ -6,7 +6,7 @@
 #   make -C csrc arm        cross-compiled for aarch64 and run under qemu
 #   make -C csrc warnings   gcc and clang with warnings as errors, the binding included
 #   make -C csrc tidy       clang-tidy, a file at a time; tidy-core/walk.c checks one
-#   make -C csrc fuzz       the planner under libFuzzer, for SECONDS; FUZZ=pickle runs the pickle interpreter
+#   make -C csrc fuzz       the planner under libFuzzer, for SECONDS; FUZZ=pickle or FUZZ=containers for readers
 #
 # ONLY=matrix runs tests/test_matrix.c alone. A test that needs link flags sets LINK_test_<name> below.
 
@@ -58,6 +58,8 @@ $(OUT)/%.o: %.c Makefile
 
 FUZZING_plan := -max_len=400 -len_control=0
 FUZZING_pickle = -max_len=16384 -seed_inputs=$(shell find ../tests/reference -name .metadata -size -32 | paste -sd,)
+FUZZING_containers = -max_len=16384 -seed_inputs=$(shell \
+	for kind in pt safetensors; do find ../tests/reference -name "*.$$kind" -size -32 | head -20; done | paste -sd,)
 
 fuzz:
 	@$(MAKE) --no-print-directory MODE=fuzz ../build/c/fuzz/$(FUZZ)

@@ -4,7 +4,7 @@
 
 static int exec_module(PyObject *module) {
     if (npar_add_arrays(module) < 0 || npar_add_engine(module) < 0 || npar_add_keys(module) < 0) return -1;
-    return npar_add_pickles(module);
+    return npar_add_containers(module) < 0 ? -1 : npar_add_pickles(module);
 }
 
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)exec_module}, {0, NULL}};

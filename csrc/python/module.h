@@ -7,6 +7,7 @@
 
 /* Each returns 0, or -1 with an exception set. */
 int npar_add_arrays(PyObject *module);
+int npar_add_containers(PyObject *module);
 int npar_add_engine(PyObject *module);
 int npar_add_keys(PyObject *module);
 int npar_add_pickles(PyObject *module);

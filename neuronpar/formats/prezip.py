@@ -12,7 +12,8 @@ from neuronpar import storage
 from neuronpar.formats import limits, pickles
 from neuronpar.formats.limits import Malformed
 from neuronpar.formats.pickles import Global
-from neuronpar.plan.stores import Checksum, File, Reader
+from neuronpar.formats.ziparchive import Storages
+from neuronpar.plan.stores import File, Reader
 
 MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _VERSION = 1001
@@ -21,7 +22,7 @@ _FIRST_READ = 1 << 18
 
 def read(
     store: File | Reader, start: int, size: int, item_sizes: Mapping[Global, int]
-) -> tuple[bytes, dict[bytes, Checksum]]:
+) -> tuple[bytes, Storages]:
     """The saved object's pickle, and where each storage is, under the name that a zip archive would give it."""
     most, length = min(size, limits.PICKLE_BYTES), _FIRST_READ
     while True:  # nothing says where the pickles end
@@ -34,12 +35,12 @@ def read(
             length *= 8
     places = {}
     for key, (count, item_size) in storages.items():
-        places[b"data/" + key.encode(errors="replace")] = Checksum(start + at + 8, count * item_size, 0)
+        places[b"data/" + key.encode(errors="replace")] = start + at + 8, count * item_size, 0
         at += 8 + count * item_size
     if at > size:
         raise Malformed(f"it is truncated, with {size} bytes where {at} are needed; fetch or save it again")
     # The format has no checksum, so these counts are all that shows a storage to be where it should.
-    counts = storage.read_ranges(store, [(place.offset - 8, 8) for place in places.values()])
+    counts = storage.read_ranges(store, [(offset - 8, 8) for offset, _, _ in places.values()])
     if [int.from_bytes(count, "little") for count in counts] != [count for count, _ in storages.values()]:
         raise Malformed("its storages do not have the sizes that its pickle gives")
     return pickle, places

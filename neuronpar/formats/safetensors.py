@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from neuronpar import dtypes, storage
+from neuronpar import _core, dtypes, storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, plain
 from neuronpar.formats import impostors, jsonfile, limits
@@ -36,11 +37,12 @@ def read_with_metadata(path: str) -> tuple[dict[str, View], dict[str, str]]:
     try:
         start = _data_start(head, store.size)
         text = head[8:start] if start <= len(head) else storage.read_range(store, 8, start - 8)
-        try:
-            header = jsonfile.parse(text, "utf-8", _unique)
-        except Malformed as error:
-            raise Malformed(f"its header is not usable JSON: {error}") from None
-        stated = header.pop(_METADATA, None)
+        header = _parse(text)
+        stated = (
+            header.forms[header.rows[2 * header.names.index(_METADATA)]]
+            if _METADATA in header.names
+            else None
+        )
         entries = stated.items() if isinstance(stated, dict) else ()
         return _views(header, store, start), {key: text for key, text in entries if isinstance(text, str)}
     except (Malformed, MemoryError) as error:
@@ -65,6 +67,33 @@ def _data_start(head: bytes, size: int) -> int:
     if 8 + length > size:
         raise _truncated(size, 8 + length)
     return 8 + length
+
+
+class _Header(NamedTuple):
+    """As csrc/core/header.h describes it."""
+
+    names: list[str]
+    forms: list[Any]
+    rows: Sequence[int]
+
+
+def _parse(text: bytes) -> _Header:
+    try:
+        folded = _core.fold_header(text, limits.TENSORS)
+    except OverflowError:
+        raise Malformed(f"it lists more tensors than the limit of {limits.TENSORS}") from None
+    if folded:
+        with suppress(Malformed):
+            names, forms = jsonfile.parse(
+                b'{"names":[%b],"forms":[%b]}' % folded[:2], "utf-8", _unique
+            ).values()
+            if len(set(names)) == len(names):
+                return _Header(names, forms, memoryview(folded[2]).cast("q"))
+    try:
+        jsonfile.parse(text, "utf-8", _unique)  # for its account of what is wrong, and where
+        raise Malformed("it nests too deeply")  # the one fault that folding can add
+    except Malformed as error:
+        raise Malformed(f"its header is not usable JSON: {error}") from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,25 +136,26 @@ def _describe(fields: object) -> tuple[DType | str, Shape, Shape, int, int]:
     return dtype or tag, shape, strides, begin, end
 
 
-def _views(header: dict[str, Any], store: File | Reader, start: int) -> dict[str, View]:
-    if len(header) > limits.TENSORS:
-        raise Malformed(f"it lists {len(header)} tensors, and the limit is {limits.TENSORS}")
+def _views(header: _Header, store: File | Reader, start: int) -> dict[str, View]:
     views = {}
     spans = []
-    for name, fields in header.items():
-        if fields == _PLACEHOLDER:
+    described: dict[int, tuple[DType | str, Shape, Shape, int, int]] = {}
+    for name, form, moved in zip(header.names, header.rows[::2], header.rows[1::2], strict=True):
+        if name == _METADATA or (not moved and header.forms[form] == _PLACEHOLDER):
             continue
-        try:
-            dtype, shape, strides, begin, end = _describe(fields)
-        except Malformed as error:
-            raise Malformed(f"tensor {plain(name)}: {error}") from None
+        if form not in described:
+            try:
+                described[form] = _describe(header.forms[form])
+            except Malformed as error:
+                raise Malformed(f"tensor {plain(name)}: {error}") from None
+        dtype, shape, strides, begin, end = described[form]
         if isinstance(dtype, str):
             views[name] = Unreadable(
                 store.name, f"of the type {dtype}, in rows that torch cannot hold"
             ).view()
         else:
-            views[name] = View(store, start + begin, dtype, shape, strides)
-        spans.append((begin, end, name))
+            views[name] = View(store, start + moved + begin, dtype, shape, strides)
+        spans.append((moved + begin, moved + end, name))
     spans.sort()
     reached, previous = 0, ""
     for begin, end, name in spans:

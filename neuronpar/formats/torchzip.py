@@ -23,6 +23,7 @@ _REBUILD_V1 = Global("torch._utils", "_rebuild_tensor")
 _REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
 WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
+_TELLING = 1024  # the first bytes of a file, which tell what it is
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 _STORAGES = {
     Global("torch", f"{kind}Storage"): dtypes.BY_NAME[name]
@@ -113,53 +114,39 @@ class Scalar(NamedTuple):
 def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) -> Any:
     """The saved object. Its tensors are `View`s, or `Deferred`s, whose views are `Unreadable`."""
     store = storage.open_store(path)
-    head, tail = storage.read_ranges(store, ziparchive.ends(0, store.size))
-    return read_item(path, store, 0, store.size, head, tail, builders)
+    return next(read_items(store, [(0, store.size, None)], builders))
 
 
-def read_items(store: File | Reader, spans: Sequence[tuple[int, int, str]]) -> Iterator[Any]:
-    """`read` for archives inside a store. Each has a start, a size and a name for messages."""
-    ranges = [end for start, size, _ in spans for end in ziparchive.ends(start, size)]
-    ends, checks = iter(storage.read_ranges(store, ranges)), _checks_crcs()
-    for (start, size, key), head, tail in zip(spans, ends, ends, strict=True):
-        yield _recognized(store, start, size, head, tail, checks) or read_item(
-            f"{store.name} (at byte {start}, {plain(key)})", store, start, size, head, tail
-        )
-
-
-def read_item(
-    name: str,
+def read_items(
     store: File | Reader,
-    start: int,
-    size: int,
-    head: bytes,
-    tail: bytes,
+    spans: list[ziparchive.Span],
     builders: Mapping[Global, pickles.Builder] | None = None,
-) -> Any:
-    """`read` for an archive inside a store, given the bytes of its `ziparchive.ends`."""
-    if known := _recognized(store, start, size, head, tail, _checks_crcs()):
-        return known
-    try:
-        if not head.startswith(ziparchive.MAGIC):
-            impostors.refuse(name, head)
-            if prezip.MAGIC in head[:32]:
+) -> Iterator[Any]:
+    """`read` for archives inside a store."""
+    checks = os.environ.get("NEURONPAR_IGNORE_CRC") != "1"
+    for (start, size, key), (pickle, storages) in zip(spans, ziparchive.read(store, spans), strict=True):
+        try:
+            if isinstance(storages, str):
+                head = storage.read_range(store, start, min(size, _TELLING))
+                if prezip.MAGIC not in head[:32]:
+                    if not head.startswith(ziparchive.MAGIC):
+                        impostors.refuse(_name(store, start, key), head)
+                    raise ziparchive.fault(pickle, storages)
                 pickle, storages = prezip.read(store, start, size, _ITEM_SIZES)
-                own = _builders(name, partial(_bind, store, storages))
-                return pickles.loads(pickle, name, {**own, **(builders or {})})
-            raise Malformed("it does not start as a zip archive does")
-        archive = ziparchive.Archive(store, start, size, head, tail)
-        if b"byteorder" in archive and archive.read(b"byteorder", 16) != b"little":
-            raise Malformed("it is big-endian; save it again with torch on a little-endian machine")
-        pickle = archive.read(b"data.pkl", limits.PICKLE_BYTES)
-        bind = partial(_bind, store, archive.locate_all(b"data/"))
-        lone = _lone_tensor(pickle) if len(pickle) < 512 else None
-        if lone is not None:
-            view = bind(lone)
-            _remember((size, head[:64]), archive.outline(lone.member), lone)
-            return view
-    except (Malformed, MemoryError) as error:
-        raise CheckpointError(f"{name} is not a readable torch file: {limits.reason(error)}") from None
-    return pickles.loads(pickle, name, {**_builders(name, bind), **(builders or {})})
+            if len(pickle) < 512 and (lone := _lone_tensor(pickle)):
+                yield _bind(store, storages, checks, lone)
+                continue
+        except (Malformed, MemoryError) as error:
+            raise CheckpointError(
+                f"{_name(store, start, key)} is not a readable torch file: {limits.reason(error)}"
+            ) from None
+        name = _name(store, start, key)
+        own = _builders(name, partial(_bind, store, storages, checks))
+        yield pickles.loads(pickle, name, {**own, **(builders or {})})
+
+
+def _name(store: File | Reader, start: int, key: str | None) -> str:
+    return store.name if key is None else f"{store.name} (at byte {start}, {plain(key)})"
 
 
 class _Pickled(NamedTuple):
@@ -173,27 +160,7 @@ class _Pickled(NamedTuple):
     strides: Shape
 
 
-# Checkpoints with an archive for each tensor repeat a few pickles, and mostly a few whole archives but for
-# their data, thousands of times. Those are found here by their size and first bytes.
-_OUTLINES: dict[tuple[int, bytes], list[tuple[ziparchive.Outline, _Pickled]]] = {}
-
-
-def _recognized(
-    store: File | Reader, start: int, size: int, head: bytes, tail: bytes, checks: bool
-) -> View | None:
-    for outline, known in _OUTLINES.get((size, head[:64]), ()):
-        if member := outline.locate(start, head, tail):
-            return _view(store, member, known, checks)
-    return None
-
-
-def _remember(family: tuple[int, bytes], outline: ziparchive.Outline | None, tensor: _Pickled) -> None:
-    if len(_OUTLINES) >= 2048:
-        _OUTLINES.clear()
-    if outline is not None:
-        _OUTLINES[family] = [(outline, tensor), *_OUTLINES.get(family, [])[:3]]
-
-
+# Checkpoints with an archive for each tensor repeat a few pickles thousands of times.
 @lru_cache(maxsize=1024)
 def _lone_tensor(pickle: bytes) -> _Pickled | None:
     try:
@@ -203,23 +170,14 @@ def _lone_tensor(pickle: bytes) -> _Pickled | None:
     return value if isinstance(value, _Pickled) else None
 
 
-def _bind(store: File | Reader, members: dict[bytes, Checksum], tensor: _Pickled) -> View:
-    member = members.get(tensor.member)
-    if member is None or member.size != tensor.storage_size:
-        found = "there is none" if member is None else f"it has {member.size}"
-        raise Malformed(
-            f"a tensor needs {tensor.storage_size} bytes in the member {tensor.member!r}, and {found}"
-        )
-    return _view(store, member, tensor, _checks_crcs())
-
-
-def _checks_crcs() -> bool:
-    return os.environ.get("NEURONPAR_IGNORE_CRC") != "1"
-
-
-def _view(store: File | Reader, member: Checksum, tensor: _Pickled, checks: bool) -> View:
-    checksum = member if checks and member.crc else None  # torch writes 0 when it is told to skip CRCs
-    return View(store, member.offset + tensor.offset, tensor.dtype, tensor.shape, tensor.strides, checksum)
+def _bind(store: File | Reader, storages: ziparchive.Storages, checks: bool, tensor: _Pickled) -> View:
+    name, needed, offset, dtype, shape, strides = tensor
+    start, size, crc = storages.get(name, (0, -1, 0))
+    if size != needed:
+        found = "there is none" if size < 0 else f"it has {size}"
+        raise Malformed(f"a tensor needs {needed} bytes in the member {name!r}, and {found}")
+    checksum = Checksum(start, size, crc) if checks and crc else None  # torch writes 0 if told to skip CRCs
+    return View(store, start + offset, dtype, shape, strides, checksum)
 
 
 def _builders(name: str, bind: Callable[[_Pickled], object]) -> dict[Global, pickles.Builder]:

@@ -6,12 +6,15 @@ import math
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from neuronpar import storage
-from neuronpar.formats import limits
+from neuronpar import _core, storage
 from neuronpar.formats.limits import Malformed
-from neuronpar.plan.stores import Checksum, Entry, File, Frame, Reader, Slot
+from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot
+
+Span = tuple[
+    int, int, str | None
+]  # an archive's start and size in a store, and its key unless it is the whole
+Storages = dict[bytes, tuple[int, int, int]]  # by member: its offset in the store, its size and its CRC
 
 MAGIC = b"PK\x03\x04"
 _CENTRAL_MAGIC = b"PK\x01\x02"
@@ -32,208 +35,18 @@ _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
 
 _WIDE = 0xFFFFFFFF  # in a 32-bit field: see the ZIP64 field
-_ENCRYPTED, _HAS_DESCRIPTOR, _UTF8 = 0x1, 0x8, 0x800
+_HAS_DESCRIPTOR, _UTF8 = 0x8, 0x800
 _DATE = 0x21  # 1980-01-01
 _ALIGNMENT = 64
-_PEEK = 1024  # covers either end of an archive of one tensor
 
 
-def ends(start: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The two ranges of a store that an `Archive` wants first."""
-    peek = min(size, _PEEK)
-    return (start, peek), (start + size - peek, peek)
+def read(store: File | Reader, spans: list[Span]) -> list[tuple[bytes, Storages | str]]:
+    """The pickle and the storages of each archive, or the arguments of `fault`. See csrc/core/archive.h."""
+    return _core.read_archives(lambda ranges: b"".join(storage.read_ranges(store, ranges)), spans)
 
 
-class Outline(NamedTuple):
-    """All that was looked at in an archive to find one member, but for CRCs that were not checked.
-
-    An archive of the same size that agrees in these bytes has that member in the same place.
-    """
-
-    prefix: bytes  # up to the member's data
-    size: int  # of the member
-    cut: struct.Struct  # cuts the tail into the parts of the directory between those CRCs
-    parts: tuple[bytes, ...]
-    crc_at: int  # where in the tail the member's own CRC is
-
-    def locate(self, start: int, head: bytes, tail: bytes) -> Checksum | None:
-        if not head.startswith(self.prefix) or self.cut.unpack(tail) != self.parts:
-            return None
-        crc = int.from_bytes(tail[self.crc_at : self.crc_at + 4], "little")
-        return Checksum(start + len(self.prefix), self.size, crc)
-
-
-class Archive:
-    """An archive at `start` in a store. Member names are those below its top folder."""
-
-    def __init__(self, store: File | Reader, start: int, size: int, head: bytes, tail: bytes) -> None:
-        self.store = store
-        self._start = start
-        self._size = size
-        self._head = head
-        self._tail = tail
-        self._checked: list[bytes] = []
-        self._limit, length = self._find_directory()
-        self._members = self._parse_directory(self._read(self._limit, length))
-
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._members
-
-    def _read(self, offset: int, size: int) -> bytes:
-        if offset + size <= len(self._head):
-            return self._head[offset : offset + size]
-        if offset + size > self._size:
-            raise Malformed(f"its zip records point past its {self._size} bytes")
-        within = offset - self._size + len(self._tail)
-        if within >= 0:
-            return self._tail[within : within + size]
-        return storage.read_range(self.store, self._start + offset, size)
-
-    def _find_directory(self) -> tuple[int, int]:
-        tail = self._tail
-        at = tail.rfind(_END_MAGIC, 0, max(0, len(tail) - _END.size + 4))
-        if at < 0:  # a comment can follow the end record
-            span = min(self._size, _END.size + 0xFFFF)
-            tail = self._read(self._size - span, span)
-            at = tail.rfind(_END_MAGIC, 0, max(0, len(tail) - _END.size + 4))
-        if at < 0:
-            raise Malformed(
-                f"it is truncated: its {self._size} bytes end before the zip directory; "
-                "fetch or save it again"
-            )
-        length, offset = _END.unpack_from(tail, at)[5:7]
-        end = self._size - len(tail) + at
-        if end >= _LOCATOR.size:
-            magic, _, record, _ = _LOCATOR.unpack(self._read(end - _LOCATOR.size, _LOCATOR.size))
-            if magic == _LOCATOR_MAGIC:
-                fields = _END64.unpack(self._read(record, _END64.size))
-                if fields[0] != _END64_MAGIC or record < sum(fields[8:]):
-                    raise Malformed("its ZIP64 end record is damaged")
-                length, offset = fields[8:]
-        if length > limits.HEADER_BYTES:
-            raise Malformed(
-                f"its zip directory claims {length} bytes, and the limit is {limits.HEADER_BYTES}"
-            )
-        if offset + length > end:
-            raise Malformed(f"its zip records point past its {self._size} bytes")
-        return offset, length
-
-    def _parse_directory(self, directory: bytes) -> dict[bytes, tuple[int, ...]]:
-        members: dict[bytes, tuple[int, ...]] = {}
-        self._top = b""
-        at = 0
-        while at < len(directory):
-            if at + _CENTRAL.size > len(directory) or not directory.startswith(_CENTRAL_MAGIC, at):
-                raise Malformed("its zip directory is damaged")
-            crc_at = at + _CENTRAL_CRC
-            _, _, _, flags, method, _, _, crc, stored, size, named, extra, comment, _, _, _, offset = (
-                _CENTRAL.unpack_from(directory, at)
-            )
-            at += _CENTRAL.size + named
-            top, _, name = directory[at - named : at].partition(b"/")
-            if extra:
-                size, stored, offset = _widen(directory[at : at + extra], [size, stored, offset])
-            at += extra + comment
-            if not members:
-                self._top = top
-            elif top != self._top:
-                continue
-            if name in members:
-                raise Malformed(f"it has two members named {_show(name)}")
-            members[name] = (offset, size, crc, stored, method, flags, crc_at)
-        if len(members) > limits.TENSORS:
-            raise Malformed(f"it has {len(members)} members, and the limit is {limits.TENSORS}")
-        return members
-
-    def _header_range(self, name: bytes) -> tuple[int, int]:
-        if name not in self._members:
-            raise Malformed(f"it has no member {_show(name)}")
-        offset, size, _, stored, method, flags, _ = self._members[name]
-        if method or flags & _ENCRYPTED:
-            raise Malformed(
-                f"its member {_show(name)} is {'compressed' if method else 'encrypted'}, which torch.save "
-                "never does; load it with torch and save it again"
-            )
-        length = _LOCAL.size + len(self._top) + 1 + len(name)
-        if stored != size or offset + length > min(self._limit, self._size):
-            raise Malformed(f"the directory entry of its member {_show(name)} is damaged")
-        return offset, length
-
-    def _data_range(self, name: bytes, header: bytes) -> Checksum:
-        offset, size, crc = self._members[name][:3]
-        fields = _LOCAL.unpack_from(header)
-        if (
-            fields[0] != MAGIC
-            or fields[9] != len(header) - _LOCAL.size
-            or header[_LOCAL.size :] != self._top + b"/" + name
-        ):
-            raise Malformed(f"the header of its member {_show(name)} is damaged")
-        offset += len(header) + fields[10]
-        if offset + size > self._limit:
-            raise Malformed(f"its member {_show(name)} claims {size} bytes, which run past the end")
-        return Checksum(self._start + offset, size, crc)
-
-    def locate(self, name: bytes) -> Checksum:
-        """Where in the store a member's bytes are, with their CRC."""
-        return self._data_range(name, self._read(*self._header_range(name)))
-
-    def locate_all(self, prefix: bytes) -> dict[bytes, Checksum]:
-        """`locate` for the members in a folder, with one pass over the store."""
-        names = [name for name in self._members if name.startswith(prefix) and name != prefix]
-        if len(names) == 1:
-            return {names[0]: self.locate(names[0])}
-        ranges = [(self._start + offset, size) for offset, size in map(self._header_range, names)]
-        headers = storage.read_ranges(self.store, ranges) if ranges else []
-        return {name: self._data_range(name, header) for name, header in zip(names, headers, strict=True)}
-
-    def read(self, name: bytes, limit: int) -> bytes:
-        """A whole member, checked against its CRC."""
-        offset, size, crc = self.locate(name)
-        if size > limit:
-            raise Malformed(f"its member {_show(name)} has {size} bytes, and the limit is {limit}")
-        data = self._read(offset - self._start, size)
-        if crc and zlib.crc32(data) != crc:  # torch writes 0 when it is told to skip CRCs
-            raise Malformed(f"its member {_show(name)} is damaged: the CRC-32 does not match")
-        self._checked.append(name)
-        return data
-
-    def outline(self, name: bytes) -> Outline | None:
-        """None unless the member's header, the members read and the directory lie in head and tail."""
-        start, size, _ = self.locate(name)
-        prefix = self._head[: start - self._start]
-        skip = self._limit - self._size + len(self._tail)
-        reach = max(sum(self.locate(checked)[:2]) for checked in self._checked)
-        if skip < 0 or reach > start or len(prefix) < start - self._start:
-            return None
-        layout, done = f"{skip}x", 0
-        for other, member in self._members.items():
-            if other not in self._checked:
-                layout += f"{member[-1] - done}s4x"
-                done = member[-1] + 4
-        cut = struct.Struct(f"{layout}{len(self._tail) - skip - done}s")
-        return Outline(prefix, size, cut, cut.unpack(self._tail), skip + self._members[name][-1])
-
-
-def _show(name: bytes) -> str:
-    return repr(name[:100].decode(errors="replace"))
-
-
-def _widen(extra: bytes, values: list[int]) -> list[int]:
-    """Replaces the values that did not fit in 32 bits with those of the ZIP64 extra field."""
-    at = 0
-    while at + 4 <= len(extra):
-        tag, length = struct.unpack_from("<2H", extra, at)
-        field = extra[at + 4 : at + 4 + length]
-        at += 4 + length
-        if tag != 1:
-            continue
-        for index, value in enumerate(values):
-            if value == _WIDE:
-                if len(field) < 8:
-                    raise Malformed("a ZIP64 field of its directory is too short")
-                values[index], field = int.from_bytes(field[:8], "little"), field[8:]
-        break
-    return values
+def fault(member: bytes, problem: str) -> Malformed:
+    return Malformed(problem.format(repr(member[:100].decode(errors="replace"))))
 
 
 def _zip64_field(values: Sequence[int]) -> bytes:

@@ -96,6 +96,13 @@ def holding(name: str, stored: Stored, pieces: Sequence[Piece] | None = None) ->
     pieces = whole(name, stored.shape).pieces if pieces is None else pieces
     if isinstance(stored, View):
         return [Held(name, stored, pieces)]
+    if len(pieces) == 1 and pieces[0] == whole(pieces[0].name, stored.shape).pieces[0]:
+        logical, _, _, at, axes, steps = pieces[0]
+        return [
+            Held(f"{name} in {view.store.name}", view, [Piece(logical, offset, view.shape, at, axes, steps)])
+            for offset, view in stored.chunks
+            if 0 not in view.shape
+        ]
     # A stack of experts has many pieces, and each of its many chunks meets few of them.
     described = [(piece.name, piece[1:], *_rows(piece)) for piece in pieces]
     held = []

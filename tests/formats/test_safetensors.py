@@ -143,7 +143,9 @@ def test_malformed(path, name):
 
 def test_tensor_count_past_the_limit(path, monkeypatch):
     monkeypatch.setattr(limits, "TENSORS", 1)
-    assert "2 tensors" in refusal(path, packed({"a": tensor(), "b": tensor(offsets=[8, 16])}, bytes(16)))
+    assert "more tensors than the limit of 1" in refusal(
+        path, packed({"a": tensor(), "b": tensor(offsets=[8, 16])}, bytes(16))
+    )
 
 
 def test_a_name_cannot_be_written_twice():

@@ -9,7 +9,7 @@ import pytest
 
 from neuronpar import dtypes
 from neuronpar.errors import CheckpointError
-from neuronpar.formats import limits, pickles, torchzip
+from neuronpar.formats import limits, pickles, torchzip, ziparchive
 from neuronpar.formats.pickles import Global, Record
 from tests.formats.files import content, entry, tensor_bytes, view_bytes, write
 
@@ -128,37 +128,20 @@ def test_malformed(path, name):
         read(path, data)
 
 
-def test_look_alike_archives_read_as_they_would_alone(path):
-    """Archives of one tensor are recognized by their outline. No changed byte may slip past that."""
-
-    def outcome(data):
-        try:
-            return torchzip.read_item("item", store, 0, len(data), data, data)
-        except CheckpointError as error:
-            return str(error)
-
-    good = archive(tensor(), {"version": b"3"})
-    store = read(path, good).store
-    for at in range(len(good)):
-        data = good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]
-        torchzip._OUTLINES.clear()
-        alone = repr(outcome(data))
-        torchzip._OUTLINES.clear()
-        outcome(good)
-        assert torchzip._OUTLINES
-        assert repr(outcome(data)) == alone
-
-
 @pytest.mark.parametrize("protocol", [0, 1])
 def test_the_oldest_protocols_are_named(path, protocol):
     with pytest.raises(CheckpointError, match="saved with pickle_protocol=0 or 1"):
         read(path, torchzip.pack(pickle.dumps({"flag": True}, protocol)).data)
 
 
-def test_pickle_past_the_limit(path, monkeypatch):
-    monkeypatch.setattr(limits, "PICKLE_BYTES", 10)
-    with pytest.raises(CheckpointError, match="limit is 10"):
-        read(path, GOOD)
+def test_pickle_past_the_limit(path):
+    data, (slot,) = ziparchive.frame([("top/data.pkl", entry("pickle", "uint8", (limits.PICKLE_BYTES + 1,)))])
+    with path.open("wb") as file:
+        file.write(data[: slot.position])
+        file.seek(slot.entry.nbytes, 1)
+        file.write(data[slot.position :])
+    with pytest.raises(CheckpointError, match=f"limit is {limits.PICKLE_BYTES}"):
+        torchzip.read(str(path))
 
 
 @pytest.mark.torch
