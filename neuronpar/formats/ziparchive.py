@@ -42,6 +42,7 @@ _ALIGNMENT = 64
 
 def read(store: File | Reader, spans: list[Span]) -> list[tuple[bytes, Storages | str]]:
     """The pickle and the storages of each archive, or the arguments of `fault`. See csrc/core/archive.h."""
+    storage.require_ranges(store, [span[:2] for span in spans])
     return _core.read_archives(lambda ranges: b"".join(storage.read_ranges(store, ranges)), spans)
 
 

@@ -6,7 +6,7 @@ No file stays open between calls.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os.path import join
 from typing import TYPE_CHECKING, cast
 
@@ -40,6 +40,7 @@ __all__ = [
     "read_ranges",
     "remove",
     "rename",
+    "require_ranges",
     "sink",
     "stamp",
     "walk",
@@ -92,15 +93,19 @@ def open_store(path: str) -> File | Reader:
     return _backend(path).open_store(path)
 
 
-def read_ranges(store: File | Reader, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-    """Reads each (offset, size), in as few requests as suit the store."""
-    stop_if_abandoned()
+def require_ranges(store: File | Reader, ranges: Iterable[tuple[int, int]]) -> None:
     for offset, size in ranges:
         if offset < 0 or size < 0 or offset + size > store.size:
             raise CheckpointError(
                 f"{store.name} is truncated or damaged: it has {store.size} bytes, "
                 f"and {size} are needed from byte {offset} on"
             )
+
+
+def read_ranges(store: File | Reader, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    """Reads each (offset, size), in as few requests as suit the store."""
+    stop_if_abandoned()
+    require_ranges(store, ranges)
     try:
         if isinstance(store, File):
             return _LOCAL.read_ranges(store, ranges)
