@@ -66,6 +66,8 @@ class ReadFailure(CheckpointError):
 class Incomplete(CheckpointError):
     """A checkpoint lacks tensors that its config calls for."""
 
+    names: Sequence[str] = ()  # as they would be stored, if they are known
+
 
 class Inconsistent(CheckpointError):
     """A source contradicts itself, so nothing that was written from it is worth keeping."""
@@ -79,7 +81,7 @@ class NoState(CheckpointError):
     """An optimizer's state cannot be carried, though the weights can."""
 
     def __str__(self) -> str:
-        return f"{super().__str__()}. The weights alone can still be read, without --optimizer"
+        return f"{super().__str__()}. The weights alone can still be read, without --optimizer (optimizer= in Python)"
 
 
 class LayoutError(NeuronparError, ValueError):
@@ -95,6 +97,10 @@ class NoTable(CheckpointError, LayoutError):
 
 class NoConfig(NoTable):
     """The checkpoint does not say which model it holds."""
+
+
+class NoAdapterConfig(NoConfig):
+    """The checkpoint has LoRA factors, and does not say how they apply."""
 
 
 class OutputError(NeuronparError):

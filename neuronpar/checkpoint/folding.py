@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, plain
-from neuronpar.formats import jsonfile
 from neuronpar.layouts import HuggingFace
 from neuronpar.layouts.contents import Contents, files_of
+from neuronpar.layouts.sharded_adapter import config_in, saves_bias
 from neuronpar.layouts.wrappers import PEFT
 from neuronpar.models import Model
 from neuronpar.models.config import ADAPTER_CONFIG
@@ -27,6 +26,7 @@ class Folding:
         self.files: dict[str, None] = {}  # that the computed tensors come from
         self.warnings: list[str] = []
         self.adapter: Contents | None = None
+        self.folded: list[Contents] = []
 
     def __call__(
         self, weights: Mapping[str, Stored], factors: Mapping[str, Stored], config: Mapping[str, Any] | None
@@ -41,6 +41,7 @@ class Folding:
 
         base, adapter = self._contents(weights, Model({})), self._adapter(factors, config)
         self.files.update(dict.fromkeys(files_of((*base.held, *adapter.held))))
+        self.folded.append(adapter)
         result = merged(base, adapter, None)
         self.warnings += result.warnings
         chunks: dict[str, list[Chunk]] = {}
@@ -52,8 +53,11 @@ class Folding:
         }
 
     def _adapter(self, factors: Mapping[str, Stored], config: Mapping[str, Any] | None) -> Contents:
-        settings = self._own_config(next(iter(factors))) if config is None else config
-        return self._contents(factors, Model(settings, table=False).having(library="peft"))
+        if config is None:
+            config = config_in(self._root, self._wrapper)
+            if config is not self._wrapper:
+                self.files[storage.join(self._root, ADAPTER_CONFIG)] = None
+        return self._contents(factors, Model(config, table=False).having(library="peft"))
 
     def _contents(self, views: Mapping[str, Stored], model: Model) -> Contents:
         model = model.having(extras={name: view.shape for name, view in views.items()})
@@ -61,28 +65,14 @@ class Folding:
         types = {name: view.dtype for name, view in views.items()}
         return Contents(model=model, layout=HuggingFace(), held=held, types=types, root=self._root)
 
-    def _own_config(self, factor: str) -> Mapping[str, Any]:
-        path = storage.join(self._root, ADAPTER_CONFIG)
-        if not storage.exists(path):
-            if self._wrapper is not None:
-                return self._wrapper
-            raise CheckpointError(
-                f"{self._root} holds a PEFT model's whole state dict, with LoRA factors that are not merged, such as "
-                f"{plain(factor)}. It is read with them folded in, which needs their lora_alpha: put the run's "
-                f"{ADAPTER_CONFIG} beside them, as LoraConfig.save_pretrained writes it"
-            )
-        self.files[path] = None
-        return jsonfile.read(path)
-
 
 def _biases(
     weights: Mapping[str, Stored], factors: Collection[str], config: Mapping[str, Any]
 ) -> dict[str, Stored]:
     """Those of the base that PEFT saves with such an adapter."""
     adapted = {name.removeprefix(PEFT).partition(".lora_")[0] + ".bias" for name in factors}
-    chosen = {"all": weights, "lora_only": adapted}.get(str(config.get("bias")), ())
-    return {
+    wrapped = {
         name.removesuffix("bias") + "base_layer.bias" if name in adapted else name: one
         for name, one in weights.items()
-        if name.endswith("bias") and name in chosen
     }
+    return {name: one for name, one in wrapped.items() if saves_bias(name, config)}

@@ -15,7 +15,7 @@ from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
 from neuronpar.checkpoint.optimizer import joined
 from neuronpar.checkpoint.unread import with_unread
-from neuronpar.errors import CheckpointError, NoConfig, if_usable, require_choice
+from neuronpar.errors import CheckpointError, if_usable, require_choice
 from neuronpar.formats import jsonfile
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts import LAYOUTS
@@ -23,10 +23,10 @@ from neuronpar.layouts.contents import Contents, Policy, files_of
 from neuronpar.layouts.disk import Hints, OnDisk, Place
 from neuronpar.layouts.huggingface.files import is_stray
 from neuronpar.layouts.selection import Misjudged
+from neuronpar.layouts.sharded_adapter import config_in
 from neuronpar.layouts.share import Share
 from neuronpar.models import Model, quantization
 from neuronpar.models.config import (
-    ADAPTER_CONFIG,
     CONFIG,
     ConfigLike,
     ConfigSource,
@@ -87,7 +87,13 @@ def open_contents(
     warnings: list[str]
     origins: list[str | None] = []
     if place.adapter:
-        values, folders, warnings = _adapter_config(place.root, fallback_config), [place.root], []
+        # Upstream's consolidation leaves an adapter with no config.
+        given = (
+            fallback_config
+            if isinstance(fallback_config, dict) and "peft_type" in fallback_config
+            else wrapper
+        )
+        values, folders, warnings = dict(config_in(place.root, given)), [place.root], []
     else:
         values, folders, warnings = _config(place, config, fallback_config, notes)
         if not values and (origin := _origin(layout, place)):
@@ -151,8 +157,8 @@ def open_contents(
     contents = less_one.plain(contents)
     if folding.adapter:
         contents = replace(contents, adapter=folding.adapter)
-    elif folding.files:
-        contents = contents.said(
+    elif folding.folded:
+        contents = replace(contents, folded=folding.folded).said(
             notes=["LoRA factors among the weights are folded in"], warnings=folding.warnings
         )
     if place.root not in folders:
@@ -251,16 +257,6 @@ def _contradicted(own: str, given: Mapping[str, Any]) -> list[str]:
                 "result is wrong"
             ]
     return []
-
-
-def _adapter_config(root: str, fallback: object) -> dict[str, Any]:
-    """`fallback` serves if the folder has none, as after upstream's consolidation, and it is an adapter's."""
-    path = storage.join(root, ADAPTER_CONFIG)
-    if storage.exists(path):
-        return jsonfile.read(path)
-    if isinstance(fallback, dict) and "peft_type" in fallback:
-        return fallback
-    raise NoConfig(f"{path} is missing; copy it from the folder in which the trainer saved the adapter")
 
 
 def _vocab_size(values: Mapping[str, Any] | None, fallback: ConfigLike | None) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import isfinite
 
@@ -14,13 +14,19 @@ from neuronpar.layouts.contents import Contents
 from neuronpar.plan import Difference, Held, Limits, Shape, moves, whole
 
 
-def settled(contents: Contents, limits: Limits) -> Contents:
-    """Reads the copies that may differ, a tied head among them, and keeps the first of those that do."""
+def settled(contents: Contents, limits: Limits, keep_faulty: bool = False) -> Contents:
+    """Reads the copies that may differ, a tied head among them, and keeps the first of those that do.
+
+    With `keep_faulty`, a tensor keeps all its copies if one of them has a NaN or an infinity.
+    """
     shapes = contents.model.shapes
     tolerated = [name for name in shapes if contents.replicas == "first" or name in contents.drift.names]
     if contents.replicas == "strict" or not tolerated:
         return settle_tie(contents, limits)
     differing = [found.name for found in contents.source.select(tolerated).check_replicas(limits)]
+    if keep_faulty:
+        faulty = faulty_copies(contents.source, differing)
+        differing = [name for name in differing if name not in faulty]
     largest = largest_differences(contents.source, differing, limits)
     cause = contents.drift.cause
     if contents.replicas is None:  # drift is gradual, and does not explain a NaN in one copy
@@ -36,16 +42,15 @@ def settled(contents: Contents, limits: Limits) -> Contents:
     return settle_tie(contents, limits)
 
 
-def with_faulty_copies(contents: Contents, limits: Limits) -> Contents:
-    """Where a tensor's copies differ and one has a NaN or an infinity, that one stands for them all."""
-    source = contents.source
-    found = faulty_copies(source, (one.name for one in source.check_replicas(limits)))
-    if not found:
-        return contents
-    held = [*(part for part, _ in found.values()), *contents.held]
-    return replace(contents, held=_first_copies(held, {name: source.shapes[name] for name in found})).said(
-        warnings=[f"the ranks' copies of {plain(name)} differ: {text}" for name, (_, text) in found.items()]
-    )
+def with_faulty_copies(contents: Contents, names: Iterable[str]) -> tuple[Contents, dict[str, str]]:
+    """A copy of one of these tensors that has a NaN or an infinity stands for them all. Also says what each has."""
+    found = faulty_copies(contents.source, names)
+    if found:
+        held = [*(part for part, _ in found.values()), *contents.held]
+        contents = replace(
+            contents, held=_first_copies(held, {name: contents.source.shapes[name] for name in found})
+        )
+    return contents, {name: text for name, (_, text) in found.items()}
 
 
 def require_agreement(contents: Contents, differences: Sequence[Difference]) -> None:

@@ -80,8 +80,10 @@ def _findings(report: Inspection, health: Mapping[str, Health]) -> Iterator[tupl
     )
     for name, one in faulty.items():
         yield "", f"{plain(name)}: {faults(one.nans, one.infinities, one.first)}"
-    if unequal := [name for name in report.faults if name not in faulty]:
+    if unequal := [name for name in report.faults if name not in faulty and name not in report.lacking]:
         yield "", f"the ranks' copies differ in {listing(unequal)}"
+    if report.lacking:
+        yield "", f"missing or damaged: {listing(report.lacking)}"
     if zeros := [name for name, one in health.items() if one.all_zeros]:
         yield "all zeros", listing(zeros)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,9 +18,19 @@ from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
-from neuronpar.checkpoint.replicas import disagreement, require_agreement, settled, with_faulty_copies
+from neuronpar.checkpoint.replicas import require_agreement, settled
 from neuronpar.checkpoint.reports import Health, Report
-from neuronpar.errors import CheckpointError, NoTable, ReadFailure, plain, require_count, warn
+from neuronpar.errors import (
+    CheckpointError,
+    Incomplete,
+    NoAdapterConfig,
+    NoState,
+    NoTable,
+    ReadFailure,
+    plain,
+    require_count,
+    warn,
+)
 from neuronpar.layouts import LAYOUTS, HuggingFace, Layout, Neuron
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.disk import OPTIMIZER
@@ -31,9 +41,11 @@ from neuronpar.models import Model, quantization
 from neuronpar.models.companions import MASTER, MOMENTS
 from neuronpar.models.config import DTYPE_KEYS, ConfigLike, load_config
 from neuronpar.models.roles import BY_HEADS
-from neuronpar.plan import Difference, Shape
+from neuronpar.plan import Shape
 from neuronpar.plan.budget import make_limits
 from neuronpar.storage import hub
+
+_STATE = "the optimizer's state"
 
 
 class TensorInfo(NamedTuple):
@@ -89,7 +101,9 @@ class Inspection(Report):
         optimizer: An `OptimizerInfo`, or None if there is no optimizer that can be carried.
         health: With `check`, each tensor's `Health` by name.
         faults: With `check`, the names of the tensors that have a NaN or an infinity, or whose copies differ
-            where they should not.
+            where they should not, and then all that is `lacking`.
+        lacking: With `check`, the names of the tensors that the config calls for and no file has. It also
+            lists "the optimizer's state" if files of that are missing or damaged.
         fits: With `world_size`, a `Fit` for each way to train on that many devices.
         excluded: With `world_size`, the reason why each other layout and size does not fit.
     """
@@ -110,6 +124,7 @@ class Inspection(Report):
     optimizer: OptimizerInfo | None = None
     health: dict[str, Health] | None = None
     faults: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
     fits: list[Fit] | None = None
     excluded: dict[str, str] = field(default_factory=dict)
 
@@ -162,7 +177,7 @@ def inspect(
         return _with_fits(summary(planned), planned, world_size)
     if not reads and (view := hub.view(path)):
         path = view.path
-    contents = opened(path)
+    contents, lacking = _as_far_as_possible(partial(opened, path), check and not fingerprint, not fingerprint)
     try:
         found = optimizer.read(contents, tensors=False)
         if (
@@ -174,19 +189,24 @@ def inspect(
     except ReadFailure:
         raise
     except CheckpointError as error:
-        found, contents = None, contents.said(notes=[f"the optimizer's state cannot be carried: {error}"])
+        found, remark = None, f"the optimizer's state cannot be carried: {error}"
+        if check and not isinstance(error, (NoState, NoTable)):
+            contents, lacking = contents.said(warnings=[remark]), [*lacking, _STATE]
+        else:
+            contents = contents.said(notes=[remark])
     prints: dict[str, int] = {}
-    unequal: list[Difference] = []
-    limits = make_limits(threads)
-    if check:
-        contents = with_faulty_copies(contents, limits)
+    checked, limits = None, make_limits(threads)
     if reads:
-        contents = settled(contents, limits)
+        contents = settled(contents, limits, keep_faulty=check and not fingerprint)
         unequal = contents.source.check_replicas(limits)
-        contents = contents.said(warnings=[disagreement(contents, one) for one in unequal[:1]])
-    if fingerprint:
-        require_agreement(contents, unequal)
-        prints = fingerprints(contents, limits)
+        if fingerprint:
+            require_agreement(contents, unequal)
+            prints = fingerprints(contents, limits)
+        if check:
+            from neuronpar.checkpoint.checkup import checkup  # which a conversion need not import
+
+            checked = checkup(contents, unequal, limits)
+            contents = contents.said(warnings=checked.warnings)
     tensors = {
         name: TensorInfo(
             contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
@@ -201,15 +221,26 @@ def inspect(
     if found:  # which is then described, and not left out
         left_out = {name: why for name, why in report.left_out.items() if why != OPTIMIZER}
         report = replace(report, optimizer=_described(found[0]), left_out=left_out)
-    if check:
-        from neuronpar.checkpoint.measures import health  # which a conversion need not import
-
-        values = health(contents, contents.model.shapes, limits)
-        faults = [name for name, one in values.items() if one.first is not None]
-        report = replace(
-            report, health=values, faults=[*dict.fromkeys((*faults, *(one.name for one in unequal)))]
-        )
+    if checked:
+        report = replace(report, health=checked.health, faults=[*checked.faults, *lacking], lacking=lacking)
     return _with_fits(report, contents, world_size) if world_size else report
+
+
+def _as_far_as_possible(
+    opened: Callable[..., Contents], may_lack: bool, may_be_apart: bool
+) -> tuple[Contents, list[str]]:
+    """A checkpoint that could not be converted, but of which much can be said; and the tensors that it lacks."""
+    try:
+        return opened(), []
+    except NoAdapterConfig as error:
+        if not may_be_apart:
+            raise
+        return opened(wrapper={"peft_type": "LORA"}).said(warnings=[str(error)]), []
+    except Incomplete as error:
+        if may_lack and error.names:
+            with suppress(CheckpointError):  # shards mean nothing without their config
+                return replace(opened(config={}), notes=(), warnings=[str(error)]), [*error.names]
+        raise
 
 
 def _from_config_alone(path: PathLike, config: ConfigLike | None) -> Contents | None:

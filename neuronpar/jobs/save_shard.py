@@ -31,8 +31,7 @@ from neuronpar.models import Model
 from neuronpar.models.companions import MOMENTS
 from neuronpar.models.config import ConfigLike, load_config
 from neuronpar.plan.budget import make_limits
-from neuronpar.ranks import gloo
-from neuronpar.ranks.joining import join
+from neuronpar.ranks.gloo import TIMEOUT, join
 from neuronpar.ranks.team import Team
 from neuronpar.storage import is_remote, side_files
 
@@ -60,7 +59,7 @@ def save_shard(
     threads: int | None = None,
     collective: bool = True,
     group: Any = None,
-    timeout: float = gloo.TIMEOUT,
+    timeout: float = TIMEOUT,
     save_id: int | str | None = None,
     optimizer: Any = None,
     extra: Mapping[str, Any] | None = None,

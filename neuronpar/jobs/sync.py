@@ -30,9 +30,8 @@ from neuronpar.models import Model, Spelling
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Shape
 from neuronpar.plan.budget import make_limits
-from neuronpar.ranks import gloo
 from neuronpar.ranks.address import Rendezvous
-from neuronpar.ranks.joining import join
+from neuronpar.ranks.gloo import TIMEOUT, join
 from neuronpar.ranks.team import Team
 from neuronpar.units import parse_size
 
@@ -157,7 +156,7 @@ class Sync:
         delta: bool = False,
         bucket_size: int | str = "8MiB",
         group: Any = None,
-        timeout: float = gloo.TIMEOUT,
+        timeout: float = TIMEOUT,
         device: Any = None,
         ignore: Collection[str] = (),
         threads: int | None = None,

@@ -25,8 +25,7 @@ from neuronpar.live.survey import LIVE, Side, compare, survey, with_twins
 from neuronpar.models.config import ConfigLike
 from neuronpar.plan import Held, Limits, Shape
 from neuronpar.plan.budget import make_limits
-from neuronpar.ranks import gloo
-from neuronpar.ranks.joining import join
+from neuronpar.ranks.gloo import TIMEOUT, join
 from neuronpar.ranks.team import Team
 
 
@@ -38,7 +37,7 @@ def verify_shards(
     config: ConfigLike | None = None,
     *,
     group: Any = None,
-    timeout: float = gloo.TIMEOUT,
+    timeout: float = TIMEOUT,
     ignore: Collection[str] = (),
     threads: int | None = None,
     drop: Collection[str] = (),

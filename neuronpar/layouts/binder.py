@@ -101,12 +101,14 @@ class Binder:
             instead = f". Stored but not expected: {listing(unclaimed, 4)}" if unclaimed else ""
             counts = ["num_hidden_layers", "num_experts"] if model.experts else ["num_hidden_layers"]
             logical = (piece.name for held in self._held for piece in held.pieces)
-            raise Incomplete(
+            error = Incomplete(
                 f"missing from the checkpoint: {listing(self._missing)}. The config describes a "
                 f"{model.model_type} model with {model.settings.explain(*counts)} and tie_word_embeddings="
                 f"{model.tied}{layer_count(logical, model)}{instead}. Check that the config belongs "
                 "to these weights and that the checkpoint is whole"
             )
+            error.names = self._missing
+            raise error
         if self._scales:
             model = model.accompanied(self._scales, self._scaled)
         extras = [held for name, views in unclaimed.items() for view in views for held in holding(name, view)]

@@ -56,9 +56,9 @@ class Contents:
     less_one: Mapping[Store, View] = field(default_factory=dict)
     training: Training | None = None  # if the optimizer was asked for; its tensors are the model's `states`
     read_training: ReadTraining | None = None  # from a layout's reader
-    adapter: Contents | None = (
-        None  # LoRA factors that were stored among the weights, unless they are folded in
-    )
+    # LoRA factors that were stored among the weights: kept apart, or else folded in, for each file that had some.
+    adapter: Contents | None = None
+    folded: Sequence[Contents] = ()
 
     # In the ranks' memory: for each box of a logical tensor, a rank that holds it. A layout may cut its files alike.
     holders: Mapping[str, Mapping[Box, int]] = field(default_factory=dict)

@@ -50,9 +50,8 @@ class Hints(NamedTuple):
     dequantize: bool = False  # whether the caller wants plain weights, and not a quantized model as it is
     # Gives the part of a model that the caller will read, or None for all. A reader need not ask.
     share: Callable[[Model], Share | None] | None = None
-    described: bool = (
-        False  # whether the caller will read no weight, so that a reader may leave some `Unopened`
-    )
+    # Whether the caller will read no weight, so that a reader may leave some `Unopened`.
+    described: bool = False
     wrapper: Mapping[str, Any] | None = None  # the config of an adapter that the caller has
     # Whether blocks of FP8 straddle the parts of a fused weight, so that none can be cut.
     whole_scales: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, NoConfig, if_usable, listing, plain
+from neuronpar.errors import CheckpointError, NoAdapterConfig, if_usable, listing, plain
 from neuronpar.formats import jsonfile
 from neuronpar.formats.state_dicts import read_weights
 from neuronpar.layouts import named, wrappers
@@ -27,14 +27,20 @@ def is_one(tensors: Collection[str], place: Place, hints: Hints) -> bool:
 
 def config_in(root: str, fallback: Mapping[str, Any] | None) -> Mapping[str, Any]:
     path = storage.join(root, ADAPTER_CONFIG)
-    if not storage.exists(path):
-        if fallback:
-            return fallback
-        raise NoConfig(
-            f"{root} holds only an adapter's tensors, and no {ADAPTER_CONFIG} to say how they apply. Put the run's "
-            "there, as LoraConfig.save_pretrained writes it"
+    if storage.exists(path):
+        return jsonfile.read(path)
+    if not fallback:
+        raise NoAdapterConfig(
+            f"{root} holds the LoRA factors of a PEFT model, and no {ADAPTER_CONFIG} to say how they apply. Put the "
+            "run's there, as LoraConfig.save_pretrained writes it"
         )
-    return jsonfile.read(path)
+    return fallback
+
+
+def saves_bias(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether PEFT saves this tensor of a wrapped model with an adapter of that config, as one of the base's biases."""
+    ending = {"all": "bias", "lora_only": ".base_layer.bias"}.get(str(config.get("bias")), ())
+    return name.endswith(ending) and ".original_module." not in name
 
 
 def among(
@@ -53,8 +59,7 @@ def among(
     if trained is None:
         if wrappers.is_adapter_alone(tensors):
             return tensors
-        ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(str(config.get("bias")), ())
-        trained = {name for name in tensors if name.endswith(ending) and ".original_module." not in name}
+        trained = {name for name in tensors if saves_bias(name, config)}
     return {name: one for name, one in tensors.items() if wrappers.is_adapters(name) or name in trained}
 
 

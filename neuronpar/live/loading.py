@@ -50,7 +50,7 @@ class Target(NamedTuple):
 
 def load(opened: Contents, target: Target) -> list[str]:
     """The optimizer gets a state only from contents that were opened with one. Returns warnings."""
-    module_or_dict, layout, _, _, ignore, device, limits, check_crc, optimizer, extra = target
+    state, limits, optimizer, extra = target.state, target.limits, target.optimizer, target.extra
     contents = settled(opened, limits)
 
     def objection(part: Part) -> str | None:
@@ -62,29 +62,29 @@ def load(opened: Contents, target: Target) -> list[str]:
                 return f"it is {part.dtype}, and the checkpoint's {stored} cannot be cast to that"
         return None
 
-    contents = less_one.for_layout(contents, as_layout(layout or "hf"))
+    contents = less_one.for_layout(contents, as_layout(target.layout or "hf"))
     binding = target.binding(contents)
-    binding.bind(module_or_dict, objection)
-    adapter = None if contents.model.is_adapter or contents.adapter else Adapter.of(module_or_dict)
+    binding.bind(state, objection)
+    adapter = None if contents.model.is_adapter or contents.adapter else Adapter.of(state)
     under = adapter and UnderAdapter(adapter, binding.pairs)
     _require_tied(contents, binding.twins, limits)
     _require_mirrored(contents, binding.mirrors, limits)
     warnings = [
         *contents.warnings,
-        *stale_buffers(module_or_dict),
-        *_unused(contents.weights, binding, ignore),
+        *stale_buffers(state),
+        *_unused(contents.weights, binding, target.ignore),
     ]
     before, loading = [place.tensor for place in binding.places], None
     if contents.training:
-        bound(optimizer, binding, bool(ignore))
+        bound(optimizer, binding, bool(target.ignore))
         prove(contents, limits, {piece.name for tensor, _ in binding.pairs for piece in tensor.pieces})
     if binding.has_meta:
-        warnings += materialize(module_or_dict, binding, device)
-        binding.bind(module_or_dict)
+        warnings += materialize(state, binding, target.device)
+        binding.bind(state)
     if optimizer is not None:
         follow(optimizer, before, binding)
     if contents.training:
-        loading = Loading(bound(optimizer, binding, bool(ignore)), binding, contents, extra or {})
+        loading = Loading(bound(optimizer, binding, bool(target.ignore)), binding, contents, extra or {})
         if any(value.element_size() > 2 for group in optimizer.param_groups for value in group["params"]):
             contents = promoted(contents)
     wide = [part for part in binding.parts if any(_dequantized(contents, p.name, part) for p in part.pieces)]
@@ -99,9 +99,9 @@ def load(opened: Contents, target: Target) -> list[str]:
         limits,
     )
     pieces = [piece for part in binding.parts for piece in part.pieces]
-    crc.check_loaded(opened, read, pieces, limits, check_crc, binding.skipped)
+    crc.check_loaded(opened, read, pieces, limits, target.check_crc, binding.skipped)
     if under:
-        warnings += under.finish(device)
+        warnings += under.finish(target.device)
     if loading:
         warnings += loading.finish({} if extra is None else extra)
     return warnings

@@ -262,3 +262,8 @@ def in_process_group() -> bool:
 def require_timeout(timeout: float) -> None:
     if not 0 < timeout <= _LONGEST:
         raise ValueError(f"timeout must be a positive number of seconds up to {_LONGEST:,}, not {timeout}")
+
+
+def join(group: Any = None, timeout: float = TIMEOUT) -> Team:
+    """The team of `group`, else of the default group, else of this process alone. All its ranks call this."""
+    return Connected(group, timeout) if group is not None or in_process_group() else Team()

@@ -1,10 +1,7 @@
-"""Which team a job's arguments ask for."""
+"""Which team a file job's arguments ask for."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from neuronpar.ranks.gloo import TIMEOUT, Connected, in_process_group
 from neuronpar.ranks.team import Team
 
 
@@ -19,8 +16,3 @@ def for_files(distributed: object, timeout: float) -> Team:
     if not find_spec("torch"):
         raise ImportError("sharing a job over ranks needs torch, which is not installed")
     return Crew(None if distributed is True else distributed, timeout)
-
-
-def join(group: Any = None, timeout: float = TIMEOUT) -> Team:
-    """The team of `group`, else of the default group, else of this process alone. All its ranks call this."""
-    return Connected(group, timeout) if group is not None or in_process_group() else Team()

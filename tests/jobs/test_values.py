@@ -137,6 +137,15 @@ def test_the_check_names_faults_in_any_layout(cli, tiny_checkpoint, out):
     assert ", norm " in result.out
 
 
+def test_the_check_goes_on_past_a_missing_tensor(cli, tiny_checkpoint):
+    model = tiny_checkpoint()
+    edit_weights(model, {Q: load(model)[Q] * float("inf"), NORM: None})
+    result = cli("inspect", model, "--check")
+    assert result.status == 1 and f"missing or damaged: {NORM}" in result.out and f"{Q}: " in result.out
+    assert "copies differ" not in result.out and "The config describes a llama" in result.err
+    assert cli("inspect", model).status == 2
+
+
 @pytest.mark.parametrize(
     ("values", "start"),
     [

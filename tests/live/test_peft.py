@@ -162,6 +162,26 @@ def test_a_whole_state_dict_fills_the_base_and_the_adapter(case, tmp_path):
     assert_same(narrow.state_dict(), before)
 
 
+@pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
+def test_the_check_names_a_faulty_factor_with_or_without_the_adapters_config(tmp_path):
+    model = wrapped("plain")
+    state = model.state_dict()
+    name = next(name for name in state if "lora_A" in name)
+    state[name][1, 2] = float("nan")
+    factor = name.replace(".default", "")
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    model.config.save_pretrained(tmp_path)
+    report = npar.inspect(tmp_path, check=True)
+    assert report.faults == [factor] and "no adapter_config.json" in " ".join(report.warnings)
+    assert report.parameters == npar.inspect(tmp_path).parameters
+    model.peft_config["default"].save_pretrained(tmp_path)
+    report = npar.inspect(tmp_path, check=True)
+    assert report.faults == [name.removeprefix("base_model.model.").replace(".lora_A.default", "")]
+    assert f"{factor}, which is folded into its weight, has 1 NaN, first at [1, 2]" in " ".join(
+        report.warnings
+    )
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(("described", "with_frozen"), [(False, True), (True, False)])
 def test_a_run_that_saved_its_whole_state_resumes(tmp_path, out, described, with_frozen):

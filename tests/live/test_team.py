@@ -6,7 +6,7 @@ import pytest
 from neuronpar import Rank, SyncError
 from neuronpar.plan import whole
 from neuronpar.ranks import wire
-from neuronpar.ranks.joining import join
+from neuronpar.ranks.gloo import join
 from neuronpar.testing import run_on_ranks
 
 

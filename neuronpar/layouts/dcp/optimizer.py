@@ -31,7 +31,8 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         keys = [*index.tensors, *index.objects]
     where, model = index.folder, contents.model
     unopened = [] if tensors else [key for key in keys if key in index.tensors and key.endswith(MOMENTS)]
-    read.require_files(index, {*keys} - {*unopened}, unopened)
+    read.require_files(index, {*keys} - {*unopened})
+    read.sampled_files(index, unopened)
     saved, by_parameter = _saved(index, keys)
 
     def shape_of(saved: adam.Saved, key: object) -> Shape | None:

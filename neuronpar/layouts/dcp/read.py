@@ -52,7 +52,9 @@ def weights(index: distcp.Index, selection: Selection, described: bool) -> Weigh
     names = {key: name for key, name in names.items() if name in chosen}
     unopened = {key: view for key in names if described and (view := _unopened(index, key))}
     rest = [key for key in names if key not in unopened]
-    files = [] if selection.share else require_files(index, rest, unopened)
+    if not selection.share:
+        require_files(index, rest)
+    files = sampled_files(index, unopened)
     wanted = {key: boxes for key in rest if (boxes := selection.boxes(names[key]))}
     found = tensors(index, rest, wanted) | unopened
     return Weights({name: found[key] for key, name in names.items()}, left_out, files)
@@ -137,18 +139,25 @@ def _under(top: Path) -> str:
     return f"under '{plain('.'.join(top))}'" if top else "at the top level"
 
 
-def require_files(index: distcp.Index, keys: Collection[str], unopened: Collection[str]) -> list[str]:
-    """Those of all these items. Nothing else will open the files of the `unopened` tensors, which it returns."""
-    present, last = set(storage.listdir(index.folder)), index.last_chunks(unopened)
-    if missing := [
-        file for file in sorted({*index.files(keys), *last}) if file.partition("/")[0] not in present
-    ]:
+def require_files(index: distcp.Index, keys: Collection[str]) -> None:
+    _require_present(index, index.files(keys))
+
+
+def sampled_files(index: distcp.Index, unopened: Collection[str]) -> list[str]:
+    """The files of tensors that nothing else will open, once the last chunk in each has shown it to be whole."""
+    last = index.last_chunks(unopened)
+    _require_present(index, sorted(last))
+    index.check(last.values())
+    return [storage.inside(index.folder, file) for file in last]
+
+
+def _require_present(index: distcp.Index, files: Sequence[str]) -> None:
+    present = set(storage.listdir(index.folder)) if files else ()
+    if missing := [file for file in files if file.partition("/")[0] not in present]:
         raise CheckpointError(
             f"{index.folder} lacks {listing(missing)}. Each rank writes a file of its own; if they were on several "
             "machines, copy all into one folder"
         )
-    index.check(last.values())
-    return [storage.inside(index.folder, file) for file in last]
 
 
 def tensors(

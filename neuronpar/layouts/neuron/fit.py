@@ -42,7 +42,7 @@ def sizes(layout: NeuronOptions, model: Model) -> dict[str, list[int]]:
 
 def tp_with_padding(layout: NeuronOptions, model: Model) -> list[int]:
     """The sizes that work only with a padded vocabulary."""
-    padded = replace(layout, padded_vocab_size=model.vocab + -model.vocab % model.heads)
+    padded = replace(layout, padded_vocab_size=arithmetic.padded_vocab(model.vocab, model.heads, 1))
     return sorted({*_working_tp(padded, model)} - {*_working_tp(layout, model)})
 
 
