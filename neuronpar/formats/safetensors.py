@@ -79,7 +79,7 @@ class _Header(NamedTuple):
 
 def _parse(text: bytes) -> _Header:
     try:
-        folded = _core.fold_header(text, limits.TENSORS)
+        folded = _core.fold_header(text, limits.TENSORS + (b'"__metadata__"' in text))
     except OverflowError:
         raise Malformed(f"it lists more tensors than the limit of {limits.TENSORS}") from None
     if folded:

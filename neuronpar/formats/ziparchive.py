@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 
 from neuronpar import _core, storage
+from neuronpar.errors import CheckpointError
+from neuronpar.formats import limits
 from neuronpar.formats.limits import Malformed
 from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot
 
@@ -43,7 +45,10 @@ _ALIGNMENT = 64
 def read(store: File | Reader, spans: list[Span]) -> list[tuple[bytes, Storages | str]]:
     """The pickle and the storages of each archive, or the arguments of `fault`. See csrc/core/archive.h."""
     storage.require_ranges(store, [span[:2] for span in spans])
-    return _core.read_archives(lambda ranges: b"".join(storage.read_ranges(store, ranges)), spans)
+    try:
+        return _core.read_archives(lambda ranges: b"".join(storage.read_ranges(store, ranges)), spans)
+    except MemoryError as error:
+        raise CheckpointError(f"{store.name} is not a readable torch file: {limits.reason(error)}") from None
 
 
 def fault(member: bytes, problem: str) -> Malformed:

@@ -143,6 +143,7 @@ def test_malformed(path, name):
 
 def test_tensor_count_past_the_limit(path, monkeypatch):
     monkeypatch.setattr(limits, "TENSORS", 1)
+    assert list(read(path, packed({"__metadata__": {}, "a": tensor()}, bytes(8)))) == ["a"]
     assert "more tensors than the limit of 1" in refusal(
         path, packed({"a": tensor(), "b": tensor(offsets=[8, 16])}, bytes(16))
     )

@@ -7,7 +7,7 @@ from collections import OrderedDict
 
 import pytest
 
-from neuronpar import dtypes
+from neuronpar import _core, dtypes
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import limits, pickles, torchzip, ziparchive
 from neuronpar.formats.pickles import Global, Record
@@ -132,6 +132,15 @@ def test_malformed(path, name):
 def test_the_oldest_protocols_are_named(path, protocol):
     with pytest.raises(CheckpointError, match="saved with pickle_protocol=0 or 1"):
         read(path, torchzip.pack(pickle.dumps({"flag": True}, protocol)).data)
+
+
+def test_no_memory_for_an_archive_is_said_of_its_file(path, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(_core, "read_archives", exhausted)
+    with pytest.raises(CheckpointError, match=r"model\.pt .*out of memory"):
+        read(path, GOOD)
 
 
 def test_pickle_past_the_limit(path):
