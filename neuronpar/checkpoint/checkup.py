@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from neuronpar.checkpoint.lora.names import lacking_factors
 from neuronpar.checkpoint.measures import health
 from neuronpar.checkpoint.replicas import disagreement, with_faulty_copies
 from neuronpar.checkpoint.reports import Health, faults
@@ -16,6 +17,7 @@ from neuronpar.plan import Difference, Limits
 class Checkup(NamedTuple):
     health: dict[str, Health]
     faults: list[str]
+    lacking: list[str]
     warnings: list[str]
 
 
@@ -37,7 +39,9 @@ def checkup(contents: Contents, unequal: list[Difference], limits: Limits) -> Ch
                 f"the LoRA factor {plain(name)}, which is folded into its weight, has "
                 f"{faults(one.nans, one.infinities, one.first)}{others}"
             )
-    return Checkup(values, [*dict.fromkeys([*_not_finite(values), *(one.name for one in unequal)])], warnings)
+    model = (contents.adapter or contents).model
+    found = dict.fromkeys([*_not_finite(values), *(one.name for one in unequal)])
+    return Checkup(values, [*found], lacking_factors(model) if model.is_adapter else [], warnings)
 
 
 def _not_finite(values: Mapping[str, Health]) -> dict[str, Health]:

@@ -52,6 +52,11 @@ def joined(contents: Contents) -> Contents:
     ).said(warnings=warnings)
 
 
+def require_whole(contents: Contents) -> None:
+    """Opens the headers of all of the state, and raises if any of it is not there."""
+    joined(contents).source  # noqa: B018
+
+
 def having(names: Iterable[str], weights: Collection[str]) -> dict[str, dict[str, None]]:
     """For each state, those of the `weights` that have a companion among the `names`."""
     states: dict[str, dict[str, None]] = {kind: {} for kind in STATES}

@@ -73,7 +73,7 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
 def _findings(report: Inspection, health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
     faulty = {name: one for name, one in health.items() if one.first is not None}
     trained = report.optimizer or OPTIMIZER in report.left_out.values()
-    every = counted(len(health), "tensor") + ("; the optimizer's state was not read" if trained else "")
+    every = counted(len(health), "tensor") + ("; the optimizer's values were not read" if trained else "")
     yield (
         "check",
         f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",

@@ -23,6 +23,7 @@ from neuronpar.checkpoint.reports import Health, Report
 from neuronpar.errors import (
     CheckpointError,
     Incomplete,
+    LayoutError,
     NoAdapterConfig,
     NoState,
     NoTable,
@@ -178,14 +179,21 @@ def inspect(
     if not reads and (view := hub.view(path)):
         path = view.path
     contents, lacking = _as_far_as_possible(partial(opened, path), check and not fingerprint, not fingerprint)
+    if world_size and contents.model.is_adapter:
+        raise LayoutError(
+            f"{contents.root} is a LoRA adapter, which is trained on top of its base model. Give the base, or its "
+            "config, to see what fits"
+        )
     try:
-        found = optimizer.read(contents, tensors=False)
+        found = optimizer.read(trained := contents, tensors=False)
         if (
             not found
             and OPTIMIZER in contents.left_out.values()
             and (other := find_trained(path)) != find(path)
         ):
-            found = optimizer.read(opened(other), tensors=False)
+            found = optimizer.read(trained := opened(other), tensors=False)
+        if found and check:
+            optimizer.require_whole(trained)
     except ReadFailure:
         raise
     except CheckpointError as error:
@@ -206,7 +214,7 @@ def inspect(
             from neuronpar.checkpoint.checkup import checkup  # which a conversion need not import
 
             checked = checkup(contents, unequal, limits)
-            contents = contents.said(warnings=checked.warnings)
+            contents, lacking = contents.said(warnings=checked.warnings), [*checked.lacking, *lacking]
     tensors = {
         name: TensorInfo(
             contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None

@@ -32,6 +32,12 @@ def test_the_bytes_are_those_of_the_fullest_rank(family, tiny_checkpoint):
         assert (weights, state) == max(costs, key=sum), layout
 
 
+def test_a_size_that_padding_cannot_save_is_told_all_that_work(tiny_checkpoint):
+    report = npar.inspect(tiny_checkpoint(), world_size=7)
+    *others, last = report.works["neuron"]["tp"]
+    assert last > 2 and report.excluded["neuron tp=7"].endswith(f"{', '.join(map(str, others))} or {last}")
+
+
 def test_a_config_is_enough_and_exclusions_have_reasons(cli, tmp_path):
     config = {"model_type": "qwen2", "num_attention_heads": 28, "num_key_value_heads": 4, "hidden_size": 3584}
     (tmp_path / "config.json").write_text(

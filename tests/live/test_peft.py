@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:the model's head is no longer"),
 ]
 
-from safetensors.torch import load_file  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
@@ -180,6 +180,20 @@ def test_the_check_names_a_faulty_factor_with_or_without_the_adapters_config(tmp
     assert f"{factor}, which is folded into its weight, has 1 NaN, first at [1, 2]" in " ".join(
         report.warnings
     )
+
+
+def test_a_factor_that_lacks_its_partner_is_named(tmp_path, out):
+    base("plain").save_pretrained(tmp_path / "base")
+    wrapped("plain").save_pretrained(folder := tmp_path / "adapter")
+    assert not npar.inspect(folder, check=True).faults
+    with pytest.raises(npar.LayoutError, match="Give the base"):
+        npar.inspect(folder, world_size=4)
+    factors = {name: x.clone() for name, x in load_file(folder / "adapter_model.safetensors").items()}
+    del factors[name := next(name for name in factors if "lora_B" in name)]
+    save_file(factors, folder / "adapter_model.safetensors")
+    assert npar.inspect(folder, check=True).faults == [name]
+    with pytest.raises(npar.CheckpointError, match=f"lacks {name}"):
+        npar.convert(tmp_path / "base", out, merge_adapter=folder)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

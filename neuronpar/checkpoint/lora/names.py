@@ -23,6 +23,7 @@ _PART = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\."
     r"(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)(\.(?P<leaf>weight|bias))?"
 )
+_FACTOR = re.compile(r"(\.lora_(?:embedding_)?)([AB])\b")
 
 Parts = dict[str, str]  # the adapter's tensors for one of the base's, by what each is
 
@@ -47,6 +48,16 @@ def parts_of(adapter: Model) -> dict[str, Parts]:
         parts = targets.setdefault(target, {})
         parts[stored if part in parts else part] = stored
     return targets
+
+
+def lacking_factors(adapter: Model) -> list[str]:
+    """The partners of the factors that are stored alone."""
+    partners = (
+        _FACTOR.sub(lambda match: match[1] + {"A": "B", "B": "A"}[match[2]], name)
+        for name in adapter.shapes
+        if not name.endswith(".bias")
+    )
+    return [name for name in partners if name not in adapter.shapes]
 
 
 def on_wrapping(adapter: Model, targets: Mapping[str, Parts]) -> list[str]:

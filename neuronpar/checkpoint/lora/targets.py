@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from neuronpar.checkpoint.lora.names import Parts
+from neuronpar.checkpoint.lora.names import Parts, lacking_factors
 from neuronpar.checkpoint.lora.settings import is_named, names_in, scaling, token_indices
-from neuronpar.errors import CheckpointError, plain
+from neuronpar.errors import CheckpointError, listing, plain
 from neuronpar.models import Model
 from neuronpar.plan import Shape, Tensor
 
@@ -34,6 +34,8 @@ class Change(NamedTuple):
 def changes_for(
     base: Model, adapter: Model, targets: Mapping[str, Parts], found: Mapping[str, Tensor]
 ) -> list[Change]:
+    if lacking := lacking_factors(adapter):
+        raise CheckpointError(f"the adapter has only one of two factors, and lacks {listing(lacking, 4)}")
     scale, made = scaling(adapter.config), []
     parameters = names_in(adapter.config, "target_parameters")
     stacks = [n for n, tensor in found.items() if len(tensor.shape) == 3 and not n.endswith(".weight")]

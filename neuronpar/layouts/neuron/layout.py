@@ -62,8 +62,10 @@ class Neuron(NeuronOptions, OnDisk):
 
     @classmethod
     def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Neuron:
-        rows = arithmetic.padded_vocab(model.vocab, tp, 1)
-        return cls(tp=tp, pp=pp, ep=ep, padded_vocab_size=rows if rows > model.vocab else None)
+        rows = (
+            arithmetic.padded_vocab(model.vocab, tp, 1) if tp in fit.tp_with_padding(cls(), model) else None
+        )
+        return cls(tp=tp, pp=pp, ep=ep, padded_vocab_size=rows)
 
     @property
     def expert_ranks(self) -> int:

@@ -132,6 +132,23 @@ def test_several_sets_of_rank_files_need_a_choice(cli, copy, out):
     cli.refuses(folder, out, naming=["model_world_size_2_rank_0.pt", "model_world_size_3_rank_0.pt"])
 
 
+@pytest.mark.parametrize(
+    ("layout", "pattern"),
+    [
+        (npar.Neuron(dp=2), "dp_rank_01_*.tensors/tensor_4.pt"),
+        (npar.DeepSpeed(), "model.norm.weight/exp_avg_sq.pt"),
+    ],
+    ids=["neuron", "universal"],
+)
+def test_the_check_opens_every_file_of_the_optimizer(out, layout, pattern):
+    npar.convert(ROOT / "trainer-single-qwen2-tied/sharded", out, layout, optimizer=True, fsync=False)
+    assert not npar.inspect(out, check=True).faults
+    (path,) = (one for one in out.rglob(pattern) if "/model/" not in str(one))
+    path.unlink()
+    with pytest.warns(npar.CheckpointWarning, match=path.name):
+        assert npar.inspect(out, check=True).faults == ["the optimizer's state"]
+
+
 def test_inspect_notices_that_the_moments_are_cut_short(cli, out):
     run = ROOT / "trainer-single-qwen2-tied/sharded"
     npar.convert(run, out, npar.DCP(), optimizer=True, fsync=False)
