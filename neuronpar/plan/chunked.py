@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from neuronpar.dtypes import DType
 from neuronpar.plan.boxes import Box, crop, spans
-from neuronpar.plan.compose import box
-from neuronpar.plan.cover import uncovered
+from neuronpar.plan.cover import covers
 from neuronpar.plan.piece import Piece, Shape, whole
 from neuronpar.plan.stores import Held, Store, View, row_major
 
@@ -66,7 +65,7 @@ def is_complete(stored: Stored) -> bool:
 
 @lru_cache(maxsize=64)
 def covered(shape: Shape, *boxes: Box) -> bool:
-    return not uncovered({"": shape}, (box("", *one).pieces[0] for one in boxes))
+    return bool(boxes) and covers(shape, *boxes)
 
 
 def unflattened(shape: Shape, elements: range, vector: View, at: int) -> Iterator[Chunk]:

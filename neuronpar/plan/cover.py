@@ -15,11 +15,11 @@ def uncovered(shapes: Mapping[str, Shape], pieces: Iterable[Piece]) -> list[str]
     for piece in pieces:
         if piece.name in boxes:
             boxes[piece.name].append(piece[1:3])
-    covers = cache(_covers)  # every layer and expert is cut alike
-    return [name for name, shape in shapes.items() if not boxes[name] or not covers(shape, *boxes[name])]
+    cached = cache(covers)  # every layer and expert is cut alike
+    return [name for name, shape in shapes.items() if not boxes[name] or not cached(shape, *boxes[name])]
 
 
-def _covers(shape: Shape, *boxes: Box) -> bool:
+def covers(shape: Shape, *boxes: Box) -> bool:
     if _is_grid(shape, set(boxes)):
         return True
     left = [] if 0 in shape else whole("", shape).pieces

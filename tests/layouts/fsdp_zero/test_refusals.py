@@ -133,17 +133,13 @@ def test_several_sets_of_rank_files_need_a_choice(cli, copy, out):
 
 
 @pytest.mark.parametrize(
-    ("layout", "pattern"),
-    [
-        (npar.Neuron(dp=2), "dp_rank_01_*.tensors/tensor_4.pt"),
-        (npar.DeepSpeed(), "model.norm.weight/exp_avg_sq.pt"),
-    ],
-    ids=["neuron", "universal"],
+    ("target", "pattern"),
+    [("neuron --dp 2", "dp_rank_01_*.tensors/tensor_4.pt"), ("deepspeed", "model.norm.weight/exp_avg_sq.pt")],
 )
-def test_the_check_opens_every_file_of_the_optimizer(out, layout, pattern):
-    npar.convert(ROOT / "trainer-single-qwen2-tied/sharded", out, layout, optimizer=True, fsync=False)
+def test_the_check_opens_every_file_of_the_optimizer(cli, out, target, pattern):
+    cli.convert(ROOT / "trainer-single-qwen2-tied/sharded", out, "--optimizer", "--to", *target.split())
     assert not npar.inspect(out, check=True).faults
-    (path,) = (one for one in out.rglob(pattern) if "/model/" not in str(one))
+    (path,) = out.rglob(pattern)
     path.unlink()
     with pytest.warns(npar.CheckpointWarning, match=path.name):
         assert npar.inspect(out, check=True).faults == ["the optimizer's state"]
