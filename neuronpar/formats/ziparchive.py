@@ -13,9 +13,8 @@ from neuronpar.formats import limits
 from neuronpar.formats.limits import Malformed
 from neuronpar.plan.stores import Entry, File, Frame, Reader, Slot
 
-Span = tuple[
-    int, int, str | None
-]  # an archive's start and size in a store, and its key unless it is the whole
+# An archive's start and size in a store, and its key unless it is the whole.
+Span = tuple[int, int, str | None]
 Storages = dict[bytes, tuple[int, int, int]]  # by member: its offset in the store, its size and its CRC
 
 MAGIC = b"PK\x03\x04"

@@ -31,8 +31,8 @@ def config_in(root: str, fallback: Mapping[str, Any] | None) -> Mapping[str, Any
         return jsonfile.read(path)
     if not fallback:
         raise NoAdapterConfig(
-            f"{root} holds the LoRA factors of a PEFT model, and no {ADAPTER_CONFIG} to say how they apply. Put the "
-            "run's there, as LoraConfig.save_pretrained writes it"
+            f"{root} holds the LoRA factors of a PEFT model, and no {ADAPTER_CONFIG} to give their lora_alpha and say "
+            "how they apply. Put the run's there, as LoraConfig.save_pretrained writes it"
         )
     return fallback
 
