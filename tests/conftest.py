@@ -4,6 +4,8 @@ import re
 import pytest
 from hypothesis import settings
 
+from neuronpar import storage
+
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 
@@ -46,3 +48,11 @@ def cli(capsys):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The paths of the files of weights that have been opened."""
+    names, open_store = set(), storage.open_store
+    monkeypatch.setattr(storage, "open_store", lambda path: names.add(path) or open_store(path))
+    return names

@@ -35,7 +35,7 @@ def unquantized(contents: Contents) -> Contents:
     model = contents.model
     if (
         contents.cast_to
-        or contents.partial
+        or contents.share
         or not quantization.stated(model.config)
         or quantization.any_quantized(contents.dtypes)
     ):

@@ -76,7 +76,7 @@ def prove(contents: Contents, limits: Limits, names: Collection[str] | None = No
     if not own or not contents.training:
         return
     source = contents.source.select([*own, *(name + STATES[MASTER].suffix for name in own)])
-    if strays := masters.strays(source, limits._replace(progress=None)):
+    if strays := masters.strays(source, limits._replace(progress=None), contents.share):
         cause = "The files may be from different steps, or the run's parameters were in an order that is not known here"
         if "fully_reshardable" in contents.training.form:
             cause = (

@@ -85,7 +85,7 @@ def load_into(
         source_kv_order=source_kv_order,
         replicas=replicas,
         dequantize=not any(map(quantization.is_of_quantized, homes)),
-        share=share if optimizer is None else None,
+        share=share,
         wrapper=adapter.config if adapter else None,
     )
     target = Target(module_or_dict, layout, rank, config, ignore, device, limits, check_crc, optimizer, extra)

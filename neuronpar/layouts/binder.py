@@ -119,7 +119,7 @@ class Binder:
             ),
             layout=self._layout,
             held=[*self._held, *extras],
-            partial=self._share is not None,
+            share=self._share,
             head_copies=self._head_copies,
             types={**self._types, **widened},
             left_out=self.left_out,

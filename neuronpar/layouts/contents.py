@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from neuronpar.dtypes import FLOAT32, DType
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
 from neuronpar.layouts.base import Layout
+from neuronpar.layouts.share import Share
 from neuronpar.layouts.training import Training
 from neuronpar.models import Model
 from neuronpar.models.companions import MASTER, STATES
@@ -47,7 +48,7 @@ class Contents:
     model: Model
     layout: Layout
     held: Sequence[Held] = ()
-    partial: bool = False  # whether `held` has only the share that the caller asked for
+    share: Share | None = None  # what the caller asked for, if `held` may lack the rest
     # A tied model's second copies of the embedding, which may turn out to differ from it.
     head_copies: Sequence[Held] = ()
     cast_to: DType | None = None
@@ -107,7 +108,7 @@ class Contents:
     def source(self) -> Source:
         """Without a cast it has the stored bits, so FP8 weights and their scales are separate tensors."""
         source = Source(self.model.shapes, self.held if self.cast_to else map(_unscaled, self.held))
-        if not self.partial and (missing := source.missing()):
+        if not self.share and (missing := source.missing()):
             raise CheckpointError(
                 f"{self.root} holds only part of {listing(missing)}; are some ranks' files missing?"
             )

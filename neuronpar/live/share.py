@@ -19,15 +19,18 @@ from neuronpar.models import Model
 def share_of(layout: Layout | str | None, rank: Rank | None, model: Model) -> Share | None:
     with suppress(LayoutError, CheckpointError, TypeError):
         layout, rank = position(layout, rank, model)
-        if not (layout.by_name or layout.placed(model, stored=False)):
-            return Share(model, (piece for tensor in layout.tensors(model, rank) for piece in tensor.pieces))
+        if not layout.by_name:
+            tensors = layout.tensors(model.having(extras=layout.placed(model, stored=False)), rank)
+            return Share(model, (piece for tensor in tensors for piece in tensor.pieces))
     return None
 
 
 def share_of_dtensors(state: State, ignore: Collection[str], model: Model) -> Share | None:
     with suppress(LayoutError, CheckpointError, TypeError):
-        parts = Binding(model, None, None, written=True, ignore=ignore).bind(state).parts
-        return Share(
-            model, (piece for part in parts for piece in part.pieces if piece.name in model.params), True
-        )
+        binding = Binding(model, None, None, written=True, ignore=ignore).bind(state)
+        share = Share(model, (piece for part in binding.parts for piece in part.pieces), extras=True)
+        for tensor, _ in binding.pairs:
+            if not any(piece.name in share for piece in tensor.pieces):  # the other ranks have all of it
+                share.add_corner(tensor.pieces[0].name)
+        return share
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -123,12 +124,12 @@ class Source:
         self.shapes = shapes
         self.held = list(held)
         self.checked: set[Member] = set()  # by any job so far
-        self._pieces: dict[str, list[tuple[Held, Piece]]] = {name: [] for name in shapes}
+        found: defaultdict[str, list[tuple[Held, Piece]]] = defaultdict(list)
         for tensor in self.held:
             _check_view(tensor.name, tensor.view)
             for piece in tensor.pieces:
-                if piece.name in self._pieces:
-                    self._pieces[piece.name].append((tensor, piece))
+                found[piece.name].append((tensor, piece))
+        self._pieces: dict[str, Sequence[tuple[Held, Piece]]] = {name: found.get(name, ()) for name in shapes}
 
     @classmethod
     def of(cls, views: Mapping[str, View]) -> Source:

@@ -31,7 +31,8 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         keys = [*index.tensors, *index.objects]
     where, model = index.folder, contents.model
     unopened = [] if tensors else [key for key in keys if key in index.tensors and key.endswith(MOMENTS)]
-    read.require_files(index, {*keys} - {*unopened})
+    if not contents.share:
+        read.require_files(index, {*keys} - {*unopened})
     read.sampled_files(index, unopened)
     saved, by_parameter = _saved(index, keys)
 
@@ -48,7 +49,15 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         run = replace(run, facts={torchtitan.TRAINER: own}, iteration=step if type(step) is int else run.step)
 
     moments = [(one, kind) for _, own in grouped for one in own if one.state and tensors for kind in MOMENTS]
-    stored = read.tensors(index, [one.state[kind] for one, kind in moments])
+    wanted = {}
+    if share := contents.share:
+        moments = [
+            (one, kind)
+            for one, kind in moments
+            if one.tensor.pieces[0].name not in model.params or share.meets(one.tensor.pieces)
+        ]
+        wanted = {one.state[kind]: boxes for one, kind in moments if (boxes := share.within(one.tensor))}
+    stored = read.tensors(index, [one.state[kind] for one, kind in moments], wanted)
     held = (adam.held(kind, one.tensor, stored[one.state[kind]], where) for one, kind in moments)
     return trainer.with_files(run, contents.root), [one for own in held for one in own]
 

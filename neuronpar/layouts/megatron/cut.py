@@ -11,6 +11,7 @@ from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.prediction import Steps
 from neuronpar.layouts.megatron.table import Weights
 from neuronpar.layouts.megatron.weight import Block
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model
 from neuronpar.plan import Tensor
 
@@ -34,6 +35,11 @@ class MegatronCutter:
 
     def expert_rank(self, rank: Rank) -> int:
         return rank.tp % self.layout.expert_tp if rank.etp is None else rank.etp
+
+    def may_hold(self, share: Share | None, stage: int, chunks: Iterable[range]) -> bool:
+        """Whether a stage with these layers may have any of a share, or of the whole."""
+        layers = (self.blocks[layer].layer for own in chunks for layer in own)
+        return not share or share.in_stage(layers, stage in (0, self.layout.pp - 1))
 
     def chunk(
         self, rank: Rank, chunk: int, layers: Iterable[int], stored: Container[str] = ()

@@ -57,9 +57,7 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
     shapes = {name: index.tensors[name].shape for name in present}
     tower = towers.stored(model, shapes, hints.recorded.get(reading.TOWER))
     model, steps = reading.with_annexes(model, present, hints, tower)
-    share = hints.share(model) if hints.share else None
-    if share and (wide := reading.in_float32(model)):  # all ranks must find the same type for these
-        share.add_whole([*wide, model.embedding.name])
+    share = reading.share_of(model, hints)
     binder, cutter = Binder(model, layout, share), MegatronCutter(layout, model, steps)
     expected = list(_expected(cutter, tower, prefix, present))
     found = [stored for stored in expected if stored.name in present]
@@ -82,7 +80,9 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
         binder.left_out["rng_state"] = reading.RANDOM_STATE
     if any("._extra_state" in name for name in (*index.objects, *index.tensors)):
         binder.left_out["*._extra_state"] = reading.EXTRA_STATE
-    read_training = partial(optimizer.read, optimizer.Opened(index, common, args, found))
+    whole = partial(read, megatron, place, hints._replace(share=None))
+    opened = optimizer.Opened(index, common, args, found, needed, wanted, whole)
+    read_training = partial(optimizer.read, opened)
     contents = reading.finish(binder, warnings + resized, steps, place, hints)
     return replace(contents if args_of(common) else reading.narrowed(contents), read_training=read_training)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.arithmetic import deal_layers
+from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError, LayoutError, listing, plain
 from neuronpar.formats import torchzip
 from neuronpar.formats.state_dicts import state_dict, views_of
@@ -42,44 +44,81 @@ class RankState(NamedTuple):
 
 def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
     path = place.weights
-    folders = list(filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path)))
-    sample = storage.join(path, folders[-1], folder.RANK_FILE)
-    files = storage.map_io(lambda name: _read_file(path, name), folders, sample)
-    files.sort(key=lambda file: file.numbers)
-    _require_one_save(path, files)
+    folders = sorted(filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path)), key=_numbers)
+    saved: dict[str, RankState] = {}
+
+    def opened(wanted: Iterable[str]) -> list[RankState]:
+        """All that have been read, with these."""
+        new, sample = [name for name in wanted if name not in saved], storage.join(path, folders[-1])
+        read = storage.map_io(partial(_read_file, path), new, storage.join(sample, folder.RANK_FILE))
+        saved.update(zip(new, read, strict=True))
+        _require_one_save(path, files := [saved[name] for name in folders if name in saved])
+        return files
+
+    files = opened(_of_each_stage(folders) if hints.share else folders)
     has_head = any(names.HEAD in file.chunks[-1] for file in files)
     reading.refuse_adapter(path, (name for file in files for chunk in file.chunks for name in chunk))
-    shapes = (view.shape for file in files for views in file.chunks for view in views.values())
+    alike = files * -(-len(folders) // len(files))  # those that were read stand for the others
+    shapes = (view.shape for file in alike for views in file.chunks for view in views.values())
     reading.require_room(hints, files[0].args, shapes, place.root)
     model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
     stored = {name for file in files for chunk in file.chunks for name in chunk}
     layout = replace(
-        _infer(megatron, path, files, model), split_layers=reading.is_split(model, stored) or None
+        _infer(megatron, path, folders, files, model), split_layers=reading.is_split(model, stored) or None
     )
     rows = _shape(files, names.EMBEDDING)[0] * layout.tp
     model, resized = vocabulary.fitted(model, rows, layout.tp, args, place, hints)
     if rows >= model.vocab:
         layout = replace(layout, padded_vocab_size=rows)
-    by_rank = _ranks(path, files, layout, model)
-    stages = _stages(path, [by_rank[Rank(pp=pp)] for pp in range(layout.pp)], layout, model)
+    by_rank = _ranks(path, folders, layout, model)
+    stages = _stages(path, [saved[by_rank[Rank(pp=pp)]] for pp in range(layout.pp)], layout, model)
     layout = _with_end_stages(layout, model, stages)
     model, steps = reading.with_annexes(model, stored, hints, None)
-    binder, cutter = Binder(model, layout), MegatronCutter(layout, model, steps)
+    share = reading.share_of(model, hints)
+    binder, cutter = Binder(model, layout, share), MegatronCutter(layout, model, steps)
     _follow_down_projections(cutter, files)
-    for rank, file in sorted(by_rank.items(), key=lambda item: item[0].pp):
+
+    def tensors_of(rank: Rank) -> Iterator[list[Tensor]]:
+        """Of each chunk. Until a rank's file is read, it is taken to have the names of its stage's first."""
+        file = saved.get(by_rank[rank]) or saved[by_rank[Rank(pp=rank.pp)]]
         for chunk, (layers, views) in enumerate(zip(stages[rank.pp], file.chunks, strict=True)):
-            tensors = cutter.chunk(rank, chunk, layers, views)
-            binder.bind(tensors, views, f"{file.folder} (model{chunk})" if layout.vpp > 1 else file.folder)
-        binder.left_out.update(file.left_out)
+            yield list(cutter.chunk(rank, chunk, layers, views))
+
+    needed = [rank for rank in by_rank if cutter.may_hold(share, rank.pp, stages[rank.pp])]
+    if share:
+        needed = [rank for rank in needed if any(share.meets(t.pieces) for t in chain(*tensors_of(rank)))]
+    opened(by_rank[rank] for rank in needed)
+    types: dict[
+        str, DType
+    ] = {}  # also of what is outside the share, since they decide the optimizer's buffers
+    for rank, name in sorted(by_rank.items(), key=lambda item: item[0].pp):
+        if file := saved.get(name):
+            for chunk, (tensors, views) in enumerate(zip(tensors_of(rank), file.chunks, strict=True)):
+                binder.bind(tensors, views, f"{name} (model{chunk})" if layout.vpp > 1 else name)
+                if share:
+                    types.update((t.pieces[0].name, views[t.name].dtype) for t in tensors if t.name in views)
+            binder.left_out.update(file.left_out)
 
     def chunks_of(rank: Rank) -> list[list[Tensor]]:
         return [order.parameters(cutter, rank, *one) for one in enumerate(stages[rank.pp])]
 
-    paths = {rank: storage.join(path, file.folder) for rank, file in by_rank.items()}
-    read_training = partial(optimizer.read, paths, chunks_of, args)
+    paths = {rank: storage.join(path, name) for rank, name in by_rank.items()}
+    read_training = partial(optimizer.read, paths, needed, chunks_of, types, args)
     return replace(
         reading.finish(binder, warnings + resized, steps, place, hints), read_training=read_training
     )
+
+
+def _numbers(name: str) -> Shape:
+    return tuple(map(int, name.split("_")[2:]))
+
+
+def _of_each_stage(folders: Iterable[str]) -> list[str]:
+    """The first folder for each second number, which is the stage's if there are any."""
+    firsts: dict[Shape, str] = {}
+    for name in folders:
+        firsts.setdefault(_numbers(name)[1:2], name)
+    return list(firsts.values())
 
 
 def _read_file(root: str, name: str) -> RankState:
@@ -108,10 +147,9 @@ def _read_file(root: str, name: str) -> RankState:
         left_out["rng_state"] = reading.RANDOM_STATE
     if any("._extra_state" in key for key in states[0]):
         left_out["*._extra_state"] = reading.EXTRA_STATE
-    numbers = tuple(map(int, name.split("_")[2:]))
     iteration = saved.get("iteration")
     return RankState(
-        name, numbers, args_of(saved), iteration if type(iteration) is int else None, chunks, left_out
+        name, _numbers(name), args_of(saved), iteration if type(iteration) is int else None, chunks, left_out
     )
 
 
@@ -144,12 +182,16 @@ def _parts(whole: int, part: int) -> int:
 
 
 def _infer(
-    megatron: type[MegatronOptions], path: str, files: Sequence[RankState], model: Model
+    megatron: type[MegatronOptions],
+    path: str,
+    folders: Sequence[str],
+    files: Sequence[RankState],
+    model: Model,
 ) -> MegatronOptions:
     """The layout that `args` state or, failing those, that the names and shapes show."""
     args, settings = files[0].args, model.settings
     stored = [name for chunk in files[0].chunks for name in chunk]
-    tp, *others = (max(column) + 1 for column in zip(*(file.numbers for file in files), strict=True))
+    tp, *others = (max(column) + 1 for column in zip(*map(_numbers, folders), strict=False))
     pp, ep = (*others, 1, 1)[:2]
     if len(others) == 1 and _second_number_is_ep(files):
         pp, ep = 1, pp
@@ -218,20 +260,18 @@ def _with_experts(layout: MegatronOptions, files: Sequence[RankState], model: Mo
     return layout
 
 
-def _ranks(
-    path: str, files: Sequence[RankState], layout: MegatronOptions, model: Model
-) -> dict[Rank, RankState]:
+def _ranks(path: str, folders: Sequence[str], layout: MegatronOptions, model: Model) -> dict[Rank, str]:
     """Requires the folders that Megatron writes. Others within the layout are replicas, and are compared."""
     tp, pp, ep = layout.tp, layout.pp, layout.ep
     grid = (Rank(t, p, e) for p in range(pp) for e in range(ep) for t in range(tp))
     possible = {folder.rank_folder(rank, pp, ep): rank for rank in grid}
     sizes = f"tp={tp}, pp={pp}" + (f", ep={ep}, etp={layout.expert_tp}" if model.experts else "")
-    if surplus := [file.folder for file in files if file.folder not in possible]:
+    if surplus := [name for name in folders if name not in possible]:
         raise CheckpointError(
             f"{path} is a checkpoint of {sizes}, yet it has {listing(surplus)}, perhaps from another run; "
             "remove what does not belong"
         )
-    by_rank = {possible[file.folder]: file for file in files}
+    by_rank = {possible[name]: name for name in folders}
     if missing := [folder.rank_folder(rank, pp, ep) for rank in layout.ranks(model) if rank not in by_rank]:
         raise CheckpointError(
             f"{path} is a checkpoint of {sizes}, but lacks {listing(missing)}. Copy the folders of every rank into it"

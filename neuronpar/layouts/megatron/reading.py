@@ -21,6 +21,7 @@ from neuronpar.layouts.megatron.args.saved import Args, count
 from neuronpar.layouts.megatron.options import MegatronOptions
 from neuronpar.layouts.megatron.prediction import Steps
 from neuronpar.layouts.megatron.towers import Tower
+from neuronpar.layouts.share import Share
 from neuronpar.models import Model, Role
 from neuronpar.models.config import PREDICTION_LAYERS, amended
 from neuronpar.plan import Shape, small
@@ -148,6 +149,13 @@ def in_float32(model: Model) -> set[str]:
     if Role.MAMBA_IN not in model.roles or not model.family.kind:
         return set()
     return {name for name, param in model.params.items() if param.role in (Role.MAMBA_A, Role.MAMBA_D)}
+
+
+def share_of(model: Model, hints: Hints) -> Share | None:
+    share = hints.share(model) if hints.share else None
+    if share and (wide := in_float32(model)):  # all ranks must find the same type for these
+        share.add_whole([*wide, model.embedding.name])
+    return share
 
 
 def narrowed(contents: Contents) -> Contents:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -38,17 +38,21 @@ class _Saved(NamedTuple):
 
 
 def read(
-    tag: str, parameters: Mapping[Rank, Sequence[Tensor]], contents: Contents, tensors: bool
+    tag: str,
+    ranks: Collection[Rank],
+    wanted: Collection[Rank],
+    parameters: Callable[[Rank], Sequence[Tensor]],
+    contents: Contents,
 ) -> Trained | None:
-    """`parameters` are each rank's, in its model's order."""
-    if not (files := _files(tag, contents.root, parameters)):
+    """Finds the bytes of the `wanted` ranks' state. A rank's `parameters` are in its model's order."""
+    if not (files := _files(tag, contents.root, ranks)):
         return None
-    replicas = max(file.replica for file in files) + 1
-    wanted = [file for file in files if tensors or (file.rank == Rank(pp=file.rank.pp) and not file.replica)]
+    replicas, share = max(file.replica for file in files) + 1, contents.share
+    files = [f for f in files if f.rank in wanted or (f.rank == Rank(pp=f.rank.pp) and not f.replica)]
     saved: dict[Rank, list[_Saved]] = {}
-    for file, one in zip(wanted, storage.map_io(_read_file, wanted, wanted[-1].path), strict=True):
+    for file, one in zip(files, storage.map_io(_read_file, files, files[-1].path), strict=True):
         saved.setdefault(file.rank, []).append(one)
-    grouped = {rank: _grouped(own[0], parameters[rank]) for rank, own in saved.items()}
+    grouped = {rank: _grouped(own[0], parameters(rank)) for rank, own in saved.items()}
     first = saved[Rank()][0]
     masters = any(MASTER in state for state in first.adam.state.values())
     stages = [group for rank, own in grouped.items() if rank == Rank(pp=rank.pp) for group in own]
@@ -62,17 +66,18 @@ def read(
         return [
             one
             for key, (tensor, state) in zip(keys, chain(*(own for _, own in grouped[rank])), strict=True)
+            if not share or share.meets(tensor.pieces)
             for kind in (*MOMENTS, MASTER)
             if kind in state
             for one in _held(kind, key, tensor, saved[rank])
         ]
 
-    each = storage.map_io(held, saved if tensors else (), first.path)
+    each = storage.map_io(held, [rank for rank in saved if rank in wanted], first.path)
     run = trainer.with_files(run, contents.root, TRAINER)
     return replace(run, warnings=_on_schedule(run)), list(chain(*each))
 
 
-def _files(tag: str, root: str, ranks: Mapping[Rank, object]) -> list[RankFile]:
+def _files(tag: str, root: str, ranks: Collection[Rank]) -> list[RankFile]:
     where, lone = storage.join(tag, folder.OPTIM), storage.join(root, "optimizer.pt")
     if not storage.is_dir(where):
         return (

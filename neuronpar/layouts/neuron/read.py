@@ -20,7 +20,7 @@ from neuronpar.layouts.neuron.shards import HEADS, Shards
 from neuronpar.layouts.room import require_room
 from neuronpar.models import Model, Role
 from neuronpar.models.config import CONFIG
-from neuronpar.plan import Held, Limits, Source
+from neuronpar.plan import Held, Limits, Source, Tensor
 
 
 def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
@@ -55,12 +55,9 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     layers = _place_layers(shards, model)
     share = hints.share(model) if hints.share else None
     binder = Binder(model, layout, share)
-
-    def holds_some(stage: int) -> bool:
-        ends = [None] if stage in (0, shards.pp - 1) else []
-        return not share or not share.layers.isdisjoint([*layers[stage], *ends])
-
-    held = {f: cutter.stage(f.rank, layers[f.rank.pp]) for f in shards.files if holds_some(f.rank.pp)}
+    ends = (0, shards.pp - 1)
+    needed = [f for f in shards.files if not share or share.in_stage(layers[f.rank.pp], f.rank.pp in ends)]
+    held = {file: cutter.stage(file.rank, layers[file.rank.pp]) for file in needed}
     if share:
         held = {
             file: tensors for file, tensors in held.items() if any(share.meets(t.pieces) for t in tensors)
@@ -95,10 +92,12 @@ def read(neuron: type[NeuronOptions], place: Place, hints: Hints) -> Contents:
     def read_training(contents: Contents, tensors: bool) -> Trained | None:
         from neuronpar.layouts.neuron import optimizer
 
-        own = {file.rank: cutter.parameters(file.rank, layers[file.rank.pp]) for file in shards.files}
-        return optimizer.read(
-            shards.tag, {rank: shards.in_order(rank, own[rank]) for rank in own}, contents, tensors
-        )
+        def parameters(rank: Rank) -> list[Tensor]:
+            return shards.in_order(rank, cutter.parameters(rank, layers[rank.pp]))
+
+        ranks = {file.rank for file in shards.files}
+        wanted = {file.rank for file in held} if tensors else set()
+        return optimizer.read(shards.tag, ranks, wanted, parameters, contents)
 
     opened = replace(opened, drift=drifting, read_training=read_training)
     return opened.said(left_out=shards.left_out, notes=notes, warnings=warnings)

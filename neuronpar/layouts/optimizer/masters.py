@@ -5,13 +5,14 @@ A wrong order or a shift moves whole runs of elements, so the two ends of every 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from operator import add
+from collections.abc import Iterator, Sequence
+from operator import add, sub
 from typing import Any
 
 from neuronpar import dtypes
+from neuronpar.layouts.share import Share
 from neuronpar.models.companions import MASTER, STATES
-from neuronpar.plan import Held, Limits, Memory, Piece, Shape, Source, View, row_major
+from neuronpar.plan import Held, Limits, Memory, Piece, Source, View, row_major
 from neuronpar.plan.boxes import split
 from neuronpar.plan.compose import box
 
@@ -22,11 +23,11 @@ _RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-24
 _SUFFIX = STATES[MASTER].suffix
 
 
-def strays(source: Source, limits: Limits) -> list[str]:
-    """The weights whose masters, in the same `source`, are something else."""
+def strays(source: Source, limits: Limits, share: Share | None = None) -> list[str]:
+    """The weights whose masters, in the same `source` and within any `share`, are something else."""
     import numpy
 
-    samples = list(dict.fromkeys(_samples(source.held, source.shapes)))
+    samples = list(dict.fromkeys(sample for piece in _mastered(source, share) for sample in _ends(piece)))
     found: dict[str, None] = {}
     for start in range(0, len(samples), _AT_A_TIME):
         own = samples[start : start + _AT_A_TIME]
@@ -36,15 +37,21 @@ def strays(source: Source, limits: Limits) -> list[str]:
     return list(found)
 
 
-def _samples(held: Iterable[Held], shapes: Mapping[str, Shape]) -> Iterable[Piece]:
-    for piece in (piece for one in held for piece in one.pieces):
-        if piece.name.endswith(_SUFFIX) and piece.name in shapes:
-            real, _ = split(piece, (0,) * len(piece.offset), shapes[piece.name])
+def _mastered(source: Source, share: Share | None) -> Iterator[Piece]:
+    """The pieces of the weights that each stored master stands for, without padding."""
+    for piece in (piece for one in source.held for piece in one.pieces):
+        if piece.name.endswith(_SUFFIX) and piece.name in source.shapes:
+            real, _ = split(piece, (0,) * len(piece.offset), source.shapes[piece.name])
             if real and 0 not in real.extent:
-                extent = (*(1 for _ in real.extent[:-1]), *(min(n, _SAMPLE) for n in real.extent[-1:]))
-                last = tuple(n - own for n, own in zip(real.extent, extent, strict=True))
-                for offset in (real.offset, tuple(map(add, real.offset, last))):
-                    yield box(piece.name.removesuffix(_SUFFIX), offset, extent).pieces[0]
+                real = real._replace(name=piece.name.removesuffix(_SUFFIX))
+                yield from share.parts_of(real) if share and real.name in share.model.params else [real]
+
+
+def _ends(piece: Piece) -> Iterator[Piece]:
+    extent = (*(1 for _ in piece.extent[:-1]), *(min(n, _SAMPLE) for n in piece.extent[-1:]))
+    last = map(sub, piece.extent, extent)
+    for offset in (piece.offset, tuple(map(add, piece.offset, last))):
+        yield box(piece.name, offset, extent).pieces[0]
 
 
 def _values(source: Source, samples: Sequence[Piece], suffix: str, limits: Limits) -> Any:

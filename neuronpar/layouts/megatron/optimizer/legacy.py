@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
+from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import torchzip
 from neuronpar.layouts.base import Rank
@@ -19,11 +20,15 @@ from neuronpar.plan import Held
 
 def read(
     folders: Mapping[Rank, str],
+    needed: Collection[Rank],
     chunks_of: Callable[[Rank], flat.Chunks],
+    types: Mapping[str, DType],
     args: Args,
     contents: Contents,
     tensors: bool,
 ) -> Trained | None:
+    """`types` are those of the `needed` ranks' parameters, as far as `contents` may lack them."""
+
     def saved_by(rank: Rank) -> Any:
         return torchzip.read(storage.join(folders[rank], folder.RANK_FILE))
 
@@ -36,6 +41,7 @@ def read(
     training = run.training(form, contents.model, common, groups, args, folders[Rank()])
     training = replace(training, masters=distributed or "fp32_from_fp16_params" in optimizers[0])
     apart = any(group.get("is_expert_parallel") for group in groups)
+    contents = replace(contents, types={**types, **contents.types})
 
     def held(rank: Rank) -> Iterator[Held]:
         where = storage.join(folders[rank], folder.DISTRIBUTED if distributed else folder.RANK_FILE)
@@ -52,5 +58,5 @@ def read(
             else:
                 yield from flat.of_numbered(contents, chunks_of(rank), experts, own[0], args, where)
 
-    ranks = sorted(folders, key=lambda rank: (rank.pp, rank.ep, rank.tp)) if tensors else []
+    ranks = sorted(needed, key=lambda rank: (rank.pp, rank.ep, rank.tp)) if tensors else []
     return training, [one for own in storage.map_io(lambda rank: list(held(rank)), ranks) for one in own]
