@@ -7,7 +7,7 @@ from itertools import accumulate
 from math import gcd, isqrt
 from typing import Literal, NamedTuple
 
-from neuronpar.errors import LayoutError
+from neuronpar.errors import LayoutError, counted
 
 KVOrder = Literal["tiled", "blocked"]
 
@@ -105,7 +105,7 @@ def neuron_stages(layers: int, pp: int, vpp: int = 1) -> list[list[range]]:
     chunks = pp * vpp
     if chunks > layers:
         raise LayoutError(
-            f"{layers} layers cannot fill pp={pp} with vpp={vpp}; pp * vpp can be 1 to {layers}"
+            f"{counted(layers, 'layer')} cannot fill pp={pp} with vpp={vpp}; pp * vpp can be at most {layers}"
         )
     each, rest = divmod(layers, chunks)
     return deal_layers(
@@ -116,7 +116,7 @@ def neuron_stages(layers: int, pp: int, vpp: int = 1) -> list[list[range]]:
 def vllm_stages(layers: int, pp: int) -> list[range]:
     """Each stage's layers under vLLM, where the stages just before the last take the remainder."""
     if pp > layers:
-        raise LayoutError(f"{layers} layers cannot fill pp={pp}; pp can be 1 to {layers}")
+        raise LayoutError(f"{counted(layers, 'layer')} cannot fill pp={pp}; pp can be at most {layers}")
     each, rest = divmod(layers, pp)
     return [chunks[0] for chunks in deal_layers([[each + (0 < pp - 1 - i <= rest)] for i in range(pp)])]
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from neuronpar.checkpoint.lora.names import lacking_factors
+from neuronpar.checkpoint.lora.names import lacking_factors, parts_of, shortfall
 from neuronpar.checkpoint.measures import health
+from neuronpar.checkpoint.optimizer import cut_short
 from neuronpar.checkpoint.replicas import disagreement, with_faulty_copies
 from neuronpar.checkpoint.reports import Health, faults
-from neuronpar.errors import listing, plain
+from neuronpar.errors import if_usable, listing, plain
+from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.training import Training
+from neuronpar.models import Model
 from neuronpar.plan import Difference, Limits
 
 
@@ -21,8 +25,8 @@ class Checkup(NamedTuple):
     warnings: list[str]
 
 
-def checkup(contents: Contents, unequal: list[Difference], limits: Limits) -> Checkup:
-    """`unequal` are the tensors whose copies differ."""
+def checkup(contents: Contents, unequal: list[Difference], run: Training | None, limits: Limits) -> Checkup:
+    """`unequal` are the tensors whose copies differ, and `run` is what was saved with the weights."""
     contents, faulty = with_faulty_copies(contents, [one.name for one in unequal])
     warnings = [f"the ranks' copies of {plain(name)} differ: {text}" for name, text in faulty.items()]
     warnings += [
@@ -41,7 +45,13 @@ def checkup(contents: Contents, unequal: list[Difference], limits: Limits) -> Ch
             )
     model = (contents.adapter or contents).model
     found = dict.fromkeys([*_not_finite(values), *(one.name for one in unequal)])
-    return Checkup(values, [*found], lacking_factors(model) if model.is_adapter else [], warnings)
+    lacking = lacking_factors(model) if model.is_adapter else []
+    if model.is_adapter and model.base:
+        with if_usable():  # what keeps an adapter from being merged is no fault of its files
+            warnings += shortfall(model, Model.from_config(model.base), parts_of(model))
+    if isinstance(contents.layout, OnDisk):
+        lacking += contents.layout.damaged(contents.root)
+    return Checkup(values, [*found], lacking + (cut_short(run) if run else []), warnings)
 
 
 def _not_finite(values: Mapping[str, Health]) -> dict[str, Health]:

@@ -9,11 +9,13 @@ from neuronpar import dtypes
 from neuronpar.checkpoint import less_one, run_record
 from neuronpar.checkpoint.cast import cast
 from neuronpar.errors import NoState, listing
+from neuronpar.formats import torchzip
 from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, Trained, without
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.in_memory import truly_typed
 from neuronpar.layouts.optimizer import masters
+from neuronpar.layouts.training import Training
 from neuronpar.models.companions import MASTER, MOMENTS, STATES
 from neuronpar.plan import Limits
 
@@ -55,6 +57,12 @@ def joined(contents: Contents) -> Contents:
 def require_whole(contents: Contents) -> None:
     """Opens the headers of all of the state, and raises if any of it is not there."""
     joined(contents).source  # noqa: B018
+
+
+def cut_short(run: Training) -> list[str]:
+    """Among the trainer's small files, which are carried without being read."""
+    paths = (path for files in run.files.values() for path in files.values() if isinstance(path, str))
+    return [path for path in paths if path.endswith((".pt", ".pth", ".bin")) and torchzip.is_cut_short(path)]
 
 
 def having(names: Iterable[str], weights: Collection[str]) -> dict[str, dict[str, None]]:
@@ -127,6 +135,10 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
     elif layout.keeps_masters and types == {dtypes.FLOAT32}:
         dtype = run.rounded_to
     warnings = list(run.warnings)
+    if short := cut_short(run):
+        warnings.append(
+            f"these files of the trainer's are cut short, so it cannot resume from them: {listing(short)}"
+        )
     if (
         dtype
         and narrow

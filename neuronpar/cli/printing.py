@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from neuronpar.arithmetic import choices
@@ -34,6 +35,9 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
     if report.tied:
         traits.append("tied embeddings")
     types = ", ".join(f"{format_size(size)} {dtype}" for dtype, size in report.bytes_by_dtype.items())
+    by_name = f"{report.model_type}: no table, so its tensors are known by name"
+    if report.lacking and report.model_type == "unknown":
+        by_name = "its tensors are read by name"
     rows = [
         ("checkpoint", report.path),
         (
@@ -42,10 +46,7 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
             if report.file_count
             else "unknown, since only the config was read",
         ),
-        (
-            "model",
-            f"{report.model_type}: {', '.join(traits) or 'no table, so its tensors are known by name'}",
-        ),
+        ("model", f"{report.model_type}: {', '.join(traits)}" if traits else by_name),
         ("weights", f"{report.parameters:,} parameters in {counted(report.tensor_count, 'tensor')}: {types}"),
         ("disk needed", f"{format_size(report.bytes)}, plus any copies that a layout makes"),
     ]
@@ -74,16 +75,14 @@ def _findings(report: Inspection, health: Mapping[str, Health]) -> Iterator[tupl
     faulty = {name: one for name, one in health.items() if one.first is not None}
     trained = report.optimizer or OPTIMIZER in report.left_out.values()
     every = counted(len(health), "tensor") + ("; the optimizer's values were not read" if trained else "")
-    yield (
-        "check",
-        f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}",
-    )
-    for name, one in faulty.items():
-        yield "", f"{plain(name)}: {faults(one.nans, one.infinities, one.first)}"
+    lines = [f"missing or damaged: {listing(report.lacking)}"] if report.lacking else []
     if unequal := [name for name in report.faults if name not in faulty and name not in report.lacking]:
-        yield "", f"the ranks' copies differ in {listing(unequal)}"
-    if report.lacking:
-        yield "", f"missing or damaged: {listing(report.lacking)}"
+        lines.append(f"the ranks' copies differ in {listing(unequal)}")
+    lines.append(
+        f"NaN or infinity in {len(faulty):,} of {every}" if faulty else f"no NaN or infinity in {every}"
+    )
+    lines += [f"{plain(name)}: {faults(one.nans, one.infinities, one.first)}" for name, one in faulty.items()]
+    yield from zip_longest(["check"], lines, fillvalue="")
     if zeros := [name for name, one in health.items() if one.all_zeros]:
         yield "all zeros", listing(zeros)
 

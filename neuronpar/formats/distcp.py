@@ -70,6 +70,16 @@ class Index(ChunkIndex):
             map(self.text, {place[0] for key in keys for place in self.places(key).values() if place})
         )
 
+    def short_files(self) -> list[str]:
+        """The paths of those that are missing, or end before an item of theirs does."""
+        ends = defaultdict[int, int](int)
+        for key in (*self.tensors, *self.objects):
+            for place in self.places(key).values():
+                if place:
+                    ends[place[0]] = max(ends[place[0]], sum(place[1:3]))
+        paths = {storage.inside(self.folder, self.text(file)): end for file, end in ends.items()}
+        return [p for p, end in paths.items() if not storage.is_file(p) or storage.open_store(p).size < end]
+
     @cached_property
     def sample(self) -> str | None:
         """One of the files, for `storage.map_io`."""

@@ -117,6 +117,14 @@ def read(path: str, builders: Mapping[Global, pickles.Builder] | None = None) ->
     return next(read_items(store, [(0, store.size, None)], builders))
 
 
+def is_cut_short(path: str) -> bool:
+    """Whether it begins as torch's archives do and is none. Its pickle is not read."""
+    store = storage.open_store(path)
+    ((_, storages),) = ziparchive.read(store, [(0, store.size, None)])
+    head = storage.read_range(store, 0, min(store.size, len(ziparchive.MAGIC)))
+    return isinstance(storages, str) and ziparchive.MAGIC.startswith(head)
+
+
 def read_items(
     store: File | Reader,
     spans: list[ziparchive.Span],

@@ -40,7 +40,7 @@ from neuronpar.layouts.neuron.fit import tp_with_padding
 from neuronpar.layouts.training import ESSENTIAL, Training
 from neuronpar.models import Model, quantization
 from neuronpar.models.companions import MASTER, MOMENTS
-from neuronpar.models.config import DTYPE_KEYS, ConfigLike, load_config
+from neuronpar.models.config import CONFIG, DTYPE_KEYS, ConfigLike, load_config
 from neuronpar.models.roles import BY_HEADS
 from neuronpar.plan import Shape
 from neuronpar.plan.budget import make_limits
@@ -104,7 +104,8 @@ class Inspection(Report):
         faults: With `check`, the names of the tensors that have a NaN or an infinity, or whose copies differ
             where they should not, and then all that is `lacking`.
         lacking: With `check`, the names of the tensors that the config calls for and no file has. It also
-            lists "the optimizer's state" if files of that are missing or damaged.
+            lists "the optimizer's state" if files of that are missing or damaged, and the paths of such files
+            that only the trainer needs.
         fits: With `world_size`, a `Fit` for each way to train on that many devices.
         excluded: With `world_size`, the reason why each other layout and size does not fit.
     """
@@ -180,10 +181,7 @@ def inspect(
         path = view.path
     contents, lacking = _as_far_as_possible(partial(opened, path), check and not fingerprint, not fingerprint)
     if world_size and contents.model.is_adapter:
-        raise LayoutError(
-            f"{contents.root} is a LoRA adapter, which is trained on top of its base model. Give the base, or its "
-            "config, to see what fits"
-        )
+        raise _give_the_base(contents.root)
     try:
         found = optimizer.read(trained := contents, tensors=False)
         if (
@@ -213,8 +211,8 @@ def inspect(
         if check:
             from neuronpar.checkpoint.checkup import checkup  # which a conversion need not import
 
-            checked = checkup(contents, unequal, limits)
-            contents, lacking = contents.said(warnings=checked.warnings), [*checked.lacking, *lacking]
+            checked = checkup(contents, unequal, found[0] if found else None, limits)
+            contents, lacking = contents.said(warnings=checked.warnings), [*lacking, *checked.lacking]
     tensors = {
         name: TensorInfo(
             contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
@@ -266,6 +264,8 @@ def _from_config_alone(path: PathLike, config: ConfigLike | None) -> Contents | 
             return None  # opening it says what is wrong
         raise
     if not (model := Model(values)).has_table:
+        if "peft_type" in values:
+            raise _give_the_base(os.fspath(path))
         if storage.exists(os.fspath(path)):
             raise NoTable(
                 f"{plain(model.model_type)} has no table, so its config does not tell its size. Give a checkpoint "
@@ -276,6 +276,13 @@ def _from_config_alone(path: PathLike, config: ConfigLike | None) -> Contents | 
     types = dict.fromkeys(model.shapes, dtypes.parse(stated or "bf16"))
     contents = Contents(model=model, layout=HuggingFace(), types=types, root=folder or os.fspath(path))
     return contents.said(notes=[] if stated else ["the config states no dtype, so the sizes assume bfloat16"])
+
+
+def _give_the_base(adapter: str) -> LayoutError:
+    return LayoutError(
+        f"{adapter} belongs to a LoRA adapter, which is trained on top of its base model. Give the base, or "
+        f"its {CONFIG}, in its place to see what fits"
+    )
 
 
 def _with_fits(report: Inspection, contents: Contents, devices: int) -> Inspection:

@@ -124,6 +124,11 @@ class OnDisk(Layout):
         return None
 
     @classmethod
+    def damaged(cls, root: str) -> list[str]:
+        """The files that a trainer may need and a reader here does not, if they are missing or cut short."""
+        return []
+
+    @classmethod
     def own_names(cls, place: Place) -> list[str]:
         """The names in the root that belong to the checkpoint, whether or not they hold tensors."""
         return [name for name in storage.listdir(place.root) if matches(name, _tops(cls.owned))]

@@ -138,7 +138,7 @@ def test_on_the_neuron_stack_the_rank_is_nxds(monkeypatch):
     [
         ({"tensor_parallel_size": 8}, "tp can be 1, 2, 4, 7, 14 or 28"),
         ({"tensor_parallel_size": 14, "kv_size_multiplier": 2}, "kv_size_multiplier can be 7"),
-        ({"pipeline_parallel_size": 8}, "can be 1 to 4"),
+        ({"pipeline_parallel_size": 8}, "can be at most 4"),
     ],
 )
 def test_check_names_the_sizes_that_would_work(sizes, advice, pretend_world):

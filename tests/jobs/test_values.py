@@ -141,7 +141,8 @@ def test_the_check_goes_on_past_a_missing_tensor(cli, tiny_checkpoint):
     model = tiny_checkpoint()
     edit_weights(model, {Q: load(model)[Q] * float("inf"), NORM: None})
     result = cli("inspect", model, "--check")
-    assert result.status == 1 and f"missing or damaged: {NORM}" in result.out and f"{Q}: " in result.out
+    assert result.status == 1 and f"check        missing or damaged: {NORM}" in result.out
+    assert f"{Q}: " in result.out and "no table" not in result.out
     assert "copies differ" not in result.out and "The config describes a llama" in result.err
     assert cli("inspect", model).status == 2
 

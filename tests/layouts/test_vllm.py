@@ -209,7 +209,7 @@ def test_sizes_that_no_engine_has_are_refused(options, message):
         ("llama", {}, VLLM(ep=2), "with no experts"),
         ("mixtral", {}, VLLM(ep=8), "with 6 experts"),
         ("qwen3_moe", {}, VLLM(etp=3), "does not divide over etp=3"),
-        ("llama", {}, VLLM(pp=6), "pp can be 1 to 5"),
+        ("llama", {}, VLLM(pp=6), "pp can be at most 5"),
         ("llama", {}, VLLM(pp=2, layer_partition="2,2"), "has 4 layers, and the model 5"),
         ("mixtral", {}, VLLM(tp=2, ep=4), "named without the data-parallel rank"),
     ],

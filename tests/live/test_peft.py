@@ -182,12 +182,24 @@ def test_the_check_names_a_faulty_factor_with_or_without_the_adapters_config(tmp
     )
 
 
+def test_the_base_shows_that_an_adapter_lacks_a_module(tmp_path):
+    base("plain").save_pretrained(tmp_path / "base")
+    wrapped("plain").save_pretrained(folder := tmp_path / "adapter")
+    assert not npar.inspect(folder, config=tmp_path / "base", check=True).warnings
+    factors = {name: x.clone() for name, x in load_file(folder / "adapter_model.safetensors").items()}
+    module = next(iter(factors)).partition(".lora_")[0]
+    save_file({n: x for n, x in factors.items() if module not in n}, folder / "adapter_model.safetensors")
+    with pytest.warns(npar.CheckpointWarning, match=module.removeprefix("base_model.model.")):
+        npar.inspect(folder, config=tmp_path / "base", check=True)
+
+
 def test_a_factor_that_lacks_its_partner_is_named(tmp_path, out):
     base("plain").save_pretrained(tmp_path / "base")
     wrapped("plain").save_pretrained(folder := tmp_path / "adapter")
     assert not npar.inspect(folder, check=True).faults
-    with pytest.raises(npar.LayoutError, match="Give the base"):
-        npar.inspect(folder, world_size=4)
+    for path in (folder, folder / "adapter_config.json"):
+        with pytest.raises(npar.LayoutError, match="Give the base"):
+            npar.inspect(path, world_size=4)
     factors = {name: x.clone() for name, x in load_file(folder / "adapter_model.safetensors").items()}
     del factors[name := next(name for name in factors if "lora_B" in name)]
     save_file(factors, folder / "adapter_model.safetensors")

@@ -72,6 +72,12 @@ class DCP(InMemoryNames):
         return folder.locate(path)
 
     @classmethod
+    def damaged(cls, root: str) -> list[str]:
+        from neuronpar.layouts.dcp import read
+
+        return read.damaged(root)
+
+    @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
         from neuronpar.layouts import in_memory
         from neuronpar.layouts.dcp import optimizer, read, torchtitan

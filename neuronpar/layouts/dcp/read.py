@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from neuronpar import storage
 from neuronpar.dtypes import DType
-from neuronpar.errors import CheckpointError, listing, plain
+from neuronpar.errors import CheckpointError, ReadFailure, listing, plain
 from neuronpar.formats import distcp
 from neuronpar.formats.state_dicts import WRAPPERS
 from neuronpar.layouts.dcp import folder
@@ -158,6 +158,22 @@ def _require_present(index: distcp.Index, files: Sequence[str]) -> None:
             f"{index.folder} lacks {listing(missing)}. Each rank writes a file of its own; if they were on several "
             "machines, copy all into one folder"
         )
+
+
+def damaged(root: str) -> list[str]:
+    """The Trainer goes by the indexes in the subfolders and `dcp.load` by that at the top, so all count."""
+    found = []
+    for where in (root, storage.join(root, folder.TRAINER), storage.join(root, folder.OPTIMIZER)):
+        if storage.is_dir(where) and any(
+            n.endswith((folder.INDEX, folder.ENDING)) for n in storage.listdir(where)
+        ):
+            try:
+                found += distcp.read(where).short_files()
+            except ReadFailure:
+                raise
+            except CheckpointError:
+                found.append(storage.join(where, folder.INDEX))
+    return list(dict.fromkeys(found))
 
 
 def tensors(
