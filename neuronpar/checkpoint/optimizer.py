@@ -35,7 +35,10 @@ def joined(contents: Contents) -> Contents:
     trained = {name for group in run.groups for name in group.names if run.steps.get(name) != 0}
     # Transformer Engine's precision-aware optimizer keeps only the 16 bits that a weight lacks.
     whole = [one for one in held if one.view.dtype.castable]
-    states = having((piece.name for one in whole for piece in one.pieces), trained)
+    stored = dict.fromkeys(piece.name for one in whole for piece in one.pieces)
+    states = having(stored, trained)
+    # A layout that wants a state for every weight has one for the frozen too, which means nothing.
+    idle = {name for name in stored if name.rpartition(":")[0] not in trained}
     if (odd := states[MOMENTS[0]].keys() ^ states[MOMENTS[1]].keys()) or (held and not whole):
         raise NoState(
             f"{contents.root} lacks a floating-point moment of {listing(sorted(odd or trained), 4)}"
@@ -47,7 +50,7 @@ def joined(contents: Contents) -> Contents:
     return replace(
         contents,
         model=contents.model.having(states=states),
-        held=[*contents.held, *whole],
+        held=[*contents.held, *(without(whole, idle) if idle else whole)],
         training=replace(run, masters=bool(states[MASTER])),
         drift=contents.drift.with_state(),
         left_out={name: why for name, why in contents.left_out.items() if why != OPTIMIZER},

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from contextlib import nullcontext
 from fractions import Fraction
 
@@ -11,7 +12,7 @@ import pytest
 import neuronpar as npar
 from neuronpar import storage
 from tests.optimizer.helpers import BUCKETS, TRAINER, config, expected, source, state
-from tests.support.folders import assert_same
+from tests.support.folders import assert_same, load
 
 torch = pytest.importorskip("torch", minversion="2.6")
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -278,3 +279,20 @@ def test_groups_with_their_own_rates_are_named_for_deepspeed(out):
     saved = torch.load(out / "global_step1/zero/optimizer_state.pt")
     assert [group["lr"] for group in saved["param_groups"]] == [0.001, 0.5]
     assert {*saved["param_group_param_names"][1]} == {n for n, x in model.named_parameters() if x.ndim == 1}
+
+
+def test_a_frozen_weight_comes_back_from_megatron_in_bfloat16(tmp_path, out):
+    model = model_of(TRAINER)
+    frozen = model.get_input_embeddings().weight.requires_grad_(False)
+    optimizer = by_rank({name: x for name, x in model.named_parameters() if x.requires_grad})
+    model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
+    optimizer.step()
+    npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        npar.convert(tmp_path / "run", tmp_path / "megatron", npar.Megatron(), "bf16", optimizer=True)
+        npar.convert(tmp_path / "megatron", out, optimizer=True)
+    assert_same(state(out), state(tmp_path / "run"))
+    expected = {name: x.detach().numpy() for name, x in model.named_parameters()}
+    expected["model.embed_tokens.weight"] = frozen.bfloat16().float().numpy()
+    assert_same(load(out), expected)
