@@ -73,7 +73,7 @@ def test_an_order_that_cannot_be_told_is_asked_for(cli, model, shard, out):
         ),
         ("llama", {"intermediate_size": 50}, ["--tp", 4], ["intermediate_size=50", "tp can be 1 or 2"]),
         ("llama", {}, ["--tp", 4, "--kv-size-multiplier", 3], ["kv_size_multiplier=3", "can be 2"]),
-        ("llama", {}, ["--pp", 3], ["2 layers", "1 to 2"]),
+        ("llama", {}, ["--pp", 3], ["2 layers", "at most 2"]),
         ("llama", {}, ["--tp", 0], ["tp", "at least 1"]),
         ("granite", {}, ["--pp", 2], ["granite", "pp"]),
         ("mixtral", {"num_local_experts": 6}, ["--ep", 4], ["6 experts", "1, 2, 3 or 6"]),
