@@ -22,7 +22,7 @@ def architecture(module: Any, whole: bool) -> str | None:
     """The name of its class. A trainer's class for one rank's share counts only as one of transformers' own."""
     if whole and trn_config(module) is None:
         return own_class(module).__name__
-    known = dir(sys.modules["transformers"])
+    known = sys.modules["transformers"].__all__  # dir() of it takes a third of a second
     names = (kind.__name__ for kind in type(module).__mro__ if hasattr(kind, "base_model_prefix"))
     return next((name for name in names if name in known and "PreTrained" not in name), None)
 
