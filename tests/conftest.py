@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -36,6 +37,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _expected((yield))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks all that has been imported
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ multiprocessing's own fork server is one per process, so its preloaded modules a
 """
 
 import faulthandler
+import gc
 import os
 import pickle
 import select
@@ -65,6 +66,7 @@ def serve() -> None:
             try:
                 for module in ("torch.distributed", *launch.preload):
                     import_module(module)
+                gc.freeze()  # or a collection in a rank would copy every page of these modules
                 reply = _run(launch, requests, replies)
             except Exception:
                 reply = traceback.format_exc()

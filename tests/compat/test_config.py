@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import neuronpar
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import run_on_ranks
 from tests.support.vectors import check_vector, plain_fields, vectors
 
 torch = pytest.importorskip("torch")

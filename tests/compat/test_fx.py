@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -62,5 +62,5 @@ def test_parallel_layers_give_the_unsharded_models_output(tmp_path):
     folders = [tiny_models.save(name, tmp_path / name, max_shard_size="20KB") for name in MODELS]
     wholes = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
     expected = [whole(torch.tensor(TOKENS)).logits.detach().numpy() for whole in wholes]
-    for logits in run_on_ranks(all_logits, 2, folders):
+    for logits in run_on_ranks(all_logits, 2, folders, preload=TRANSFORMERS):
         np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-5)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 accelerate = pytest.importorskip("accelerate")

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("megatron")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
 from tests.support import reference
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("megatron")
@@ -310,6 +310,6 @@ def test_a_folders_code_runs_only_if_the_args_trust_it(models, tmp_path, monkeyp
     config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.Config"}}
     (folder / "config.json").write_text(json.dumps(config))
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    run_on_ranks(_build_with_own_code, 1, folder, False)
+    launch(_build_with_own_code, 1, folder, False)
     with pytest.raises(RuntimeError, match="the code ran"):
-        run_on_ranks(_build_with_own_code, 1, folder, True)
+        launch(_build_with_own_code, 1, folder, True)

@@ -12,7 +12,8 @@ from importlib import import_module
 import pytest
 
 import neuronpar
-from neuronpar.testing import clean_state, run_on_ranks
+from neuronpar.testing import clean_state
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
 from neuronpar.testing.generate import generate
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("megatron.core")

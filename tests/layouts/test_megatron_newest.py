@@ -15,10 +15,10 @@ import pytest
 import neuronpar as npar
 from neuronpar.layouts.megatron.args import known
 from neuronpar.layouts.megatron.args.from_config import DEFAULTS
-from neuronpar.testing import run_on_ranks
 from neuronpar.testing.generate import generate
 from tests.optimizer import helpers as trained
 from tests.support import megatron_files as files
+from tests.support.ranks import run_on_ranks
 
 pytestmark = pytest.mark.torch
 if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.training")):

@@ -11,9 +11,9 @@ import os
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
 from neuronpar.testing.generate import generate
 from tests.support import vllm_cases
+from tests.support.ranks import run_on_ranks
 from tests.support.vllm_cases import ENGINES, RECORDED
 
 pytestmark = [

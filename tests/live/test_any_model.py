@@ -3,7 +3,7 @@
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch", minversion="2.6")
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -148,8 +148,7 @@ def test_fsdp2_loads_syncs_and_saves(tmp_path):
     names = ["t5", "whisper", "phimoe", "qwen2_vl", "step3p7"]
     for name in names:
         build(name, MODELS[name]).save_pretrained(tmp_path / name)
-    preload = ["torch.distributed.fsdp", *(f"transformers.models.{name}.modeling_{name}" for name in names)]
-    run_on_ranks(_with_fsdp2, 3, names, tmp_path, preload=preload)
+    run_on_ranks(_with_fsdp2, 3, names, tmp_path, preload=TRANSFORMERS)
     for name in names:
         expected = build(name, MODELS[name], seed=1)
         assert_equal(reloaded(expected, tmp_path / f"{name}.saved").state_dict(), expected.state_dict())

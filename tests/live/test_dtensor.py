@@ -6,8 +6,8 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Megatron, Neuron, Rank
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import NORM, K, assert_same, blank, converted, files_of
+from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch", minversion="2.6")
 transformers = pytest.importorskip("transformers")
@@ -84,8 +84,7 @@ def test_placements_stand_in_for_a_layout(tiny_checkpoint, tmp_path):
     # Neither the vocabulary nor a tensor-parallel half of the MLP divides evenly over the ranks.
     sizes = {"dtype": "fp32", "vocab_size": 90, "intermediate_size": 46, "tie_word_embeddings": True}
     first, second = (tiny_checkpoint(seed=seed, **sizes) for seed in (0, 1))
-    preload = ["transformers.models.llama.modeling_llama", "torch.distributed.fsdp"]
-    run_on_ranks(_check, 4, first, second, tmp_path, preload=preload)
+    run_on_ranks(_check, 4, first, second, tmp_path, preload=TRANSFORMERS)
     for name, layout in (("hf", "hf"), ("megatron", Megatron(tp=2))):
         expected = converted(second, tmp_path / name, layout)
         saved = [files_of(tmp_path / f"{name}{i}") for i in range(3)]
@@ -106,4 +105,4 @@ def _own_file_only(model, folder):
 
 
 def test_a_rank_opens_only_the_chunks_of_its_own_rows(tiny_checkpoint, tmp_path):
-    run_on_ranks(_own_file_only, 2, tiny_checkpoint(), tmp_path)
+    run_on_ranks(_own_file_only, 2, tiny_checkpoint(), tmp_path, preload=TRANSFORMERS)

@@ -5,9 +5,9 @@ import copy
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import config_of
 from tests.live.test_trainer_objects import module_of
+from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch", minversion="2.6")
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -59,8 +59,7 @@ def _save_with_fsdp2(folder):
 
 def test_fsdp2_saves_a_reward_model(tmp_path):
     model = from_base(tmp_path / "base", REWARD)
-    preload = ["torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
-    run_on_ranks(_save_with_fsdp2, 2, tmp_path, preload=preload)
+    run_on_ranks(_save_with_fsdp2, 2, tmp_path, preload=TRANSFORMERS)
     assert_saved_as_by_transformers(model, tmp_path / "saved")
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Megatron, Rank
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import assert_same, blank
+from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch", minversion="2.6")
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -464,4 +464,4 @@ def _under_fsdp(folder):
 
 
 def test_under_fsdp(tmp_path):
-    run_on_ranks(_under_fsdp, 2, tmp_path)
+    run_on_ranks(_under_fsdp, 2, tmp_path, preload=TRANSFORMERS)

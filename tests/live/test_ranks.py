@@ -12,8 +12,8 @@ import neuronpar as npar
 from neuronpar import HuggingFace, Megatron, Neuron, Rank
 from neuronpar.live import pull, routes
 from neuronpar.plan.source import Transfer
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import NORM, K, assert_same, assert_untouched, blank, converted, files_of, ranks_of
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 dist = pytest.importorskip("torch.distributed")

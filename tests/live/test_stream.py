@@ -6,9 +6,9 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Rank
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import blank
 from tests.support.folders import assert_same, load
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch

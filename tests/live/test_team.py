@@ -7,7 +7,7 @@ from neuronpar import Rank, SyncError
 from neuronpar.plan import whole
 from neuronpar.ranks import wire
 from neuronpar.ranks.gloo import join
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 
 def test_a_process_alone_is_a_team():

@@ -6,8 +6,8 @@ import pytest
 
 import neuronpar as npar
 from neuronpar import Neuron, Rank
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import NORM, K, assert_same, converted, files_of, ranks_of
+from tests.support.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
 Q_NORM = "model.layers.0.self_attn.q_norm.weight"

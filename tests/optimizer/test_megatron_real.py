@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 import neuronpar as npar
-from neuronpar.testing import run_on_ranks
 from neuronpar.testing.generate import generate
 from tests.optimizer.helpers import MOMENTS, state
 from tests.support.folders import assert_same
+from tests.support.ranks import run_on_ranks
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("megatron.core")

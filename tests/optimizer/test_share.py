@@ -8,9 +8,9 @@ import neuronpar as npar
 from neuronpar import Megatron, Neuron, Rank
 from neuronpar.jobs import load_into
 from neuronpar.models import Model
-from neuronpar.testing import run_on_ranks
 from tests.live.helpers import assert_same, ranks_of
 from tests.optimizer.helpers import BUCKETS, SOUND, carried, config, source
+from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch", minversion="2.6")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")]
@@ -109,4 +109,6 @@ def _from_its_own_rows(model, folder):
 
 def test_a_rank_with_no_row_of_a_parameter_still_gets_its_step(tiny_checkpoint, tmp_path):
     pytest.importorskip("transformers", minversion="5")
-    run_on_ranks(_from_its_own_rows, 2, tiny_checkpoint("qwen2_moe"), tmp_path / "saved")
+    run_on_ranks(
+        _from_its_own_rows, 2, tiny_checkpoint("qwen2_moe"), tmp_path / "saved", preload=TRANSFORMERS
+    )

@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
-from neuronpar.testing import run_on_ranks
+from tests.support.ranks import run_on_ranks
 
 # One server that has imported all of these serves every test.
 _PRELOAD = [
