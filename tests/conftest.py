@@ -9,6 +9,9 @@ from neuronpar import storage
 
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("PJRT_DEVICE", "CPU")
+# Idle threads of torch and NumPy would spin on the cores that other tests are waiting for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
