@@ -10,6 +10,8 @@ from neuronpar.errors import counted, plain
 from neuronpar.layouts import Layout
 from neuronpar.plan import Shape
 
+STEP = "step"  # the name under which two optimizers' steps are reported to differ
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -156,5 +158,6 @@ class Verification(Report):
             lines.append(
                 f"and {len(self.differences) - 10} more, which --json lists (`differences` in Python)"
             )
-        differing = len({difference.name for difference in self.differences})
-        return "\n  ".join([f"different: {differing} of {tensors}", *lines])
+        names = {difference.name for difference in self.differences}
+        step = "the step and " if STEP in names else ""
+        return "\n  ".join([f"different: {step}{len(names - {STEP})} of {tensors}", *lines])
