@@ -51,7 +51,7 @@ def checkup(contents: Contents, unequal: list[Difference], run: Training | None,
             warnings += shortfall(model, Model.from_config(model.base), parts_of(model))
     if isinstance(contents.layout, OnDisk):
         lacking += contents.layout.damaged(contents.root)
-    return Checkup(values, [*found], lacking + (cut_short(run) if run else []), warnings)
+    return Checkup(values, [*found], lacking + (cut_short(run, contents.root) if run else []), warnings)
 
 
 def _not_finite(values: Mapping[str, Health]) -> dict[str, Health]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from neuronpar import dtypes
+from neuronpar import dtypes, storage
 from neuronpar.checkpoint import less_one, run_record
 from neuronpar.checkpoint.cast import cast
-from neuronpar.errors import NoState, listing
-from neuronpar.formats import torchzip
+from neuronpar.errors import NoState, if_usable, listing
+from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, Trained, without
 from neuronpar.layouts.disk import OPTIMIZER
@@ -37,8 +37,9 @@ def joined(contents: Contents) -> Contents:
     whole = [one for one in held if one.view.dtype.castable]
     stored = dict.fromkeys(piece.name for one in whole for piece in one.pieces)
     states = having(stored, trained)
-    # A layout that wants a state for every weight has one for the frozen too, which means nothing.
-    idle = {name for name in stored if name.rpartition(":")[0] not in trained}
+    # Some layouts have a state for the frozen weights too. Their moments mean nothing, but a master is the weight.
+    states[MASTER] = having(stored, contents.model.shapes.keys() | trained)[MASTER]
+    idle = stored.keys() - {name + STATES[kind].suffix for kind, names in states.items() for name in names}
     if (odd := states[MOMENTS[0]].keys() ^ states[MOMENTS[1]].keys()) or (held and not whole):
         raise NoState(
             f"{contents.root} lacks a floating-point moment of {listing(sorted(odd or trained), 4)}"
@@ -62,10 +63,25 @@ def require_whole(contents: Contents) -> None:
     joined(contents).source  # noqa: B018
 
 
-def cut_short(run: Training) -> list[str]:
-    """Among the trainer's small files, which are carried without being read."""
-    paths = (path for files in run.files.values() for path in files.values() if isinstance(path, str))
-    return [path for path in paths if path.endswith((".pt", ".pth", ".bin")) and torchzip.is_cut_short(path)]
+def cut_short(run: Training, root: str) -> list[str]:
+    """Among the trainer's small files, which are carried without being read, and their copies in `root`."""
+    paths = (
+        path
+        for files in run.files.values()
+        for name, kept in files.items()
+        for path in (kept, storage.join(root, name))
+        if isinstance(path, str)
+    )
+    return [path for path in dict.fromkeys(paths) if storage.exists(path) and _is_cut_short(path)]
+
+
+def _is_cut_short(path: str) -> bool:
+    if not path.endswith(".json"):
+        return path.endswith((".pt", ".pth", ".bin")) and torchzip.is_cut_short(path)
+    with if_usable():
+        jsonfile.read(path)
+        return False
+    return True
 
 
 def having(names: Iterable[str], weights: Collection[str]) -> dict[str, dict[str, None]]:
@@ -138,7 +154,7 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
     elif layout.keeps_masters and types == {dtypes.FLOAT32}:
         dtype = run.rounded_to
     warnings = list(run.warnings)
-    if short := cut_short(run):
+    if short := cut_short(run, contents.root):
         warnings.append(
             f"these files of the trainer's are cut short, so it cannot resume from them: {listing(short)}"
         )
@@ -156,5 +172,21 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
         warnings.append(
             "the optimizer's state is narrowed from float64 to float32, which is all that the layout has"
         )
-    contents = replace(contents, training=replace(run, rounded_to=narrow, warnings=warnings))
-    return cast(promoted(contents) if dtype or not layout.keeps_masters else contents, dtype)
+    result = cast(promoted(contents) if dtype or not layout.keeps_masters else contents, dtype)
+    if layout.keeps_masters and not layout.frozen_masters and (frozen := _frozen_narrowed(contents, result)):
+        warnings.append(
+            f"the layout has masters only for weights that are trained, so these are narrowed: {listing(frozen, 4)}"
+        )
+    assert result.training
+    return replace(result, training=replace(result.training, rounded_to=narrow, warnings=warnings))
+
+
+def _frozen_narrowed(before: Contents, after: Contents) -> list[str]:
+    states = before.model.states
+    return [
+        name
+        for name, dtype in before.weights.dtypes.items()
+        if name not in states[MOMENTS[0]]
+        and (dtype == dtypes.FLOAT32 or name in states[MASTER])
+        and after.dtypes.get(name) in _HALVES
+    ]

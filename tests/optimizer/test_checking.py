@@ -35,3 +35,15 @@ def test_a_schedule_that_is_cut_short(cli, tmp_path, out, size):
     result = cli("inspect", run, "--check")
     assert result.status == 1 and "scheduler.pt" in result.out
     assert "cut short" in cli.convert(run, out, "--optimizer").err
+
+
+@pytest.mark.parametrize("layout", ["dcp", "deepspeed"])
+@pytest.mark.parametrize(
+    "name", ["scheduler.pt", "trainer_state.json", "neuronpar_run/transformers/trainer_state.json"]
+)
+def test_either_copy_of_a_trainers_file(cli, out, layout, name):
+    carried(TRAINER, out, layout)
+    assert cli("inspect", out, "--check").status == 0
+    halve(out / name)
+    result = cli("inspect", out, "--check")
+    assert result.status == 1 and str(out / name) in result.out + result.err

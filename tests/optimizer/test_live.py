@@ -281,18 +281,51 @@ def test_groups_with_their_own_rates_are_named_for_deepspeed(out):
     assert {*saved["param_group_param_names"][1]} == {n for n, x in model.named_parameters() if x.ndim == 1}
 
 
-def test_a_frozen_weight_comes_back_from_megatron_in_bfloat16(tmp_path, out):
+@pytest.fixture(params=["outside the groups", "in a group"])
+def with_frozen_embedding(request, tmp_path):
+    """The weights of a run in float32, which is saved as `run`."""
     model = model_of(TRAINER)
-    frozen = model.get_input_embeddings().weight.requires_grad_(False)
-    optimizer = by_rank({name: x for name, x in model.named_parameters() if x.requires_grad})
+    model.get_input_embeddings().weight.requires_grad_(False)
+    named = {n: x for n, x in model.named_parameters() if x.requires_grad or request.param == "in a group"}
+    optimizer = by_rank(named)
     model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
     optimizer.step()
     npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
-    with warnings.catch_warnings(record=True):
-        warnings.simplefilter("always")
-        npar.convert(tmp_path / "run", tmp_path / "megatron", npar.Megatron(), "bf16", optimizer=True)
-        npar.convert(tmp_path / "megatron", out, optimizer=True)
+    return {name: x.detach().numpy() for name, x in model.named_parameters()}
+
+
+def narrowing(src, dst, layout, dtype=None):
+    """Converts, and returns the warnings about precision."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        report = npar.convert(src, dst, layout, dtype, optimizer=True, fsync=False)
+    return [warning for warning in report.warnings if "narrowed" in warning]
+
+
+def test_a_frozen_weight_comes_back_whole_from_megatron_in_bfloat16(with_frozen_embedding, tmp_path, out):
+    assert not narrowing(tmp_path / "run", tmp_path / "megatron", npar.Megatron(), "bf16")
+    assert not narrowing(tmp_path / "megatron", out, "hf")
     assert_same(state(out), state(tmp_path / "run"))
-    expected = {name: x.detach().numpy() for name, x in model.named_parameters()}
-    expected["model.embed_tokens.weight"] = frozen.bfloat16().float().numpy()
-    assert_same(load(out), expected)
+    assert_same(load(out), with_frozen_embedding)
+    model = model_of(TRAINER)
+    model.get_input_embeddings().weight.requires_grad_(False).zero_()
+    trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    npar.load_into(model, tmp_path / "megatron", optimizer=by_rank(trained))
+    assert_same({name: x.detach().numpy() for name, x in model.named_parameters()}, with_frozen_embedding)
+
+
+def test_neuron_says_that_it_narrows_a_frozen_weight(with_frozen_embedding, tmp_path, out):
+    (warning,) = narrowing(tmp_path / "run", out, npar.Neuron(), "bf16")
+    assert warning.endswith("these are narrowed: model.embed_tokens.weight")
+    assert not narrowing(tmp_path / "run", tmp_path / "wide", npar.Neuron())
+
+
+def test_verify_does_not_count_the_step_among_the_tensors(tmp_path):
+    model = model_of(TRAINER)
+    optimizer = by_rank(dict(model.named_parameters()))
+    for name in ("first", "second"):
+        model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
+        optimizer.step()
+        npar.save_shard(model, tmp_path / name, optimizer=optimizer, fsync=False)
+    found = npar.verify(tmp_path / "first", tmp_path / "second", optimizer=True)
+    assert str(found).startswith(f"different: the step and {len(found.distances)} of {found.tensor_count} ")

@@ -52,6 +52,7 @@ class Megatron(MegatronOptions, OnDisk):
     )
     holds_companions: ClassVar[bool] = False
     trains: ClassVar[bool] = True
+    frozen_masters: ClassVar[bool] = True
 
     @classmethod
     def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Megatron:
