@@ -172,13 +172,27 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
         warnings.append(
             "the optimizer's state is narrowed from float64 to float32, which is all that the layout has"
         )
-    result = cast(promoted(contents) if dtype or not layout.keeps_masters else contents, dtype)
+    if dtype or not layout.keeps_masters:
+        result = cast(promoted(contents), dtype)
+    else:
+        result = cast(contents if layout.frozen_masters else _without_frozen_masters(contents), None)
     if layout.keeps_masters and not layout.frozen_masters and (frozen := _frozen_narrowed(contents, result)):
         warnings.append(
             f"the layout has masters only for weights that are trained, so these are narrowed: {listing(frozen, 4)}"
         )
     assert result.training
     return replace(result, training=replace(result.training, rounded_to=narrow, warnings=warnings))
+
+
+def _without_frozen_masters(contents: Contents) -> Contents:
+    states = contents.model.states
+    if not (
+        frozen := {name + STATES[MASTER].suffix for name in states[MASTER] if name not in states[MOMENTS[0]]}
+    ):
+        return contents
+    trained = {name: None for name in states[MASTER] if name in states[MOMENTS[0]]}
+    model = contents.model.having(states={**states, MASTER: trained})
+    return replace(contents, model=model, held=without(contents.held, frozen))
 
 
 def _frozen_narrowed(before: Contents, after: Contents) -> list[str]:

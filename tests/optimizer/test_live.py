@@ -318,6 +318,22 @@ def test_neuron_says_that_it_narrows_a_frozen_weight(with_frozen_embedding, tmp_
     (warning,) = narrowing(tmp_path / "run", out, npar.Neuron(), "bf16")
     assert warning.endswith("these are narrowed: model.embed_tokens.weight")
     assert not narrowing(tmp_path / "run", tmp_path / "wide", npar.Neuron())
+    narrowing(tmp_path / "run", tmp_path / "megatron", npar.Megatron(), "bf16")
+    assert narrowing(tmp_path / "megatron", tmp_path / "second", npar.Neuron()) == [warning]
+    assert npar.verify(out, tmp_path / "second", optimizer=True)
+
+
+def test_a_replica_whose_rows_of_a_fused_weight_are_all_frozen(tmp_path, out):
+    model = model_of(TRAINER)
+    model.model.layers[1].mlp.up_proj.weight.requires_grad_(False)
+    optimizer = by_rank({name: x for name, x in model.named_parameters() if x.requires_grad})
+    model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
+    optimizer.step()
+    npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
+    with pytest.warns(npar.CheckpointWarning) as said:
+        npar.convert(tmp_path / "run", out, npar.Neuron(dp=2), optimizer=True, fsync=False)
+    assert any(str(one.message).endswith("trained: model.layers.1.mlp.up_proj.weight") for one in said)
+    assert_same(state(out), state(tmp_path / "run"))
 
 
 def test_verify_does_not_count_the_step_among_the_tensors(tmp_path):

@@ -18,7 +18,7 @@ from neuronpar.layouts.neuron.cut import NeuronCutter
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
 from neuronpar.layouts.optimizer import adam, numbering, trainer
-from neuronpar.layouts.training import Group, Training
+from neuronpar.layouts.training import Group, Training, names_in
 from neuronpar.models.companions import MASTER, MOMENTS
 from neuronpar.plan import Entry, Frame, Held, Shape, Tensor
 from neuronpar.plan.chunked import Chunk, assembled
@@ -198,6 +198,7 @@ def added(output: Output, layout: NeuronOptions, contents: Contents) -> Output:
     cutter = NeuronCutter(layout, model)
     files: dict[str, Frame] = {}
     changed: dict[str, None] = {}
+    fused: dict[str, None] = {}
     tag = f"{folder.SHARDS}/" if layout.format == "optimum" else ""
     # It spares a norm by its class, which it does not know for qwen3, or else by its name.
     spared = numbering.LAYER_NORMS if model.model_type == "qwen3" else numbering.TRAINER
@@ -206,6 +207,8 @@ def added(output: Output, layout: NeuronOptions, contents: Contents) -> Output:
         entries = [contents.entries(tensor)[0] for tensor in tensors if run.trains(tensor)]
         groups = adam.regrouped(run, numbering.split(entries, spared), TRAINER).groups
         changed |= dict.fromkeys(name for _, own in groups for name in run.settings_for(own)[1])
+        stepped = names_in(entry for entry in entries if contents.has_state(MOMENTS[0], entry))
+        fused |= dict.fromkeys(name for name in stepped if name not in model.states[MOMENTS[0]])
         for replica in range(replicas):
             saved = (
                 _zero(contents, groups, replicas, replica)
@@ -227,11 +230,17 @@ def added(output: Output, layout: NeuronOptions, contents: Contents) -> Output:
         f"tag={folder.SHARDS if tag else 'FOLDER'!r}, model=model, optimizer=optimizer), where optimizer is {into}, "
         "with a group for the weights that decay and one for the rest"
     )
+    warnings = [*output.warnings, *adam.changed_group(run, list(changed), TRAINER)]
+    if fused:
+        warnings.append(
+            f"these have no state but are fused with weights that do, so they get zeros and will be trained: "
+            f"{listing(fused, 4)}"
+        )
     return replace(
         output,
         files={**files, **output.files},
         notes=[*output.notes, note, *trainer.notes(run, TRAINER)],
-        warnings=[*output.warnings, *adam.changed_group(run, list(changed), TRAINER)],
+        warnings=warnings,
     )
 
 
@@ -239,11 +248,8 @@ def _zero(
     contents: Contents, groups: Sequence[tuple[dict[str, Any], Sequence[Entry]]], replicas: int, replica: int
 ) -> dict[str, object]:
     """Without masters, NxD would take the weights from before the load for them."""
-    blocks = [
-        (own, [_block(contents, entry, replicas, replica) for entry in entries]) for own, entries in groups
-    ]
-    saved = adam.state_dict(contents, blocks)
-    every = list(chain(*(entries for _, entries in blocks)))
+    saved = adam.state_dict(contents, groups)  # by whole tensors, since a block may be all frozen rows
+    every = [_block(contents, entry, replicas, replica) for _, entries in groups for entry in entries]
     for index, state in saved["state"].items():
         state |= {kind: adam.in_float32(contents, kind, every[index]) for kind in MOMENTS}
     return {
