@@ -15,7 +15,7 @@ from neuronpar.layouts import OnDisk, Rank
 from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
-from neuronpar.models.companions import STATES, SplitBlock
+from neuronpar.models.companions import SplitBlock
 from neuronpar.models.config import DTYPE_KEYS, amended
 from neuronpar.plan import Entry, Frame, Limits, Piece, Source, uncovered, whole
 from neuronpar.storage.side_files import is_tokenizer
@@ -63,9 +63,7 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
     if output.tokenizer_folder:
         side_files |= {output.tokenizer_folder + n: one for n, one in side_files.items() if is_tokenizer(n)}
     if run := contents.training:
-        states = [
-            contents.state(kind, one) for one in extras for kind in STATES if contents.has_state(kind, one)
-        ]
+        states = run_record.states_of(contents, extras, layout.keeps_masters)
         # With no table, tensors are read back under the names that they are stored with.
         recorded = run if model.has_table else run.stored_as(layout.tensors(model, Rank()))
         output.files |= run_record.frames(recorded, model, states)

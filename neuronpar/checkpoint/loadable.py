@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from neuronpar.checkpoint import special_tokens
+from neuronpar.checkpoint import damage, special_tokens
 from neuronpar.checkpoint.extras import is_aside, is_head, is_prediction_layer
 from neuronpar.checkpoint.unread import adapter_passed_over
+from neuronpar.errors import listing
 from neuronpar.formats.tokenizers import token_count
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import quantization
@@ -20,6 +21,9 @@ _SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype
 def loadable(contents: Contents) -> Contents:
     """What it has to say is in the notes and warnings of the result, and nothing else is."""
     contents = unquantized(replace(contents, notes=(), warnings=adapter_passed_over(contents)))
+    if broken := damage.in_side_files(contents):
+        warning = f"these files are cut short or are no JSON, and are copied as they are: {listing(broken)}"
+        contents = contents.said(warnings=[warning])
     if WEIGHTS_KEY in (config := contents.model.config):
         contents = replace(
             contents, model=contents.model.having(config=amended(config, **{WEIGHTS_KEY: None}))

@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from neuronpar import dtypes, storage
-from neuronpar.checkpoint import less_one, run_record
+from neuronpar import dtypes
+from neuronpar.checkpoint import damage, less_one, run_record
 from neuronpar.checkpoint.cast import cast
-from neuronpar.errors import NoState, if_usable, listing
-from neuronpar.formats import jsonfile, torchzip
+from neuronpar.errors import NoState, listing
 from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, Trained, without
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.in_memory import truly_typed
 from neuronpar.layouts.optimizer import masters
-from neuronpar.layouts.training import Training
 from neuronpar.models.companions import MASTER, MOMENTS, STATES
 from neuronpar.plan import Limits
 
+NAME = "the optimizer's state"  # among the faults of a checkpoint
 _HALVES = (dtypes.BFLOAT16, dtypes.FLOAT16)
 
 
@@ -55,33 +54,14 @@ def joined(contents: Contents) -> Contents:
         training=replace(run, masters=bool(states[MASTER])),
         drift=contents.drift.with_state(),
         left_out={name: why for name, why in contents.left_out.items() if why != OPTIMIZER},
-    ).said(warnings=warnings)
+    ).said(warnings=[*run.doubts, *warnings])
 
 
-def require_whole(contents: Contents) -> None:
-    """Opens the headers of all of the state, and raises if any of it is not there."""
-    joined(contents).source  # noqa: B018
-
-
-def cut_short(run: Training, root: str) -> list[str]:
-    """Among the trainer's small files, which are carried without being read, and their copies in `root`."""
-    paths = (
-        path
-        for files in run.files.values()
-        for name, kept in files.items()
-        for path in (kept, storage.join(root, name))
-        if isinstance(path, str)
-    )
-    return [path for path in dict.fromkeys(paths) if storage.exists(path) and _is_cut_short(path)]
-
-
-def _is_cut_short(path: str) -> bool:
-    if not path.endswith(".json"):
-        return path.endswith((".pt", ".pth", ".bin")) and torchzip.is_cut_short(path)
-    with if_usable():
-        jsonfile.read(path)
-        return False
-    return True
+def opened_whole(contents: Contents) -> Contents:
+    """`joined`, which also raises if any part of the state is not there."""
+    contents = joined(contents)
+    contents.source  # noqa: B018
+    return contents
 
 
 def having(names: Iterable[str], weights: Collection[str]) -> dict[str, dict[str, None]]:
@@ -154,7 +134,7 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
     elif layout.keeps_masters and types == {dtypes.FLOAT32}:
         dtype = run.rounded_to
     warnings = list(run.warnings)
-    if short := cut_short(run, contents.root):
+    if short := damage.in_trainers_files(run, contents.root):
         warnings.append(
             f"these files of the trainer's are cut short, so it cannot resume from them: {listing(short)}"
         )
@@ -172,11 +152,11 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
         warnings.append(
             "the optimizer's state is narrowed from float64 to float32, which is all that the layout has"
         )
-    if dtype or not layout.keeps_masters:
-        result = cast(promoted(contents), dtype)
-    else:
-        result = cast(contents if layout.frozen_masters else _without_frozen_masters(contents), None)
-    if layout.keeps_masters and not layout.frozen_masters and (frozen := _frozen_narrowed(contents, result)):
+    bare = layout.unmastered(contents)
+    as_they_are = layout.keeps_masters and not dtype
+    result = _without_masters(contents, bare) if as_they_are else cast(promoted(contents), dtype)
+    wide = (n for n in bare if n in contents.model.states[MASTER] or contents.dtypes[n] == dtypes.FLOAT32)
+    if frozen := [name for name in wide if result.dtypes[name] in _HALVES]:
         warnings.append(
             f"the layout has masters only for weights that are trained, so these are narrowed: {listing(frozen, 4)}"
         )
@@ -184,23 +164,10 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
     return replace(result, training=replace(result.training, rounded_to=narrow, warnings=warnings))
 
 
-def _without_frozen_masters(contents: Contents) -> Contents:
+def _without_masters(contents: Contents, names: Iterable[str]) -> Contents:
     states = contents.model.states
-    if not (
-        frozen := {name + STATES[MASTER].suffix for name in states[MASTER] if name not in states[MOMENTS[0]]}
-    ):
+    if not (lost := {*names} & {*states[MASTER]}):
         return contents
-    trained = {name: None for name in states[MASTER] if name in states[MOMENTS[0]]}
-    model = contents.model.having(states={**states, MASTER: trained})
-    return replace(contents, model=model, held=without(contents.held, frozen))
-
-
-def _frozen_narrowed(before: Contents, after: Contents) -> list[str]:
-    states = before.model.states
-    return [
-        name
-        for name, dtype in before.weights.dtypes.items()
-        if name not in states[MOMENTS[0]]
-        and (dtype == dtypes.FLOAT32 or name in states[MASTER])
-        and after.dtypes.get(name) in _HALVES
-    ]
+    kept = {name: None for name in states[MASTER] if name not in lost}
+    held = without(contents.held, {name + STATES[MASTER].suffix for name in lost})
+    return replace(contents, model=contents.model.having(states={**states, MASTER: kept}), held=held)

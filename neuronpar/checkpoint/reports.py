@@ -10,8 +10,6 @@ from neuronpar.errors import counted, plain
 from neuronpar.layouts import Layout
 from neuronpar.plan import Shape
 
-STEP = "step"  # the name under which two optimizers' steps are reported to differ
-
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -52,7 +50,8 @@ class Mismatch(NamedTuple):
 
     Fields:
         name: The tensor's name.
-        kind: "missing", "shape", "dtype" or "values", or "replicas" if copies within one checkpoint differ.
+        kind: "missing", "shape", "dtype" or "values"; "replicas" if copies within one checkpoint differ; or
+            "step" for two optimizers' counts of steps, which are no tensor.
         detail: The difference in words.
         index: The index of the first element that differs, if that is known.
         count: The number of elements that differ, if that is known.
@@ -158,6 +157,6 @@ class Verification(Report):
             lines.append(
                 f"and {len(self.differences) - 10} more, which --json lists (`differences` in Python)"
             )
-        names = {difference.name for difference in self.differences}
-        step = "the step and " if STEP in names else ""
-        return "\n  ".join([f"different: {step}{len(names - {STEP})} of {tensors}", *lines])
+        names = {one.name for one in self.differences if one.kind != "step"}
+        step = "the step and " if any(one.kind == "step" for one in self.differences) else ""
+        return "\n  ".join([f"different: {step}{len(names)} of {tensors}", *lines])

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
+from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import CheckpointError, if_usable, listing
 from neuronpar.formats import jsonfile, safetensors
-from neuronpar.layouts.contents import Trained
+from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.optimizer import adam
 from neuronpar.layouts.training import Group, Schedule, Training
 from neuronpar.models import Model
+from neuronpar.models.companions import MASTER, STATES
 from neuronpar.plan import Entry, Frame, held_whole
 
 FOLDER = "neuronpar_run"
@@ -22,6 +24,18 @@ OURS, OUR_FILE = "neuronpar", "extra.pt"
 EXTRA = f"{FOLDER}/{OURS}/{OUR_FILE}"
 _EXTRAS = f"{FOLDER}/extras.safetensors"
 _VERSION = 1
+
+
+def states_of(contents: Contents, extras: Sequence[Entry], keeps_masters: bool) -> list[Entry]:
+    """With `keeps_masters`, a float32 tensor that is cast to 16 bits is its own master, like the layout's weights."""
+    wide = {piece.name for one in contents.held if one.view.dtype is FLOAT32 for piece in one.pieces}
+    narrowed = {one.name for one in extras if keeps_masters and one.name in wide and one.dtype.size == 2}
+    return [
+        contents.state(kind, one)
+        for one in extras
+        for kind in STATES
+        if contents.has_state(kind, one) or (kind == MASTER and one.name in narrowed)
+    ]
 
 
 def frames(run: Training, model: Model, extras: Sequence[Entry]) -> dict[str, Frame]:

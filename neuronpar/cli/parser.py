@@ -80,6 +80,7 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
         "--check",
         "read the weights, and exit with 1 if any is NaN or infinite; with --tensors, show each one's range and norm",
     )
+    _flag(inspect, "--optimizer", "do --check for the optimizer's moments and masters too")
     _count(
         inspect,
         "--world-size",

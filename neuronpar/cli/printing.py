@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from neuronpar.arithmetic import choices
 from neuronpar.checkpoint.reports import Health, Report, Verification, faults
 from neuronpar.errors import counted, listing, plain
-from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.units import format_size
 
 if TYPE_CHECKING:
@@ -73,8 +72,7 @@ def inspection(report: Inspection, tensors: bool = False) -> str:
 
 def _findings(report: Inspection, health: Mapping[str, Health]) -> Iterator[tuple[str, str]]:
     faulty = {name: one for name, one in health.items() if one.first is not None}
-    trained = report.optimizer or OPTIMIZER in report.left_out.values()
-    every = counted(len(health), "tensor") + ("; the optimizer's values were not read" if trained else "")
+    every = counted(len(health), "tensor")
     lines = [f"missing or damaged: {listing(report.lacking)}"] if report.lacking else []
     if unequal := [name for name in report.faults if name not in faulty and name not in report.lacking]:
         lines.append(f"the ranks' copies differ in {listing(unequal)}")

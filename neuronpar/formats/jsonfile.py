@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError
+from neuronpar.errors import CheckpointError, if_usable
 from neuronpar.formats import impostors, limits
 from neuronpar.formats.limits import Malformed
 
 _CONTAINERS = 4 * limits.TENSORS  # a safetensors header has three for each tensor
 _VALUES = (8 + limits.RANK) * limits.TENSORS
+_END = 64  # bytes, which leave room for blank lines after the last brace
 _TOO_DEEP = f"it nests deeper than the limit of {limits.NESTING} levels"
 
 
@@ -29,6 +30,17 @@ def loads(data: bytes, name: str) -> dict[str, Any]:
         impostors.refuse(name, data)
         raise CheckpointError(f"{name} is not usable JSON: {limits.reason(error)}") from None
     return value
+
+
+def is_broken(path: str, parsed: int) -> bool:
+    """Whether a file is not a whole JSON object. One of more than `parsed` bytes is judged by its end alone."""
+    store = storage.open_store(path)
+    if store.size > parsed:
+        return not storage.read_range(store, store.size - _END, _END).rstrip(b" \t\r\n\0").endswith(b"}")
+    with if_usable():
+        read(path)
+        return False
+    return True
 
 
 def dumps(value: object) -> bytes:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
+from neuronpar import storage
 from neuronpar.dtypes import DType
 from neuronpar.errors import CheckpointError
 from neuronpar.formats import pickles, torchzip
@@ -14,13 +16,21 @@ from neuronpar.formats.torchzip import Deferred, as_view
 from neuronpar.plan.piece import Shape
 from neuronpar.plan.stores import Entry, Frame, View
 
-__all__ = ["Deferred", "as_view", "frames", "read"]
+__all__ = ["Deferred", "as_view", "damaged_infos", "damaged_tensors", "frames", "read"]
 
 _REFERENCE = Global("torch_xla.utils.serialization", "TensorReference")
+_TENSORS, _INFO = ".tensors", ".info.pt"
 
 
 def _tensor_file(path: str, tid: int) -> str:
-    return f"{path}.tensors/tensor_{tid}.pt"
+    return f"{path}{_TENSORS}/tensor_{tid}.pt"
+
+
+def _referred_to(path: str, state: object) -> str:
+    tid = state.get("tid") if isinstance(state, dict) else None
+    if type(tid) is not int or not 0 <= tid < 1 << 63:
+        raise CheckpointError(f"{path} holds a TensorReference with no valid tensor id")
+    return _tensor_file(path, tid)
 
 
 def read(path: str) -> Any:
@@ -30,16 +40,39 @@ def read(path: str) -> Any:
     """
 
     def resolve(state: object) -> View:
-        tid = state.get("tid") if isinstance(state, dict) else None
-        if type(tid) is not int or not 0 <= tid < 1 << 63:
-            raise CheckpointError(f"{path} holds a TensorReference with no valid tensor id")
-        file = _tensor_file(path, tid)
+        file = _referred_to(path, state)
         view = as_view(torchzip.read(file))
         if view is None:
             raise CheckpointError(f"{file} should hold one tensor, and holds something else")
         return view
 
     return torchzip.read(path, {_REFERENCE: lambda _: Deferred(_REFERENCE, resolve)})
+
+
+def damaged_tensors(path: str) -> list[str]:
+    """The tensors' files that are missing or cut short."""
+    references: list[Record] = []
+
+    def refer(_: object) -> Record:
+        references.append(Record(_REFERENCE))
+        return references[-1]
+
+    torchzip.read(path, {_REFERENCE: refer})
+    return _damaged([_referred_to(path, one.state) for one in references])
+
+
+def damaged_infos(folder: str) -> list[str]:
+    """Likewise for the files that list each saved value's tensors. Early releases of NxD wrote none."""
+    names = storage.listdir(folder)
+    if not any(name.endswith(_INFO) for name in names):
+        return []
+    stems = (name.removesuffix(_TENSORS) for name in names if name.endswith(_TENSORS))
+    return _damaged([storage.join(folder, stem + _INFO) for stem in stems])
+
+
+def _damaged(paths: Sequence[str]) -> list[str]:
+    faulty = storage.map_io(lambda path: not storage.exists(path) or torchzip.is_cut_short(path), paths)
+    return list(compress(paths, faulty))
 
 
 def frames(
@@ -70,7 +103,7 @@ def frames(
         return Record(_REFERENCE, (), {"tid": tid})
 
     references = pickles.dumps(value, refer)
-    files[f"{file_name}.info.pt"] = _info(tuple(kinds))
+    files[file_name + _INFO] = _info(tuple(kinds))
     files[file_name] = torchzip.pack(references)
     return files
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from neuronpar import dtypes, storage
 from neuronpar.arithmetic import choices
-from neuronpar.checkpoint import optimizer
+from neuronpar.checkpoint import optimizer as state
 from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
@@ -45,8 +45,6 @@ from neuronpar.models.roles import BY_HEADS
 from neuronpar.plan import Shape
 from neuronpar.plan.budget import make_limits
 from neuronpar.storage import hub
-
-_STATE = "the optimizer's state"
 
 
 class TensorInfo(NamedTuple):
@@ -105,7 +103,7 @@ class Inspection(Report):
             where they should not, and then all that is `lacking`.
         lacking: With `check`, the names of the tensors that the config calls for and no file has. It also
             lists "the optimizer's state" if files of that are missing or damaged, and the paths of such files
-            that only the trainer needs.
+            that only a trainer or transformers needs.
         fits: With `world_size`, a `Fit` for each way to train on that many devices.
         excluded: With `world_size`, the reason why each other layout and size does not fit.
     """
@@ -141,17 +139,20 @@ def inspect(
     replicas: Policy = None,
     threads: int | None = None,
     check: bool = False,
+    optimizer: bool = False,
     world_size: int | None = None,
 ) -> Inspection:
     """Describes a checkpoint in any layout, and returns an `Inspection`.
 
-    It reads only the files' headers, unless `fingerprint` or `check` is given.
+    It reads only the files' headers, unless `fingerprint`, `check` or `optimizer` is given.
 
     Arguments:
         path: The checkpoint, given like the `src` of `convert`. With `world_size`, a config is enough.
         fingerprint: Read the weights, and give each tensor and the model a hash that is the same in every
             layout.
         check: Read the weights, and report each tensor's range, norm, NaNs and infinities.
+        optimizer: Do that for Adam's moments and the master weights too, and check that each master rounds to
+            its weight. It implies `check`. They are reported under names such as "lm_head.weight:exp_avg".
         world_size: List the layouts in which this number of devices can train the model.
         config, drop, source_kv_order, replicas, threads: As in `convert`.
 
@@ -161,6 +162,8 @@ def inspect(
     >>> report.works["neuron"]["tp"]
     [1, 2, 4, 8]
     """
+    if optimizer:
+        path, check = find_trained(path), True
     reads = fingerprint or check
     opened = partial(
         open_contents,
@@ -182,22 +185,20 @@ def inspect(
     contents, lacking = _as_far_as_possible(partial(opened, path), check and not fingerprint, not fingerprint)
     if world_size and contents.model.is_adapter:
         raise _give_the_base(contents.root)
+    run, trained = None, contents
     try:
-        found = optimizer.read(trained := contents, tensors=False)
-        if (
-            not found
-            and OPTIMIZER in contents.left_out.values()
-            and (other := find_trained(path)) != find(path)
-        ):
-            found = optimizer.read(trained := opened(other), tensors=False)
-        if found and check:
-            optimizer.require_whole(trained)
+        trained, run = _saved_optimizer(contents, path, opened)
+        if optimizer or (run and check):
+            trained = state.opened_whole(trained)
     except ReadFailure:
         raise
     except CheckpointError as error:
-        found, remark = None, f"the optimizer's state cannot be carried: {error}"
-        if check and not isinstance(error, (NoState, NoTable)):
-            contents, lacking = contents.said(warnings=[remark]), [*lacking, _STATE]
+        unsupported = isinstance(error, (NoState, NoTable))
+        if optimizer and unsupported:
+            raise
+        run, remark = None, f"the optimizer's state cannot be carried: {error}"
+        if check and not unsupported:
+            contents, lacking = contents.said(warnings=[remark]), [*lacking, state.NAME]
         else:
             contents = contents.said(notes=[remark])
     prints: dict[str, int] = {}
@@ -209,27 +210,46 @@ def inspect(
             require_agreement(contents, unequal)
             prints = fingerprints(contents, limits)
         if check:
-            from neuronpar.checkpoint.checkup import checkup  # which a conversion need not import
+            from neuronpar.checkpoint import checkup  # which a conversion need not import
 
-            checked = checkup(contents, unequal, found[0] if found else None, limits)
-            contents, lacking = contents.said(warnings=checked.warnings), [*lacking, *checked.lacking]
+            checked = checkup.of_weights(contents, unequal, limits) + checkup.of_files(path)
+            checked += (
+                checkup.of_optimizer(trained, optimizer, limits) if run else checkup.of_no_optimizer(contents)
+            )
+            contents = contents.said(warnings=checked.warnings, notes=checked.notes)
+            lacking = list(dict.fromkeys([*lacking, *checked.lacking]))
     tensors = {
         name: TensorInfo(
             contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
         )
         for name, shape in contents.model.shapes.items()
     }
+    combined = _combined(tensors) if fingerprint else None
+    for name, shape in trained.model.shapes.items() if optimizer and run else ():
+        tensors.setdefault(name, TensorInfo(trained.dtypes[name].name, shape))
     warn(contents.warnings)
-    report = summary(contents, tensors, _combined(tensors) if fingerprint else None)
+    report = summary(contents, tensors, combined)
     if Neuron.name in report.works and not world_size and (more := tp_with_padding(Neuron(), contents.model)):
         note = f"with the vocabulary padded by convert's --padded-vocab-size, tp can also be {choices(more)} for neuron"
         report = replace(report, notes=[*report.notes, note])
-    if found:  # which is then described, and not left out
+    if run:  # which is then described, and not left out
         left_out = {name: why for name, why in report.left_out.items() if why != OPTIMIZER}
-        report = replace(report, optimizer=_described(found[0]), left_out=left_out)
+        report = replace(report, optimizer=_described(run), left_out=left_out)
     if checked:
-        report = replace(report, health=checked.health, faults=[*checked.faults, *lacking], lacking=lacking)
+        report = replace(
+            report, health=dict(checked.health), faults=[*checked.faults, *lacking], lacking=lacking
+        )
     return _with_fits(report, contents, world_size) if world_size else report
+
+
+def _saved_optimizer(
+    contents: Contents, path: PathLike, opened: Callable[..., Contents]
+) -> tuple[Contents, Training | None]:
+    """The run, with the weights that it belongs to. Those may be shards beside the files that were opened."""
+    found = state.read(contents, tensors=False)
+    if not found and OPTIMIZER in contents.left_out.values() and (other := find_trained(path)) != find(path):
+        found = state.read(contents := opened(other), tensors=False)
+    return contents, found[0] if found else None
 
 
 def _as_far_as_possible(

@@ -20,7 +20,7 @@ from neuronpar.checkpoint.measures import distances, has_values, health
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.pair import alike, open_pair
 from neuronpar.checkpoint.replicas import settled
-from neuronpar.checkpoint.reports import STEP, Distance, Mismatch, Verification, faults
+from neuronpar.checkpoint.reports import Distance, Mismatch, Verification, faults
 from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import Changed, Inconsistent, warn
 from neuronpar.layouts.contents import Contents, Policy
@@ -122,7 +122,7 @@ def verify(
 
     differences = sorted(chain(*found), key=badness)
     if first.training and second.training and (ours := _steps(first.training)) != _steps(second.training):
-        differences.insert(0, Mismatch(STEP, "values", f"{ours} against {_steps(second.training)}"))
+        differences.insert(0, Mismatch("step", "step", f"{ours} against {_steps(second.training)}"))
     if damage and not differences:
         raise Inconsistent(damage[0])
     warn(warnings)

@@ -91,7 +91,6 @@ class OnDisk(Layout):
     # only a checkpoint of such a layout replaces it.
     coexists: ClassVar[bool] = False
     widens: ClassVar[bool] = False  # whether it stores weights as float32, whatever their type
-    frozen_masters: ClassVar[bool] = False  # whether `keeps_masters` holds for frozen weights too
     writable: ClassVar[bool] = True  # or else `output` always refuses
     # What a reader may need to be told. The jobs take each with `source_` in front of its name.
     source_options: ClassVar[Mapping[str, Option]] = {}
@@ -104,6 +103,10 @@ class OnDisk(Layout):
     def keeps_masters(self) -> bool:
         """Whether its optimizer has masters beside the weights. Otherwise the masters take the weights' place."""
         return False
+
+    def unmastered(self, contents: Contents) -> list[str]:
+        """The weights that get no master in spite of `keeps_masters`."""
+        return []
 
     def training_output(self, contents: Contents) -> Output:
         """`output`, with the optimizer."""
@@ -125,7 +128,7 @@ class OnDisk(Layout):
         return None
 
     @classmethod
-    def damaged(cls, root: str) -> list[str]:
+    def damaged(cls, place: Place) -> list[str]:
         """The files that a trainer may need and a reader here does not, if they are missing or cut short."""
         return []
 

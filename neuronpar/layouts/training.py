@@ -50,7 +50,8 @@ class Training:
     # By trainer, what only it can use: plain values, and small files by name, each a path or the content.
     facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     files: Mapping[str, Mapping[str, str | bytes]] = field(default_factory=dict)
-    warnings: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # for whoever goes on with the run
+    doubts: Sequence[str] = ()  # signs that its files are from different saves
 
     @classmethod
     def counted(cls, groups: Sequence[Group], steps: Mapping[str, int], **others: Any) -> Training:

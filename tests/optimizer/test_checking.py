@@ -1,13 +1,20 @@
-"""What `inspect --check` finds of the files that only a trainer needs to resume."""
+"""What `inspect --check` finds in an optimizer, and in the files that only a trainer needs to resume."""
 
 import os
 import shutil
-import warnings
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import neuronpar as npar
-from tests.optimizer.helpers import TRAINER, carried, source
+from neuronpar.formats import torchzip
+from tests.optimizer.helpers import CASES, TRAINER, carried, expected, source
+from tests.support.folders import save_file
+
+NEURON = npar.Neuron(tp=2, dp=2, padded_vocab_size=68)
+WITH_VERLS_OPTIMIZER = [name for name in CASES if name.startswith("verl")]
+pytestmark = pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
 
 
 def halve(path):
@@ -23,8 +30,7 @@ def test_each_index_of_a_distributed_checkpoint_and_its_files(out, name, spoil):
     carried(TRAINER, out, "dcp")
     assert not npar.inspect(out, check=True).faults
     spoil(out / name)
-    with warnings.catch_warnings(record=True):
-        assert str(out / name) in npar.inspect(out, check=True).faults
+    assert str(out / name) in npar.inspect(out, check=True).faults
 
 
 @pytest.mark.parametrize("size", [0, 700])
@@ -47,3 +53,140 @@ def test_either_copy_of_a_trainers_file(cli, out, layout, name):
     halve(out / name)
     result = cli("inspect", out, "--check")
     assert result.status == 1 and str(out / name) in result.out + result.err
+
+
+def check(path, **options):
+    return npar.inspect(path, check=True, **options)
+
+
+def overwrite(view, value):
+    """Changes a stored tensor's first element, which leaves the CRC of its archive stale."""
+    with open(view.store.name, "r+b") as file:
+        file.seek(view.offset)
+        file.write(np.float32(value).tobytes())
+
+
+@pytest.mark.parametrize(
+    ("layout", "pattern", "spoil"),
+    [
+        ("hf", "scheduler.pt", os.remove),
+        ("hf", "trainer_state.json", os.remove),
+        (npar.Megatron(), "iter_*/common.pt", os.remove),
+        *(
+            (NEURON, pattern, spoil)
+            for spoil in (os.remove, halve)
+            for pattern in (
+                "shards/model/*tp_rank_01*.info.pt",
+                "shards/optim/dp_rank_01_tp_rank_01*.info.pt",
+                "shards/optim/dp_rank_01_tp_rank_01*.tensors/tensor_3.pt",  # a step
+            )
+        ),
+    ],
+)
+def test_files_that_only_the_trainer_reads(out, layout, pattern, spoil):
+    carried(TRAINER, out, layout)
+    assert not check(out).faults
+    (path,) = out.glob(pattern)
+    spoil(path)
+    assert check(out).faults == [str(path)]
+
+
+def test_a_universal_checkpoint_without_its_model_states(cli, out, tmp_path):
+    carried(TRAINER, out, "deepspeed")
+    next(out.glob("*/mp_rank_00_model_states.pt")).unlink()
+    cli.refuses(out, tmp_path / "next", naming=["lacks mp_rank_00_model_states.pt"])
+
+
+def test_a_deleted_optimizer_is_noted(out):
+    carried(TRAINER, out)
+    (out / "optimizer.pt").unlink()
+    report = check(out)
+    assert not report.faults and any("cannot be resumed" in note for note in report.notes)
+    with pytest.raises(npar.CheckpointError, match="has no optimizer"):
+        npar.inspect(out, optimizer=True)
+
+
+@pytest.mark.parametrize(("name", "size"), [("generation_config.json", 10), ("tokenizer.json", 1 << 20)])
+def test_a_side_file_that_is_cut_short(cli, tiny_checkpoint, tmp_path, out, name, size):
+    model = shutil.copytree(tiny_checkpoint(), tmp_path / "model")
+    (model / name).write_text(f'{{"text": "{"x" * size}"}}\n')
+    assert not check(model).faults and not cli.convert(model, out, "--dry-run").err
+    halve(model / name)
+    assert check(model).faults == [str(model / name)]
+    assert str(model / name) in cli.convert(model, out).err
+
+
+@pytest.mark.parametrize("layout", ["hf", "dcp", "deepspeed", NEURON, npar.Megatron(tp=2)], ids=str)
+def test_the_optimizers_values_in_every_layout(out, layout):
+    carried(TRAINER, out, layout)
+    report = npar.inspect(out, optimizer=True)
+    assert not report.faults
+    for name, values in expected(TRAINER).items():
+        found = report.health[name]
+        assert (found.least, found.most, report.tensors[name].shape) == (
+            values.min(),
+            values.max(),
+            values.shape,
+        )
+        assert found.norm == pytest.approx(np.linalg.norm(values.astype(float)))
+
+
+def test_a_moment_that_is_not_finite(cli, out, monkeypatch):
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+    carried(TRAINER, out)
+    saved = torchzip.read(str(out / "optimizer.pt"))
+    overwrite(saved["state"][0]["exp_avg_sq"], np.inf)
+    assert cli("inspect", out, "--check").status == 0
+    result = cli("inspect", out, "--optimizer")
+    assert (
+        result.status == 1
+        and "model.embed_tokens.weight:exp_avg_sq: 1 infinity, first at [0, 0]" in result.out
+    )
+
+
+def test_a_master_that_is_not_its_weights(out, monkeypatch):
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+    carried(TRAINER, out, npar.Neuron(xser=False))
+    (path,) = out.glob("shards/optim/*.pt")
+    overwrite(torchzip.read(str(path))["sharded_master_weights"][0], 7)
+    report = check(out, optimizer=True)
+    assert report.faults == ["the optimizer's state"] and "do not round" in report.warnings[0]
+
+
+def set_steps(paths, step):
+    for path in paths:
+        saved = torchzip.read(str(path))
+        for state in saved.get("base_state", saved["state"]).values():
+            overwrite(state["step"], step)
+
+
+@pytest.mark.parametrize("pattern", ["dp_rank_01_*.pt", "*tp_rank_01_pp_rank_01.pt"])
+def test_a_neuron_rank_from_an_earlier_save_is_refused(cli, out, tmp_path, pattern):
+    carried(TRAINER, out, replace(NEURON, pp=2, xser=False))
+    set_steps(out.glob(f"shards/optim/{pattern}"), 1)
+    cli.refuses(
+        out, tmp_path / "next", "--optimizer", naming=["at step 1, so they are not parts of one checkpoint"]
+    )
+    assert check(out).faults == ["the optimizer's state"]
+
+
+def test_a_neuron_stage_from_an_earlier_save_is_warned_of(cli, out):
+    carried(TRAINER, out, npar.Neuron(pp=2, xser=False))
+    set_steps(out.glob("shards/optim/*pp_rank_01.pt"), 1)
+    assert "stage 1 is at step 1" in check(out).warnings[0]
+    with pytest.warns(npar.CheckpointWarning, match="pp_rank_01 are from an earlier save"):
+        npar.open_checkpoint(out, state="exp_avg")
+
+
+@pytest.mark.skipif(not WITH_VERLS_OPTIMIZER, reason="needs NEURONPAR_REFERENCE")
+@pytest.mark.parametrize("name", WITH_VERLS_OPTIMIZER)
+def test_an_fsdp_rank_from_an_earlier_save_is_refused(cli, tmp_path, out, name):
+    run = shutil.copytree(source(name), tmp_path / "run")
+    set_steps(run.rglob("optim_*_rank_1.pt"), 1)
+    cli.refuses(run, out, "--optimizer", naming=["rank_1.pt at step 1"])
+
+
+def test_a_tensor_may_be_named_step(tmp_path):
+    for index in range(2):
+        save_file({"step": np.full(2, index, "f4")}, tmp_path / f"{index}.safetensors")
+    assert str(npar.verify(*sorted(tmp_path.glob("*.safetensors")))).startswith("different: 1 of 1 tensor")

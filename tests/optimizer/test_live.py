@@ -281,16 +281,19 @@ def test_groups_with_their_own_rates_are_named_for_deepspeed(out):
     assert {*saved["param_group_param_names"][1]} == {n for n, x in model.named_parameters() if x.ndim == 1}
 
 
+def step_and_save(model, optimizer, path):
+    model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
+    optimizer.step()
+    npar.save_shard(model, path, optimizer=optimizer, fsync=False)
+
+
 @pytest.fixture(params=["outside the groups", "in a group"])
 def with_frozen_embedding(request, tmp_path):
     """The weights of a run in float32, which is saved as `run`."""
     model = model_of(TRAINER)
     model.get_input_embeddings().weight.requires_grad_(False)
     named = {n: x for n, x in model.named_parameters() if x.requires_grad or request.param == "in a group"}
-    optimizer = by_rank(named)
-    model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
-    optimizer.step()
-    npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
+    step_and_save(model, by_rank(named), tmp_path / "run")
     return {name: x.detach().numpy() for name, x in model.named_parameters()}
 
 
@@ -327,21 +330,43 @@ def test_a_replica_whose_rows_of_a_fused_weight_are_all_frozen(tmp_path, out):
     model = model_of(TRAINER)
     model.model.layers[1].mlp.up_proj.weight.requires_grad_(False)
     optimizer = by_rank({name: x for name, x in model.named_parameters() if x.requires_grad})
-    model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
-    optimizer.step()
-    npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
+    step_and_save(model, optimizer, tmp_path / "run")
     with pytest.warns(npar.CheckpointWarning) as said:
         npar.convert(tmp_path / "run", out, npar.Neuron(dp=2), optimizer=True, fsync=False)
     assert any(str(one.message).endswith("trained: model.layers.1.mlp.up_proj.weight") for one in said)
     assert_same(state(out), state(tmp_path / "run"))
 
 
+def test_a_frozen_weight_that_is_fused_with_a_trained_one_keeps_its_master(tmp_path, out):
+    model = model_of(TRAINER)
+    model.model.layers[1].mlp.up_proj.weight.requires_grad_(False)
+    step_and_save(
+        model, by_rank({n: x for n, x in model.named_parameters() if x.requires_grad}), tmp_path / "run"
+    )
+    assert not narrowing(tmp_path / "run", tmp_path / "megatron", npar.Megatron(), "bf16")
+    for start, dtype in (("run", "bf16"), ("megatron", None)):
+        assert not narrowing(tmp_path / start, out / start, npar.Neuron(dp=2), dtype)
+        assert not narrowing(out / start, out / f"{start}-back", "hf")
+        assert_same(load(out / f"{start}-back"), load(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("layout", [npar.Megatron(), npar.Neuron()], ids=str)
+def test_a_head_that_the_layout_has_no_place_for_keeps_its_master(tmp_path, out, layout):
+    stated = transformers.AutoConfig.from_pretrained(config(TRAINER), pad_token_id=0)
+    model = transformers.AutoModelForSequenceClassification.from_config(stated, dtype=torch.float32)
+    optimizer = by_rank(dict(model.named_parameters()))
+    model(torch.arange(1, 7)[None], labels=torch.tensor([1])).loss.backward()
+    optimizer.step()
+    npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
+    assert not narrowing(tmp_path / "run", tmp_path / "narrow", layout, "bf16")
+    assert not narrowing(tmp_path / "narrow", out, "hf")
+    assert_same(load(out), load(tmp_path / "run"))
+
+
 def test_verify_does_not_count_the_step_among_the_tensors(tmp_path):
     model = model_of(TRAINER)
     optimizer = by_rank(dict(model.named_parameters()))
     for name in ("first", "second"):
-        model(ids := torch.arange(12).reshape(2, 6), labels=ids).loss.backward()
-        optimizer.step()
-        npar.save_shard(model, tmp_path / name, optimizer=optimizer, fsync=False)
+        step_and_save(model, optimizer, tmp_path / name)
     found = npar.verify(tmp_path / "first", tmp_path / "second", optimizer=True)
     assert str(found).startswith(f"different: the step and {len(found.distances)} of {found.tensor_count} ")

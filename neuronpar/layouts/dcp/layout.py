@@ -72,10 +72,10 @@ class DCP(InMemoryNames):
         return folder.locate(path)
 
     @classmethod
-    def damaged(cls, root: str) -> list[str]:
+    def damaged(cls, place: Place) -> list[str]:
         from neuronpar.layouts.dcp import read
 
-        return read.damaged(root)
+        return read.damaged(place.root)
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:

@@ -50,7 +50,10 @@ def locate(path: str) -> list[Place]:
 
 
 def _is_tag(folder: str, names: Sequence[str]) -> bool:
-    universal = UNIVERSAL in names and any(name.endswith(MODEL_STATES) for name in names)
+    universal = UNIVERSAL in names and (
+        any(name.endswith(MODEL_STATES) for name in names)
+        or storage.is_file(storage.join(folder, UNIVERSAL, "optimizer_state.pt"))
+    )
     return universal or any(map(_SHARD.fullmatch, names)) or "mp_rank_01_model_states.pt" in names
 
 

@@ -18,7 +18,10 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
     where, names = place.weights, storage.listdir(place.weights)
     folder.require_covered(where, names)
     if folder.UNIVERSAL in names:
-        states = ModelStates(where, names, partitioned=folder.MODEL_STATES not in names)
+        from_stage_3 = folder.MODEL_STATES not in names and any(
+            n.endswith(folder.MODEL_STATES) for n in names
+        )
+        states = ModelStates(where, names, partitioned=from_stage_3)
         shapes = {name: shape for group in states.param_shapes(False) for name, shape in group.items()}
         files = storage.walk(inner := storage.join(where, folder.UNIVERSAL))
         if states.is_reordered():

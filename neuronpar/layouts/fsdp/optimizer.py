@@ -32,6 +32,7 @@ def read(weights: Sequence[str], contents: Contents, tensors: bool) -> Trained |
         raise CheckpointError(f"{contents.root} lacks {listing(map(storage.basename, missing))}")
     saved = storage.map_io(lambda path: adam.parse(torchzip.read(path), path), files, files[-1])
     ranks = dict(zip(files, saved, strict=True))
+    adam.require_one_step(ranks)
     flat = any(
         isinstance(one, View) and len(one.shape) == 1
         for own in saved[0].state.values()

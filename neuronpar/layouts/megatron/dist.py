@@ -18,6 +18,7 @@ from neuronpar.layouts.binder import Binder
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER, Hints, Place
 from neuronpar.layouts.megatron import folder, keys, names, reading, towers, vocabulary
+from neuronpar.layouts.megatron.args.from_config import NEEDS
 from neuronpar.layouts.megatron.args.saved import Args, args_of, count
 from neuronpar.layouts.megatron.cut import MegatronCutter
 from neuronpar.layouts.megatron.keys import Expected, Key
@@ -105,6 +106,13 @@ def _has_some(stored: Expected, share: Share, box: Box) -> bool:
     if axes and prod(sizes[:axes]) == 1 and stored.key.at(offsets[:axes]) not in share.places:
         return False
     return share.meets(stored.chunk(offsets, sizes).pieces)
+
+
+def damaged(path: str) -> list[str]:
+    """Megatron saves its common state in a file or in an object. neuronpar writes both, for every release."""
+    index, common = distcp.read(path), storage.join(path, folder.COMMON)
+    needs_file = folder.COMMON_STATE not in index.objects or NEEDS in args_of(_common(index))
+    return [*index.short_files(), *([common] if needs_file and not storage.exists(common) else [])]
 
 
 def _common(index: distcp.Index) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from neuronpar import storage
 from neuronpar.errors import LayoutError, if_usable
+from neuronpar.formats import torchzip
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
@@ -52,7 +53,6 @@ class Megatron(MegatronOptions, OnDisk):
     )
     holds_companions: ClassVar[bool] = False
     trains: ClassVar[bool] = True
-    frozen_masters: ClassVar[bool] = True
 
     @classmethod
     def arranged(cls, model: Model, tp: int, pp: int, ep: int) -> Megatron:
@@ -123,6 +123,15 @@ class Megatron(MegatronOptions, OnDisk):
         from neuronpar.layouts.megatron import reading
 
         return reading.origin(folder.iteration(place.weights)[0])
+
+    @classmethod
+    def damaged(cls, place: Place) -> list[str]:
+        from neuronpar.layouts.megatron import dist
+
+        path = folder.iteration(place.weights)[0]
+        states = [storage.join(path, name) for name in storage.listdir(path) if name == folder.STATE]
+        lacking = dist.damaged(path) if folder.is_distributed(path) else []
+        return [*lacking, *filter(torchzip.is_cut_short, states)]
 
     @classmethod
     def training_parts(cls, root: str, iteration: int | None) -> list[str]:

@@ -42,36 +42,31 @@ class RankState(NamedTuple):
     left_out: dict[str, str]
 
 
-def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
-    path = place.weights
-    folders = sorted(filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path)), key=_numbers)
-    saved: dict[str, RankState] = {}
+class _RankFiles:
+    """The ranks' files in an iteration's folder, each read when it is first asked for."""
 
-    def opened(wanted: Iterable[str]) -> list[RankState]:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.folders = sorted(filter(folder.RANK_FOLDER.fullmatch, storage.listdir(path)), key=_numbers)
+        self.read: dict[str, RankState] = {}
+
+    def open(self, wanted: Iterable[str]) -> list[RankState]:
         """All that have been read, with these."""
-        new, sample = [name for name in wanted if name not in saved], storage.join(path, folders[-1])
-        read = storage.map_io(partial(_read_file, path), new, storage.join(sample, folder.RANK_FILE))
-        saved.update(zip(new, read, strict=True))
-        _require_one_save(path, files := [saved[name] for name in folders if name in saved])
+        new = [name for name in wanted if name not in self.read]
+        sample = storage.join(self.path, self.folders[-1], folder.RANK_FILE)
+        self.read.update(zip(new, storage.map_io(partial(_read_file, self.path), new, sample), strict=True))
+        _require_one_save(self.path, files := [self.read[name] for name in self.folders if name in self.read])
         return files
 
-    files = opened(_of_each_stage(folders) if hints.share else folders)
-    has_head = any(names.HEAD in file.chunks[-1] for file in files)
-    reading.refuse_adapter(path, (name for file in files for chunk in file.chunks for name in chunk))
-    alike = files * -(-len(folders) // len(files))  # those that were read stand for the others
-    shapes = (view.shape for file in alike for views in file.chunks for view in views.values())
-    reading.require_room(hints, files[0].args, shapes, place.root)
-    model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
+
+def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Contents:
+    path, saved = place.weights, _RankFiles(place.weights)
+    files = saved.open(_of_each_stage(saved.folders) if hints.share else saved.folders)
     stored = {name for file in files for chunk in file.chunks for name in chunk}
-    layout = replace(
-        _infer(megatron, path, folders, files, model), split_layers=reading.is_split(model, stored) or None
-    )
-    rows = _shape(files, names.EMBEDDING)[0] * layout.tp
-    model, resized = vocabulary.fitted(model, rows, layout.tp, args, place, hints)
-    if rows >= model.vocab:
-        layout = replace(layout, padded_vocab_size=rows)
-    by_rank = _ranks(path, folders, layout, model)
-    stages = _stages(path, [saved[by_rank[Rank(pp=pp)]] for pp in range(layout.pp)], layout, model)
+    model, layout, args, warnings = _run(megatron, place, hints, saved.folders, files)
+    by_rank = _ranks(path, saved.folders, layout, model)
+    firsts = [saved.read[by_rank[Rank(pp=pp)]] for pp in range(layout.pp)]
+    stages = _stages(path, firsts, layout, model)
     layout = _with_end_stages(layout, model, stages)
     model, steps = reading.with_annexes(model, stored, hints, None)
     share = reading.share_of(model, hints)
@@ -80,19 +75,18 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
 
     def tensors_of(rank: Rank) -> Iterator[list[Tensor]]:
         """Of each chunk. Until a rank's file is read, it is taken to have the names of its stage's first."""
-        file = saved.get(by_rank[rank]) or saved[by_rank[Rank(pp=rank.pp)]]
+        file = saved.read.get(by_rank[rank], firsts[rank.pp])
         for chunk, (layers, views) in enumerate(zip(stages[rank.pp], file.chunks, strict=True)):
             yield list(cutter.chunk(rank, chunk, layers, views))
 
     needed = [rank for rank in by_rank if cutter.may_hold(share, rank.pp, stages[rank.pp])]
     if share:
         needed = [rank for rank in needed if any(share.meets(t.pieces) for t in chain(*tensors_of(rank)))]
-    opened(by_rank[rank] for rank in needed)
-    types: dict[
-        str, DType
-    ] = {}  # also of what is outside the share, since they decide the optimizer's buffers
+    saved.open(by_rank[rank] for rank in needed)
+    # Also of what is outside the share, since they decide the optimizer's buffers.
+    types: dict[str, DType] = {}
     for rank, name in sorted(by_rank.items(), key=lambda item: item[0].pp):
-        if file := saved.get(name):
+        if file := saved.read.get(name):
             for chunk, (tensors, views) in enumerate(zip(tensors_of(rank), file.chunks, strict=True)):
                 binder.bind(tensors, views, f"{name} (model{chunk})" if layout.vpp > 1 else name)
                 if share:
@@ -104,9 +98,31 @@ def read(megatron: type[MegatronOptions], place: Place, hints: Hints) -> Content
 
     paths = {rank: storage.join(path, name) for rank, name in by_rank.items()}
     read_training = partial(optimizer.read, paths, needed, chunks_of, types, args)
-    return replace(
-        reading.finish(binder, warnings + resized, steps, place, hints), read_training=read_training
-    )
+    return replace(reading.finish(binder, warnings, steps, place, hints), read_training=read_training)
+
+
+def _run(
+    megatron: type[MegatronOptions],
+    place: Place,
+    hints: Hints,
+    folders: Sequence[str],
+    files: list[RankState],
+) -> tuple[Model, MegatronOptions, Args, list[str]]:
+    """The model, layout and args that the `files` show, and warnings."""
+    path, stored = place.weights, [name for file in files for chunk in file.chunks for name in chunk]
+    reading.refuse_adapter(path, stored)
+    alike = files * -(-len(folders) // len(files))  # those that were read stand for the others
+    shapes = (view.shape for file in alike for views in file.chunks for view in views.values())
+    reading.require_room(hints, files[0].args, shapes, place.root)
+    has_head = any(names.HEAD in file.chunks[-1] for file in files)
+    model, args, warnings = reading.find_run(place, hints, files[0].args, has_head)
+    layout = _infer(megatron, path, folders, files, model)
+    layout = replace(layout, split_layers=reading.is_split(model, set(stored)) or None)
+    rows = _shape(files, names.EMBEDDING)[0] * layout.tp
+    model, resized = vocabulary.fitted(model, rows, layout.tp, args, place, hints)
+    if rows >= model.vocab:
+        layout = replace(layout, padded_vocab_size=rows)
+    return model, layout, args, warnings + resized
 
 
 def _numbers(name: str) -> Shape:

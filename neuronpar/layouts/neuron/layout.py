@@ -88,6 +88,11 @@ class Neuron(NeuronOptions, OnDisk):
     def keeps_masters(self) -> bool:
         return self.zero1
 
+    def unmastered(self, contents: Contents) -> list[str]:
+        from neuronpar.layouts.neuron import optimizer
+
+        return optimizer.untrained(self, contents) if self.zero1 else []
+
     def training_output(self, contents: Contents) -> Output:
         from neuronpar.layouts.neuron import optimizer
 
@@ -96,6 +101,12 @@ class Neuron(NeuronOptions, OnDisk):
     @classmethod
     def training_parts(cls, root: str, iteration: int | None) -> list[str]:
         return files_matching(root, [f"{folder.SHARDS}/", f"{folder.OPTIM}/"], folder.OPTIM_PART)
+
+    @classmethod
+    def damaged(cls, place: Place) -> list[str]:
+        from neuronpar.layouts.neuron.shards import damaged
+
+        return damaged(place)
 
     @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:

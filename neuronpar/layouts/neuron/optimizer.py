@@ -52,12 +52,17 @@ def read(
     saved: dict[Rank, list[_Saved]] = {}
     for file, one in zip(files, storage.map_io(_read_file, files, files[-1].path), strict=True):
         saved.setdefault(file.rank, []).append(one)
+    for stage in sorted({rank.pp for rank in saved}):
+        adam.require_one_step(
+            {one.path: one.adam for rank in saved if rank.pp == stage for one in saved[rank]}
+        )
     grouped = {rank: _grouped(own[0], parameters(rank)) for rank, own in saved.items()}
     first = saved[Rank()][0]
     masters = any(MASTER in state for state in first.adam.state.values())
     stages = [group for rank, own in grouped.items() if rank == Rank(pp=rank.pp) for group in own]
     form = "AdamW on each rank" if first.shapes is None else f"ZeRO-1 with dp={replicas}"
     run = adam.training(form, stages, first.path, masters=masters)
+    run = replace(run, doubts=_stages_behind(run, grouped, tag))
     run = replace(run, groups=_merged(run.groups), replicas=None if first.shapes is None else replicas)
     _require_every_block(first, grouped[Rank()], replicas)
 
@@ -130,6 +135,21 @@ def _grouped(saved: _Saved, parameters: Sequence[Tensor]) -> adam.Grouped:
     return numbering.settle(saved.adam, numbering.groupings(parameters), saved.path, shape_of)
 
 
+def _stages_behind(run: Training, grouped: Mapping[Rank, adam.Grouped], tag: str) -> list[str]:
+    """Layers that were unfrozen late look the same, so this is no reason to refuse."""
+    latest = {
+        rank.pp: max((run.step_of(one.tensor) for _, own in groups for one in own if one.state), default=0)
+        for rank, groups in grouped.items()
+        if rank == Rank(pp=rank.pp)
+    }
+    return [
+        f"the optimizer in {tag} is at step {run.step}, but all of its pipeline stage {stage} is at step {step}. "
+        f"Unless those layers began training later, the files of pp_rank_{stage:02} are from an earlier save"
+        for stage, step in latest.items()
+        if 0 < step < run.step
+    ]
+
+
 def _merged(groups: Sequence[Group]) -> list[Group]:
     """Each stage has groups of its own."""
     alike: dict[str, Group] = {}
@@ -187,6 +207,18 @@ def _on_schedule(run: Training) -> list[str]:
         f"the run's learning rate is {used}, though its schedule has come to {due}: under ZeRO-1, "
         "optimum-neuron's scheduler does not reach the optimizer. A trainer that follows the schedule will drop to that"
     ]
+
+
+def untrained(layout: NeuronOptions, contents: Contents) -> list[str]:
+    """The weights that have no moments, and are not fused with one that has."""
+    model = contents.model
+    if not (frozen := [name for name in model.params if name not in model.states[MOMENTS[0]]]):
+        return []
+    layout.check(model)
+    cutter = NeuronCutter(layout, model)
+    tensors = (t for pp in range(layout.pp) for t in cutter.parameters(Rank(pp=pp), layout.layers(model, pp)))
+    trained = set(names_in(tensor for tensor in tensors if contents.has_state(MOMENTS[0], tensor)))
+    return [name for name in frozen if name not in trained]
 
 
 def added(output: Output, layout: NeuronOptions, contents: Contents) -> Output:
@@ -248,16 +280,23 @@ def _zero(
     contents: Contents, groups: Sequence[tuple[dict[str, Any], Sequence[Entry]]], replicas: int, replica: int
 ) -> dict[str, object]:
     """Without masters, NxD would take the weights from before the load for them."""
-    saved = adam.state_dict(contents, groups)  # by whole tensors, since a block may be all frozen rows
-    every = [_block(contents, entry, replicas, replica) for _, entries in groups for entry in entries]
-    for index, state in saved["state"].items():
-        state |= {kind: adam.in_float32(contents, kind, every[index]) for kind in MOMENTS}
+    whole = [entry for _, entries in groups for entry in entries]
+    blocks = [_block(contents, entry, replicas, replica) for entry in whole]
+    assert contents.training
+    state = {
+        index: {
+            "step": torchzip.Scalar(contents.training.step_of(entry)),
+            **{kind: adam.in_float32(contents, kind, blocks[index]) for kind in MOMENTS},
+        }
+        for index, entry in enumerate(whole)
+        if contents.has_state(MOMENTS[0], entry)  # of the whole tensor, since a block may be all frozen rows
+    }
     return {
         "state": {},
-        "param_groups": saved["param_groups"],
-        _BASE: saved["state"],
-        _SHAPES: dict(enumerate(list(entry.shape) for _, entries in groups for entry in entries)),
-        _MASTERS: dict(enumerate(adam.in_float32(contents, MASTER, entry) for entry in every)),
+        "param_groups": adam.numbered(groups),
+        _BASE: state,
+        _SHAPES: dict(enumerate(list(entry.shape) for entry in whole)),
+        _MASTERS: dict(enumerate(adam.in_float32(contents, MASTER, entry) for entry in blocks)),
     }
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, listing
+from neuronpar.errors import CheckpointError, if_usable, listing
 from neuronpar.formats import xser
 from neuronpar.formats.state_dicts import Unopened, state_dict, unwrapped
 from neuronpar.layouts import wrappers
@@ -21,16 +21,28 @@ from neuronpar.plan import Tensor, View
 HEADS = tuple(name.format("weight") for name in cut.HEAD)
 
 
+def _tag(place: Place) -> str:
+    return storage.parent(place.weights) if storage.basename(place.weights) == folder.MODEL else place.weights
+
+
+def damaged(place: Place) -> list[str]:
+    """NxD loads every file, while a reader here needs no list of tensors, and only some ranks' steps."""
+    optim = storage.join(_tag(place), folder.OPTIM)
+    found = xser.damaged_infos(place.weights)
+    if storage.is_dir(optim):
+        found += xser.damaged_infos(optim)
+        with if_usable():  # what is wrong with a rank file itself is said when the optimizer is read
+            for file in folder.rank_files(optim):
+                found += xser.damaged_tensors(file.path)
+    return found
+
+
 class Shards:
     """The rank files of one checkpoint, with the tensors in each that are really its own."""
 
     def __init__(self, place: Place) -> None:
         self.folder = place.weights
-        self.tag = (
-            storage.parent(place.weights)
-            if storage.basename(place.weights) == folder.MODEL
-            else place.weights
-        )
+        self.tag = _tag(place)
         self.left_out: dict[str, str] = {}
         self.lora: object = None  # the settings that NxD saves with LoRA factors
         self._require_finished()

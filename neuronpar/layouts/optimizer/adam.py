@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from neuronpar import storage
 from neuronpar.dtypes import FLOAT32
-from neuronpar.errors import NoState, listing, plain
+from neuronpar.errors import CheckpointError, NoState, listing, plain
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.training import ESSENTIAL, Group, Settings, Training, names_in
@@ -106,10 +107,25 @@ def training(form: str, grouped: Grouped, where: str, **others: Any) -> Training
             [one.state.get("step", group.get("step")) for one in stepped],
             where,
         )
-        for one, count in zip(stepped, counts, strict=True):
-            steps.update((piece.name, count) for piece in one.tensor.pieces)
+        for one, taken in zip(stepped, counts, strict=True):
+            steps.update((piece.name, taken) for piece in one.tensor.pieces)
     groups = [Group(settings(group, where), names_in(one.tensor for one in own)) for group, own in grouped]
     return Training.counted(groups, steps, form=form, **others)
+
+
+def require_one_step(files: Mapping[str, Saved]) -> None:
+    """For the files, by path, of ranks that have parts of the same parameters. One step is read from each."""
+    paths = list(files)
+    key = next((key for key, state in files[paths[0]].state.items() if "step" in state), None)
+    steps = storage.map_io(
+        lambda path: torchzip.number(files[path].state.get(key, {}).get("step")), paths, paths[-1]
+    )
+    for path, step in zip(paths, steps, strict=True):
+        if step != steps[0] and step is not None and steps[0] is not None:
+            raise CheckpointError(
+                f"{paths[0]} is at step {steps[0]:.12g} and {storage.basename(path)} at step {step:.12g}, so they are "
+                "not parts of one checkpoint. Did a save over an earlier one stop halfway?"
+            )
 
 
 def held(kind: str, tensor: Tensor, stored: Stored | None, where: str) -> list[Held]:
@@ -177,16 +193,21 @@ def state_of(contents: Contents, entry: Entry) -> dict[str, object]:
     return {"step": step, **{kind: contents.state(kind, entry) for kind in MOMENTS}}
 
 
+def numbered(groups: Sequence[tuple[Settings, Sequence[Entry]]]) -> list[dict[str, Any]]:
+    """The groups as they are saved. torch keeps the names beside the numbers through later saves."""
+    numbers = count()
+    return [
+        {**own, "params": [next(numbers) for _ in entries], "param_names": [entry.name for entry in entries]}
+        for own, entries in groups
+    ]
+
+
 def state_dict(contents: Contents, groups: Sequence[tuple[Settings, Sequence[Entry]]]) -> dict[str, Any]:
-    """With numbers for the parameters. torch keeps the names beside them through later saves."""
-    state: dict[int, object] = {}
-    saved, start = [], 0
-    for own, entries in groups:
-        numbers = list(range(start, start := start + len(entries)))
-        saved.append({**own, "params": numbers, "param_names": [entry.name for entry in entries]})
-        states = (state_of(contents, entry) for entry in entries)
-        state.update((index, one) for index, one in zip(numbers, states, strict=True) if one)
-    return {"state": state, "param_groups": saved}
+    states = (state_of(contents, entry) for _, entries in groups for entry in entries)
+    return {
+        "state": {index: one for index, one in enumerate(states) if one},
+        "param_groups": numbered(groups),
+    }
 
 
 def in_float32(contents: Contents, kind: str, entry: Entry) -> Entry:

@@ -76,6 +76,8 @@ def why_no_order(model: Model) -> str:
         return "an adapter's follows its base model's, whose config can be given with --config"
     if model.is_adapter:
         return "it is known only for plain LoRA factors on a model that has a table"
+    if not model.config:
+        return "there is no config.json to say which model this is; give one with --config"
     if model.multimodal:
         return "that of a multimodal model's towers is not known"
     return f"{model.model_type} has no table that gives it"
