@@ -363,6 +363,24 @@ def test_a_head_that_the_layout_has_no_place_for_keeps_its_master(tmp_path, out,
     assert_same(load(out), load(tmp_path / "run"))
 
 
+def test_a_value_head_comes_last_in_the_trainers_groups(out):
+    def built():
+        model = model_of(TRAINER)
+        model.v_head = torch.nn.Linear(model.config.hidden_size, 1)
+        return model, by_rank(dict(model.named_parameters()))
+
+    model, optimizer = built()
+    sum(x.square().sum() for x in model.parameters()).backward()
+    optimizer.step()
+    with pytest.warns(npar.CheckpointWarning) as said:
+        npar.save_shard(model, out, optimizer=optimizer, fsync=False)
+    assert any("does not have v_head.weight, v_head.bias" in str(one.message) for one in said)
+    fresh, resumed = built()
+    resumed.load_state_dict(torch.load(out / "optimizer.pt"))
+    for ours, theirs in zip(model.parameters(), fresh.parameters(), strict=True):
+        assert torch.equal(optimizer.state[ours]["exp_avg"], resumed.state[theirs]["exp_avg"])
+
+
 def test_verify_does_not_count_the_step_among_the_tensors(tmp_path):
     model = model_of(TRAINER)
     optimizer = by_rank(dict(model.named_parameters()))

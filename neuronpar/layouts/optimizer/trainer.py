@@ -9,13 +9,13 @@ from math import ceil
 from typing import Any
 
 from neuronpar import storage
-from neuronpar.errors import LayoutError, if_usable
+from neuronpar.errors import LayoutError, if_usable, listing
 from neuronpar.formats import jsonfile, limits, torchzip
 from neuronpar.formats.pickles import Record
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.optimizer import adam, modules, numbering
-from neuronpar.layouts.training import Schedule, Settings, Training
-from neuronpar.plan import Entry, Frame
+from neuronpar.layouts.training import Schedule, Settings, Training, names_in
+from neuronpar.plan import Entry, Frame, whole
 
 TRANSFORMERS = "transformers"
 STATE, SCHEDULER, ARGUMENTS = "trainer_state.json", "scheduler.pt", "training_args.bin"
@@ -88,8 +88,17 @@ def groups(contents: Contents, fused: bool) -> adam.Regrouped:
     ordered = modules.in_order(model, fused)
     if ordered is None:
         return adam.regrouped(run, own_groups(contents, fused), "the Trainer")
-    entries = [contents.entries(tensor)[0] for tensor in ordered if run.trains(tensor)]
-    return adam.regrouped(run, numbering.split(entries, numbering.TRAINER), "the Trainer")
+    own = set(names_in(ordered))
+    added = [
+        whole(name, model.extras[name]) for name in run.names if name in model.extras and name not in own
+    ]
+    entries = [contents.entries(tensor)[0] for tensor in (*ordered, *added) if run.trains(tensor)]
+    found = adam.regrouped(run, numbering.split(entries, numbering.TRAINER), "the Trainer")
+    warning = (
+        f"transformers' own class does not have {listing((one.name for one in added), 4)}. The optimizer has them "
+        "last in their groups, so the Trainer resumes only a model that adds them after its other parameters"
+    )
+    return found._replace(warnings=[*found.warnings, warning]) if added else found
 
 
 def own_groups(contents: Contents, fused: bool) -> list[list[Entry]]:
