@@ -11,13 +11,18 @@ from neuronpar.checkpoint.lora.names import lacking_factors, parts_of, shortfall
 from neuronpar.checkpoint.measures import health
 from neuronpar.checkpoint.replicas import disagreement, settled, with_faulty_copies
 from neuronpar.checkpoint.reports import Health, faults
+from neuronpar.checkpoint.saved_run import SavedRun
 from neuronpar.errors import NoState, if_usable, listing, plain
 from neuronpar.formats.limits import JSON_BYTES
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.optimizer.trainer import SCHEDULER
 from neuronpar.models import Model
+from neuronpar.models.companions import MOMENTS, STATES
 from neuronpar.plan import Difference, Limits
+
+_STATE = "the optimizer's state"
+_NOT_READ = "the optimizer's values were not read; --optimizer (optimizer= in Python) checks them too"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +43,29 @@ class Checkup:
         )
 
 
-def of_weights(contents: Contents, unequal: list[Difference], limits: Limits) -> Checkup:
-    """`unequal` are the tensors whose copies differ."""
+def checkup(
+    contents: Contents,
+    path: PathLike,
+    unequal: list[Difference],
+    saved: SavedRun,
+    values: bool,
+    limits: Limits,
+) -> Checkup:
+    """`unequal` are the weights whose copies differ, and `values` is whether the optimizer's are read."""
+    found = _of_weights(contents, unequal, limits) + Checkup(lacking=[_STATE] if saved.damaged else [])
+    found += _of_files(contents, path)
+    if not saved.trained:
+        return found + _of_no_optimizer(contents)
+    assert saved.run
+    found += Checkup(lacking=damage.in_trainers_files(saved.run, saved.trained.root))
+    if saved.elsewhere:
+        found += _of_files(saved.trained, saved.elsewhere)
+    return found + (
+        _of_state(saved.trained, saved.states(), limits) if values else Checkup(notes=[_NOT_READ])
+    )
+
+
+def _of_weights(contents: Contents, unequal: list[Difference], limits: Limits) -> Checkup:
     contents, faulty = with_faulty_copies(contents, [one.name for one in unequal])
     warnings = [f"the ranks' copies of {plain(name)} differ: {text}" for name, text in faulty.items()]
     warnings += [
@@ -62,41 +88,38 @@ def of_weights(contents: Contents, unequal: list[Difference], limits: Limits) ->
     if model.is_adapter and model.base:
         with if_usable():  # what keeps an adapter from being merged is no fault of its files
             warnings += shortfall(model, Model.from_config(model.base), parts_of(model))
-    lacking += damage.in_side_files(contents, JSON_BYTES)
     return Checkup(health=values, faults=[*found], lacking=lacking, warnings=warnings)
 
 
-def of_files(path: PathLike) -> Checkup:
-    """Those that only the layout's own loader needs."""
+def _of_files(contents: Contents, path: PathLike) -> Checkup:
+    """Those that only a trainer or transformers needs."""
     layout, place, _ = find(path)
-    return Checkup(lacking=layout.damaged(place))
+    lacking = [*layout.damaged(place), *damage.lost_of_trainer(place.root), *damage.in_unread_files(contents)]
+    return Checkup(lacking=[*lacking, *damage.in_side_files(contents, JSON_BYTES)])
 
 
-def of_optimizer(trained: Contents, with_values: bool, limits: Limits) -> Checkup:
-    """`trained` has the optimizer's state, of which only the headers are read unless `with_values`."""
-    assert trained.training
-    lacking = damage.in_trainers_files(trained.training, trained.root)
-    warnings = list(trained.training.doubts)
-    if not with_values:
-        note = "the optimizer's values were not read; --optimizer (optimizer= in Python) checks them too"
-        return Checkup(lacking=lacking, warnings=warnings, notes=[note])
+def _of_state(trained: Contents, states: Mapping[str, str], limits: Limits) -> Checkup:
+    """`states` gives the name to report each tensor under."""
     trained = settled(trained, limits, keep_faulty=True)
-    weights = trained.weights.model.shapes
-    states = [name for name in trained.model.shapes if name not in weights]
     unequal = trained.source.select(states).check_replicas(limits)
-    warnings += [disagreement(trained, one) for one in unequal[:1]]
+    warnings = [disagreement(trained, one) for one in unequal[:1]]
     trained, _ = with_faulty_copies(trained, [one.name for one in unequal])
-    values = health(trained, states, limits)
-    found = dict.fromkeys([*_not_finite(values), *(one.name for one in unequal)])
+    values = {states[name]: one for name, one in health(trained, states, limits).items()}
+    found = dict.fromkeys([*_not_finite(values), *(states[one.name] for one in unequal)])
+    damaged = []
+    squares = (name for name in values if name.endswith(STATES[MOMENTS[1]].suffix))
+    if negative := [name for name in squares if (values[name].least or 0) < 0]:
+        damaged.append(f"these are averages of squares, but have negative values: {listing(negative, 4)}")
     try:
-        optimizer.prove(trained, limits, weights.keys() - {name.rpartition(":")[0] for name in found})
+        optimizer.prove(trained, limits, trained.model.shapes.keys() - {n.rpartition(":")[0] for n in found})
     except NoState as error:
-        lacking.append(optimizer.NAME)
-        warnings.append(str(error))
-    return Checkup(health=values, faults=[*found], lacking=lacking, warnings=warnings)
+        damaged.append(str(error))
+    return Checkup(
+        health=values, faults=[*found], lacking=[_STATE] if damaged else [], warnings=warnings + damaged
+    )
 
 
-def of_no_optimizer(contents: Contents) -> Checkup:
+def _of_no_optimizer(contents: Contents) -> Checkup:
     """Its absence is no fault, since it is often deleted to save space."""
     unread = {name for name, why in contents.left_out.items() if why == OPTIMIZER} - {run_record.FOLDER}
     signs = [name for name in (SCHEDULER, run_record.FOLDER) if name in contents.left_out]

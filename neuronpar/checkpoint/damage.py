@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 from neuronpar import storage
+from neuronpar.checkpoint import run_record
+from neuronpar.checkpoint.unread import TRAINERS
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.dcp import folder as dcp_folder
+from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.huggingface.folder import optimizer_in
+from neuronpar.layouts.optimizer import trainer
 from neuronpar.layouts.training import Training
 from neuronpar.storage import side_files
 
@@ -30,6 +38,27 @@ def in_trainers_files(run: Training, root: str) -> list[str]:
     paths = [one for _, one in kept if isinstance(one, str)]
     paths += [storage.join(root, name) for name, _ in kept if name in present]
     return list(filter(_is_cut_short, dict.fromkeys(paths)))
+
+
+def in_unread_files(contents: Contents) -> list[str]:
+    """Those of the optimizer and the trainer that are cut short, even if the state cannot be carried."""
+    root, paths = contents.root, []
+    for name in storage.listdir(root):
+        if contents.left_out.get(name) in (OPTIMIZER, TRAINERS):
+            path = storage.join(root, name)
+            paths += (
+                [storage.join(path, one) for one in storage.walk(path)] if storage.is_dir(path) else [path]
+            )
+    return list(compress(paths, storage.map_io(_is_cut_short, paths)))
+
+
+def lost_of_trainer(root: str) -> list[str]:
+    """It needs both beside an optimizer of torch's. Without the schedule it loads no optimizer, and says nothing."""
+    names = set(storage.listdir(root))
+    is_trainers = names & {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER}
+    if not is_trainers or not (optimizer_in(root) or dcp_folder.OPTIMIZER in names):
+        return []
+    return [storage.join(root, name) for name in trainer.REMADE if name not in names]
 
 
 def _is_cut_short(path: str) -> bool:

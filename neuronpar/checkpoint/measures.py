@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from math import inf, prod, sqrt
 from typing import Any
 
@@ -16,6 +16,8 @@ from neuronpar.plan.engine import Measures, Tolerance
 from neuronpar.plan.source import index_of
 
 _AT_A_TIME = 1 << 19  # elements
+# The most that rounding to each type changes a number: half a unit in its last place.
+_ROUNDING = {dtypes.BFLOAT16: Tolerance(2.0**-8, 0), dtypes.FLOAT16: Tolerance(2.0**-11, 2.0**-25)}
 
 
 def has_values(contents: Contents, name: str) -> bool:
@@ -57,6 +59,18 @@ def distances(
     return found, {
         name: Distance(one.absolute, one.relative) for name, one in measures.items() if one.absolute
     }
+
+
+def only_rounded(a: Contents, b: Contents, apart: Mapping[str, Distance], limits: Limits) -> set[str]:
+    """Of tensors that have two types, those that are no further `apart` than a cast to 16 bits makes them."""
+    found, left = set(), dict(apart)
+    for dtype, tolerance in _ROUNDING.items():  # the coarser first
+        own = {name: left.pop(name) for name in [*left] if dtype in (a.dtypes[name], b.dtypes[name])}
+        far = [name for name, one in own.items() if one.relative > tolerance.rtol]
+        if far and tolerance.atol:  # only a second look shows whether the smallest numbers are the reason
+            far = [one.name for one in distances(a, b, far, tolerance, limits)[0]]
+        found |= own.keys() - far
+    return found
 
 
 def _values(contents: Contents, name: str, limits: Limits) -> Iterator[Any]:

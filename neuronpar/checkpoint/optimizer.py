@@ -13,17 +13,19 @@ from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, Trained, without
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.in_memory import truly_typed
-from neuronpar.layouts.optimizer import masters
+from neuronpar.layouts.optimizer import masters, trainer
 from neuronpar.models.companions import MASTER, MOMENTS, STATES
 from neuronpar.plan import Limits
 
-NAME = "the optimizer's state"  # among the faults of a checkpoint
 _HALVES = (dtypes.BFLOAT16, dtypes.FLOAT16)
 
 
 def read(contents: Contents, tensors: bool) -> Trained | None:
     found = contents.read_training(contents, tensors) if contents.read_training else None
-    return found and run_record.restored(found, contents.root, contents.model)
+    if found is None:
+        return None
+    run, held = run_record.restored(found, contents.root, contents.model)
+    return replace(run, doubts=[*run.doubts, *trainer.out_of_step(run)]), held
 
 
 def joined(contents: Contents) -> Contents:
@@ -53,7 +55,11 @@ def joined(contents: Contents) -> Contents:
         held=[*contents.held, *(without(whole, idle) if idle else whole)],
         training=replace(run, masters=bool(states[MASTER])),
         drift=contents.drift.with_state(),
-        left_out={name: why for name, why in contents.left_out.items() if why != OPTIMIZER},
+        left_out={
+            name: why
+            for name, why in contents.left_out.items()
+            if why != OPTIMIZER and name not in run.also_read
+        },
     ).said(warnings=[*run.doubts, *warnings])
 
 

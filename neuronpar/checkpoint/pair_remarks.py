@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from neuronpar import storage
-from neuronpar.errors import listing
+from neuronpar.errors import listing, plain
 from neuronpar.layouts.contents import Contents
+from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.training import ESSENTIAL, Training
 from neuronpar.models.config import DTYPE_KEYS
 from neuronpar.storage import side_files
 
 _BLOCK = 4 << 20
+_NOT_COMPARED = "an optimizer's state is compared only with --optimizer"
 _NOT_SETTINGS = ("transformers_version", "_name_or_path", "use_cache", *DTYPE_KEYS)
 
 
 def left_out(a: Contents, b: Contents) -> dict[str, str]:
     return {
-        name: why if name in other.left_out else f"in {one.root}: {why}"
+        name: ("" if name in other.left_out else f"in {one.root}: ")
+        + (_NOT_COMPARED if why == OPTIMIZER else why)
         for one, other in ((a, b), (b, a))
         for name, why in one.left_out.items()
     }
@@ -29,6 +35,8 @@ def notes(a: Contents, b: Contents) -> list[str]:
 
 def warnings(a: Contents, b: Contents) -> list[str]:
     found = [*_of(a, a.warnings, b.warnings), *_of(b, b.warnings, a.warnings), *_other_heads(a, b)]
+    if a.training and b.training:
+        found += _other_run(a.training, b.training)
     if set(map(os.path.realpath, a.files)) == set(map(os.path.realpath, b.files)):
         found.append(
             f"{a.root} and {b.root} lead to the same files, so the weights were compared with themselves"
@@ -49,6 +57,26 @@ def _other_settings(a: Contents, b: Contents) -> list[str]:
     return (
         [f"the two configs differ in {listing(values)}; only the tensors decide the outcome"] if keys else []
     )
+
+
+def _other_run(a: Training, b: Training) -> list[str]:
+    """Equal states go on along other curves under other settings. The rate and the position follow the step."""
+    pairs: dict[str, tuple[object, object]] = {}
+    theirs = {name: group.settings for group in b.groups for name in group.names}
+    for settings, names in a.groups:
+        for name, key in product(filter(theirs.__contains__, names), ESSENTIAL):
+            if settings[key] != theirs[name][key] and (key != "lr" or a.step == b.step):
+                pairs.setdefault(key, (settings[key], f"{theirs[name][key]}, for {plain(name)}"))
+    if a.step == b.step:
+        pairs |= {"iteration": (a.iteration, b.iteration), "samples seen": (a.samples, b.samples)}
+        pairs["scheduler's step"] = trainer.scheduled_step(a), trainer.scheduled_step(b)
+    if a.schedule and b.schedule:
+        pairs |= {
+            f"schedule's {key}": (one, getattr(b.schedule, key)) for key, one in a.schedule._asdict().items()
+        }
+    values = [f"{key} ({x} against {y})" for key, (x, y) in pairs.items() if x != y and None not in (x, y)]
+    warning = f"the two runs differ in {', '.join(values)}; only the tensors and the step decide the outcome"
+    return [warning] if values else []
 
 
 def _other_heads(a: Contents, b: Contents) -> list[str]:

@@ -12,7 +12,7 @@ from neuronpar.errors import CheckpointError, if_usable, listing
 from neuronpar.formats import jsonfile, safetensors
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.optimizer import adam
-from neuronpar.layouts.training import Group, Schedule, Training
+from neuronpar.layouts.training import ESSENTIAL, Group, Schedule, Training
 from neuronpar.models import Model
 from neuronpar.models.companions import MASTER, STATES
 from neuronpar.plan import Entry, Frame, held_whole
@@ -48,6 +48,7 @@ def frames(run: Training, model: Model, extras: Sequence[Entry]) -> dict[str, Fr
         },
         "schedule": run.schedule and run.schedule._asdict(),
         "fused_experts": model.spelling.fused_experts,
+        "extras": bool(extras),
         "facts": run.facts,
         "steps": run.steps,
         "groups": [{**settings, "params": names} for settings, names in run.groups],
@@ -65,17 +66,19 @@ def restored(found: Trained, root: str, model: Model) -> Trained:
     """A run that went on in this folder has saved later steps, of which the record says nothing."""
     run, held = found
     if not storage.exists(path := storage.join(root, RECORD)):
-        return found
+        return _without_record(run, root), held
     record = jsonfile.read(path)
     if (version := record.get("format_version")) != _VERSION:
         raise CheckpointError(
             f"{path} has format_version {version!r}, and this neuronpar reads {_VERSION}; upgrade it"
         )
-    if record.get("step") != run.step:
-        return found
     try:
-        own, run = run.names, _as_recorded(run, record, path)
-        if (unknown := run.names - model.shapes.keys()) and own - run.names:
+        # The tensors that the layout has may have taken fewer steps than a head beside them.
+        own_step = max((record["steps"].get(name, record["step"]) for name in _stepped(run)), default=0)
+        if run.step not in (record["step"], own_step):
+            return _without_record(run, root), held
+        own, run = run, _as_recorded(run, record, path)
+        if (unknown := run.names - model.shapes.keys()) and own.names - run.names:
             raise LookupError(f"the model has no {listing(sorted(unknown), 4)}")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(
@@ -85,8 +88,40 @@ def restored(found: Trained, root: str, model: Model) -> Trained:
     for trainer, _, name in (one.partition("/") for one in storage.walk(storage.join(root, FOLDER))):
         if name:
             files.setdefault(trainer, {})[name] = storage.join(root, FOLDER, trainer, name)
-    extras = safetensors.read(path) if storage.exists(path := storage.join(root, _EXTRAS)) else {}
-    return replace(run, files=files), [*held, *(held_whole(*one) for one in extras.items())]
+    path = storage.join(root, _EXTRAS)
+    extras = safetensors.read(path) if record.get("extras") or storage.exists(path) else {}
+    run = replace(run, files=files, doubts=[*run.doubts, *_edited(own, run, root)])
+    return run, [*held, *(held_whole(*one) for one in extras.items())]
+
+
+def _stepped(run: Training) -> list[str]:
+    return [name for name in run.names if run.steps.get(name, run.step)]
+
+
+def _without_record(run: Training, root: str) -> Training:
+    if not storage.exists(path := storage.join(root, _EXTRAS)):
+        return run
+    names = dict.fromkeys(name.rpartition(":")[0] for name in safetensors.read(path))
+    doubt = (
+        f"the optimizer's state of {listing(names, 4)} is left out. It is in {path}, which is used only with a "
+        f"{RECORD} at the checkpoint's step, {run.step}"
+    )
+    return replace(run, doubts=[*run.doubts, doubt])
+
+
+def _edited(own: Training, recorded: Training, root: str) -> list[str]:
+    """A layout may regroup the weights, and leave out a setting or their decay, but it makes up no values."""
+    changes = []
+    for key in ESSENTIAL:
+        values = [group.settings[key] for group in recorded.groups]
+        written = [*values, 0, *([] if len(set(values)) == 1 else [adam.DEFAULTS.get(key)])]
+        if new := [one.settings[key] for one in own.groups if one.names and one.settings[key] not in written]:
+            changes.append(f"{key} {new[0]} against {values[0]}")
+    warning = (
+        f"the optimizer in {root} has other settings than {RECORD} recorded: {', '.join(changes)}. The recorded ones "
+        "are used, so make the change there too"
+    )
+    return [warning] if changes else []
 
 
 def _as_recorded(run: Training, record: dict[str, Any], path: str) -> Training:
@@ -96,6 +131,7 @@ def _as_recorded(run: Training, record: dict[str, Any], path: str) -> Training:
         groups=[
             Group(adam.settings(group, path), list(map(str, group["params"]))) for group in record["groups"]
         ],
+        step=int(record["step"]),
         iteration=int(record["iteration"]),
         steps={name: int(step) for name, step in record["steps"].items()},
         in_order=bool(record["in_order"]),

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from neuronpar import storage
 from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import listing
+from neuronpar.layouts import DeepSpeed
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.optimizer import trainer
@@ -15,7 +16,8 @@ from neuronpar.layouts.vendor.params import PARAMS
 from neuronpar.models.config import ADAPTER_CONFIG
 from neuronpar.storage.side_files import is_tokenizer, matches
 
-_OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*", run_record.FOLDER)
+_OPTIMIZER = ("optimizer*", "optim", "optim_*", run_record.FOLDER)
+_STEPS = ("global_step*",)  # DeepSpeed's shards, which have the optimizer
 _TRAINER = (
     "scheduler*", "scaler*", "rng_state*", "random_states*", "trainer_state.json", "training_args.*",
     "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt", "latest",
@@ -26,6 +28,7 @@ _COPIES = (
     "metal", "tf_model*", "flax_model*", "rust_model*", "onnx", "openvino*", "coreml", "*.gguf", "*.onnx", "*.tflite",
 )  # fmt: skip
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+TRAINERS = "the trainer's state, not the model's"
 _COPY = "another copy of the weights"
 _ADAPTER = "part of an adapter, not of the model"
 _UNKNOWN = "not known to belong to the model"
@@ -71,10 +74,12 @@ def adapter_passed_over(contents: Contents) -> list[str]:
 def _reason(name: str, contents: Contents) -> str:
     if matches(name, ("adapter_model.*", ADAPTER_CONFIG)):
         return _COPY if contents.model.is_adapter else _ADAPTER
-    if matches(name, _OPTIMIZER):
+    if matches(name, _STEPS) and isinstance(contents.layout, DeepSpeed):
+        return "another checkpoint"
+    if matches(name, (*_OPTIMIZER, *_STEPS)):
         return OPTIMIZER
     if matches(name, _TRAINER):
-        return "the trainer's state, not the model's"
+        return TRAINERS
     if matches(name, _COPIES):
         return _COPY
     if name == PARAMS and not contents.model.config:

@@ -78,7 +78,8 @@ def build(with_layouts: bool = True) -> argparse.ArgumentParser:
     _flag(
         inspect,
         "--check",
-        "read the weights, and exit with 1 if any is NaN or infinite; with --tensors, show each one's range and norm",
+        "read the weights, and exit with 1 for a NaN, an infinity, or a missing or damaged tensor or file; with "
+        "--tensors, show each tensor's range and norm",
     )
     _flag(inspect, "--optimizer", "do --check for the optimizer's moments and masters too")
     _count(

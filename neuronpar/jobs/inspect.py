@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from neuronpar import dtypes, storage
 from neuronpar.arithmetic import choices
-from neuronpar.checkpoint import optimizer as state
-from neuronpar.checkpoint.find import NoWeights, PathLike, find, find_trained
+from neuronpar.checkpoint import saved_run
+from neuronpar.checkpoint.find import NoWeights, PathLike, find
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
 from neuronpar.checkpoint.open import open_contents
@@ -25,9 +25,7 @@ from neuronpar.errors import (
     Incomplete,
     LayoutError,
     NoAdapterConfig,
-    NoState,
     NoTable,
-    ReadFailure,
     plain,
     require_count,
     warn,
@@ -162,8 +160,7 @@ def inspect(
     >>> report.works["neuron"]["tp"]
     [1, 2, 4, 8]
     """
-    if optimizer:
-        path, check = find_trained(path), True
+    check = check or optimizer
     reads = fingerprint or check
     opened = partial(
         open_contents,
@@ -185,22 +182,9 @@ def inspect(
     contents, lacking = _as_far_as_possible(partial(opened, path), check and not fingerprint, not fingerprint)
     if world_size and contents.model.is_adapter:
         raise _give_the_base(contents.root)
-    run, trained = None, contents
-    try:
-        trained, run = _saved_optimizer(contents, path, opened)
-        if optimizer or (run and check):
-            trained = state.opened_whole(trained)
-    except ReadFailure:
-        raise
-    except CheckpointError as error:
-        unsupported = isinstance(error, (NoState, NoTable))
-        if optimizer and unsupported:
-            raise
-        run, remark = None, f"the optimizer's state cannot be carried: {error}"
-        if check and not unsupported:
-            contents, lacking = contents.said(warnings=[remark]), [*lacking, state.NAME]
-        else:
-            contents = contents.said(notes=[remark])
+    saved = saved_run.SavedRun()
+    if not lacking:  # an optimizer is read by the model's tensors
+        contents, saved = saved_run.beside(contents, path, opened, check, optimizer)
     prints: dict[str, int] = {}
     checked, limits = None, make_limits(threads)
     if reads:
@@ -210,12 +194,9 @@ def inspect(
             require_agreement(contents, unequal)
             prints = fingerprints(contents, limits)
         if check:
-            from neuronpar.checkpoint import checkup  # which a conversion need not import
+            from neuronpar.checkpoint.checkup import checkup  # which a conversion need not import
 
-            checked = checkup.of_weights(contents, unequal, limits) + checkup.of_files(path)
-            checked += (
-                checkup.of_optimizer(trained, optimizer, limits) if run else checkup.of_no_optimizer(contents)
-            )
+            checked = checkup(contents, path, unequal, saved, optimizer, limits)
             contents = contents.said(warnings=checked.warnings, notes=checked.notes)
             lacking = list(dict.fromkeys([*lacking, *checked.lacking]))
     tensors = {
@@ -225,14 +206,15 @@ def inspect(
         for name, shape in contents.model.shapes.items()
     }
     combined = _combined(tensors) if fingerprint else None
-    for name, shape in trained.model.shapes.items() if optimizer and run else ():
-        tensors.setdefault(name, TensorInfo(trained.dtypes[name].name, shape))
+    if optimizer and (trained := saved.trained):
+        for name, shown in saved.states().items():
+            tensors[shown] = TensorInfo(trained.dtypes[name].name, trained.model.shapes[name])
     warn(contents.warnings)
     report = summary(contents, tensors, combined)
     if Neuron.name in report.works and not world_size and (more := tp_with_padding(Neuron(), contents.model)):
         note = f"with the vocabulary padded by convert's --padded-vocab-size, tp can also be {choices(more)} for neuron"
         report = replace(report, notes=[*report.notes, note])
-    if run:  # which is then described, and not left out
+    if run := saved.run:  # which is then described, and not left out
         left_out = {name: why for name, why in report.left_out.items() if why != OPTIMIZER}
         report = replace(report, optimizer=_described(run), left_out=left_out)
     if checked:
@@ -240,16 +222,6 @@ def inspect(
             report, health=dict(checked.health), faults=[*checked.faults, *lacking], lacking=lacking
         )
     return _with_fits(report, contents, world_size) if world_size else report
-
-
-def _saved_optimizer(
-    contents: Contents, path: PathLike, opened: Callable[..., Contents]
-) -> tuple[Contents, Training | None]:
-    """The run, with the weights that it belongs to. Those may be shards beside the files that were opened."""
-    found = state.read(contents, tensors=False)
-    if not found and OPTIMIZER in contents.left_out.values() and (other := find_trained(path)) != find(path):
-        found = state.read(contents := opened(other), tensors=False)
-    return contents, found[0] if found else None
 
 
 def _as_far_as_possible(

@@ -16,7 +16,7 @@ from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.copies import faulty_copies, largest_differences
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
-from neuronpar.checkpoint.measures import distances, has_values, health
+from neuronpar.checkpoint.measures import distances, has_values, health, only_rounded
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.pair import alike, open_pair
 from neuronpar.checkpoint.replicas import settled
@@ -34,6 +34,7 @@ from neuronpar.ranks.team import SILENCE, Team
 
 _IN_BITS = " only in the sign of a zero or the bits of a NaN"
 _EQUAL_VALUES = "; the values are equal"
+_ROUNDED = ", which rounding explains"
 
 
 def verify(
@@ -126,11 +127,7 @@ def verify(
     if damage and not differences:
         raise Inconsistent(damage[0])
     warn(warnings)
-    notes = pair_remarks.notes(first, second)
-    if differences and all(one.detail.endswith(_EQUAL_VALUES) for one in differences):
-        notes.append(
-            "only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"
-        )
+    notes = [*pair_remarks.notes(first, second), *_on_types(differences)]
     return Verification(
         a=first.root,
         b=second.root,
@@ -144,6 +141,17 @@ def verify(
         notes=notes,
         warnings=warnings,
     )
+
+
+def _on_types(differences: Sequence[Mismatch]) -> list[str]:
+    if not differences or not all(one.detail.endswith((_EQUAL_VALUES, _ROUNDED)) for one in differences):
+        return []
+    if all(one.detail.endswith(_EQUAL_VALUES) for one in differences):
+        return ["only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"]
+    return [
+        "the types differ, and no value by more than rounding to 16 bits explains, as if one side were a cast of "
+        "the other. --rtol 0.004 --atol 1e-7 accepts that"
+    ]
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
@@ -197,10 +205,20 @@ def _compare(
     sizes |= dict.fromkeys(unmeasured, by_no_distance)
     faulty = _not_finite(a, b, [name for name in apart if apart[name].absolute == inf], quiet)
     sizes |= dict.fromkeys(faulty, "")
-    found += _described([one for one in differences if one.name not in retyped], "values", "", sizes, faulty)
-    measured = set(comparable)
+    of_values = [one for one in differences if one.name not in retyped]
+    if tolerance:  # the distances are those of whole tensors, and a close element may have the largest
+        overall = {name: f"; the whole tensor differs{sizes[name]}" for name in apart if name not in faulty}
+        beyond = dict.fromkeys(overall, " by more than the tolerance")
+        found += _described(of_values, "values", "", sizes | beyond, faulty | overall)
+    else:
+        found += _described(of_values, "values", "", sizes, faulty)
+    measured, rounded = (
+        set(comparable),
+        only_rounded(a, b, {n: apart[n] for n in retyped if n in apart}, quiet),
+    )
     for name, detail in retyped.items():
         values = f"; the values differ{sizes[name]}{faulty.get(name, '')}" if name in apart else _EQUAL_VALUES
+        values += _ROUNDED if name in rounded else ""
         found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
     for contents in (a, b):
         found += _within(contents, [name for name in own if name in contents.model.shapes], quiet)

@@ -36,7 +36,9 @@ def fits(model: Model, devices: int, size: int) -> tuple[list[Fit], dict[str, st
     count = -(-sum(map(prod, model.shapes.values())) // devices)
     found, excluded = [Fit(DCP(), devices, count * size, count * (_GRADIENT + _OPTIMIZER))], {}
     for kind in (kind for kind in LAYOUTS.values() if kind.trains):
-        if not model.has_table:
+        if not model.config:
+            excluded[kind.name] = "there is no config.json to say which model this is; give one with --config"
+        elif not model.has_table:
             excluded[kind.name] = f"{model.model_type} has no table that gives its tensors' roles"
         elif problem := _problem(kind(), model):
             excluded[kind.name] = problem

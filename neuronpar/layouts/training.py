@@ -50,8 +50,9 @@ class Training:
     # By trainer, what only it can use: plain values, and small files by name, each a path or the content.
     facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     files: Mapping[str, Mapping[str, str | bytes]] = field(default_factory=dict)
+    also_read: Sequence[str] = ()  # names that the weights' reader left out, and that are among the `facts`
     warnings: Sequence[str] = ()  # for whoever goes on with the run
-    doubts: Sequence[str] = ()  # signs that its files are from different saves
+    doubts: Sequence[str] = ()  # signs that its files do not belong together
 
     @classmethod
     def counted(cls, groups: Sequence[Group], steps: Mapping[str, int], **others: Any) -> Training:

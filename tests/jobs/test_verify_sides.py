@@ -8,7 +8,7 @@ import pytest
 
 import neuronpar as npar
 from neuronpar.formats import torchzip
-from tests.support.folders import edit_json, edit_weights, load
+from tests.support.folders import edit_json, edit_weights, load, save_file
 
 Q, NORM = "model.layers.1.self_attn.q_proj.weight", "model.norm.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -116,3 +116,27 @@ def test_copies_that_differ_have_a_size_and_hide_no_other_fault(cli, tiny_checkp
     poke(0, "lm_head.weight", 0, float("inf"))
     said = cli("inspect", out, "--check").out
     assert "lm_head.weight: 1 infinity" in said and f"the ranks' copies differ in {NORM}" in said
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_cast_is_told_from_a_change(tmp_path, dtype):
+    values = np.random.default_rng(0).normal(size=(9, 64)) * 10.0 ** np.arange(-7, 2)[:, None]
+    wide, other, narrow = (tmp_path / name for name in ("wide.safetensors", "other.safetensors", "narrow"))
+    save_file({"w": values.astype("f4")}, wide)
+    npar.convert(wide, narrow, dtype=dtype)
+    for pair in ((wide, narrow), (narrow, wide)):
+        assert "as if one side were a cast" in npar.verify(*pair).notes[-1]
+        assert npar.verify(*pair, rtol=0.004, atol=1e-7)
+    values[8, 0] *= 1.01
+    save_file({"w": values.astype("f4")}, other)
+    found = npar.verify(other, narrow)
+    assert "rounding" not in " ".join([str(found), *found.notes])
+
+
+def test_a_tolerances_count_and_distance_are_told_apart(tmp_path):
+    for name, values in (("a", [1000, 0.5]), ("b", [1001, 0.25])):
+        save_file({"w": np.array(values, "f4")}, tmp_path / f"{name}.safetensors")
+    (found,) = npar.verify(tmp_path / "a.safetensors", tmp_path / "b.safetensors", rtol=0.01).differences
+    assert found.detail == (
+        "1 element differs by more than the tolerance, first at [1]; the whole tensor differs by up to 1, or 1 relative"
+    )

@@ -215,5 +215,8 @@ def test_a_checkpoint_without_one_clear_model_is_refused(cli, tmp_path, out, nes
 def test_a_second_copy_of_the_model_is_reported(cli, tmp_path, out):
     state = {"ema": {"a.weight": torch.zeros(2)}, "model": {"a.weight": torch.ones(2), "b": torch.ones(())}}
     dcp.save(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
-    assert "ema.* (the weights are those under 'model')" in cli.convert(tmp_path / "dcp", out).err
+    assert (
+        "ema.* (no part of the model, whose weights are under 'model')"
+        in cli.convert(tmp_path / "dcp", out).err
+    )
     assert_same(load(out), {name: x.numpy() for name, x in state["model"].items()})

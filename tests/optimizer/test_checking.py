@@ -9,8 +9,8 @@ import pytest
 
 import neuronpar as npar
 from neuronpar.formats import torchzip
-from tests.optimizer.helpers import CASES, TRAINER, carried, expected, source
-from tests.support.folders import save_file
+from tests.optimizer.helpers import CASES, TRAINER, ZERO, carried, expected, source
+from tests.support.folders import load_file, save_file
 
 NEURON = npar.Neuron(tp=2, dp=2, padded_vocab_size=68)
 WITH_VERLS_OPTIMIZER = [name for name in CASES if name.startswith("verl")]
@@ -71,6 +71,8 @@ def overwrite(view, value):
     [
         ("hf", "scheduler.pt", os.remove),
         ("hf", "trainer_state.json", os.remove),
+        ("dcp", "scheduler.pt", os.remove),
+        ("deepspeed", "latest_universal", lambda path: os.truncate(path, 0)),
         (npar.Megatron(), "iter_*/common.pt", os.remove),
         *(
             (NEURON, pattern, spoil)
@@ -190,3 +192,63 @@ def test_a_tensor_may_be_named_step(tmp_path):
     for index in range(2):
         save_file({"step": np.full(2, index, "f4")}, tmp_path / f"{index}.safetensors")
     assert str(npar.verify(*sorted(tmp_path.glob("*.safetensors")))).startswith("different: 1 of 1 tensor")
+
+
+def test_a_negative_average_of_squares(out, monkeypatch):
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+    carried(TRAINER, out)
+    overwrite(torchzip.read(str(out / "optimizer.pt"))["state"][0]["exp_avg_sq"], -1)
+    report = check(out, optimizer=True)
+    assert report.faults == ["the optimizer's state"] and "negative values" in report.warnings[0]
+
+
+@pytest.mark.parametrize("optimizer", [False, True])
+def test_a_missing_weight_is_named_though_there_is_an_optimizer(out, optimizer):
+    shutil.copytree(source(TRAINER), out)
+    weights = {name: x.copy() for name, x in load_file(out / "model.safetensors").items()}
+    del weights["model.norm.weight"]
+    save_file(weights, out / "model.safetensors")
+    report = check(out, optimizer=optimizer)
+    assert report.faults == ["model.norm.weight"] and "config.json" not in " ".join(report.notes)
+
+
+def test_deepspeeds_other_steps_are_not_called_its_optimizer(out, tmp_path):
+    carried(TRAINER, out, "deepspeed")
+    (tag,) = out.glob("global_step*")
+    shutil.copytree(tag, out / "global_step99")
+    report = npar.convert(tag, tmp_path / "next", optimizer=True, dry_run=True)
+    assert report.left_out["global_step99"] == "another checkpoint"
+
+
+@pytest.mark.parametrize("name", ["scheduler.pt", "trainer_state.json", "optimizer.pt"])
+def test_a_trainers_files_are_checked_though_its_state_cannot_be_carried(out, name):
+    shutil.copytree(source(TRAINER), out)
+    (out / "config.json").unlink()
+    report = check(out)
+    assert not report.faults and not report.optimizer
+    halve(out / name)
+    assert str(out / name) in check(out).faults
+
+
+def test_an_optimizer_from_an_earlier_save_than_the_trainers_files(out, monkeypatch):
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+    shutil.copytree(source(TRAINER), out)
+    assert not npar.inspect(out).warnings
+    set_steps([out / "optimizer.pt"], 1)
+    assert "the optimizer is at step 1, but" in npar.inspect(out).warnings[0]
+    set_steps([out / "optimizer.pt"], 99)
+    assert any("trainer_state.json is at step" in warning for warning in npar.inspect(out).warnings)
+
+
+def test_both_the_files_and_the_shards_beside_them_are_read(out):
+    shutil.copytree(source(ZERO), out)
+    report = check(out, optimizer=True)
+    assert not report.faults and report.health.keys() == report.tensors.keys()
+    assert {
+        "model.norm.weight",
+        "model.norm.weight:master",
+        "model.norm.weight:exp_avg",
+    } < report.health.keys()
+    halve(out / "model.safetensors")
+    with pytest.raises(npar.CheckpointError, match=r"model\.safetensors"):
+        check(out, optimizer=True)

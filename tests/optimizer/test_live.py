@@ -350,17 +350,44 @@ def test_a_frozen_weight_that_is_fused_with_a_trained_one_keeps_its_master(tmp_p
         assert_same(load(out / f"{start}-back"), load(tmp_path / "run"))
 
 
-@pytest.mark.parametrize("layout", [npar.Megatron(), npar.Neuron()], ids=str)
-def test_a_head_that_the_layout_has_no_place_for_keeps_its_master(tmp_path, out, layout):
+def save_classifier(path, steps):
+    """`steps` has, for each step, whether the body is trained too."""
     stated = transformers.AutoConfig.from_pretrained(config(TRAINER), pad_token_id=0)
     model = transformers.AutoModelForSequenceClassification.from_config(stated, dtype=torch.float32)
-    optimizer = by_rank(dict(model.named_parameters()))
-    model(torch.arange(1, 7)[None], labels=torch.tensor([1])).loss.backward()
-    optimizer.step()
-    npar.save_shard(model, tmp_path / "run", optimizer=optimizer, fsync=False)
-    assert not narrowing(tmp_path / "run", tmp_path / "narrow", layout, "bf16")
+    optimizer = torch.optim.AdamW((model if any(steps) else model.score).parameters())
+    for with_body in steps:
+        model.model.requires_grad_(with_body)
+        model(torch.arange(1, 7)[None], labels=torch.tensor([1])).loss.backward()
+        optimizer.step()
+    npar.save_shard(model, path, to="dcp", optimizer=optimizer, fsync=False)
+
+
+@pytest.mark.parametrize("steps", [[True], [False], [False, True]], ids=str)
+@pytest.mark.parametrize("layout", [npar.Megatron(), npar.Neuron(dp=2)], ids=str)
+def test_a_head_that_the_layout_has_no_place_for_keeps_its_state(tmp_path, out, layout, steps):
+    save_classifier(tmp_path / "run", steps)
+    narrowed = narrowing(tmp_path / "run", tmp_path / "narrow", layout, "bf16")
+    assert bool(narrowed) == (layout.name == "neuron" and steps == [False])
     assert not narrowing(tmp_path / "narrow", out, "hf")
-    assert_same(load(out), load(tmp_path / "run"))
+    assert_same(state(out), state(tmp_path / "run"))
+    assert npar.open_checkpoint(out, state="exp_avg").step == len(steps)
+    before, after = npar.open_checkpoint(tmp_path / "run"), load(out)
+    for name in ["score.weight"] if narrowed else before:
+        assert np.array_equal(after[name], before[name])
+
+
+def test_the_loss_of_a_heads_state_is_not_silent(tmp_path, out):
+    save_classifier(tmp_path / "run", [True])
+    narrowing(tmp_path / "run", out, npar.Megatron())
+    second = shutil.copytree(out, tmp_path / "second")
+    (out / "neuronpar_run/extras.safetensors").unlink()
+    with pytest.warns(npar.CheckpointWarning, match="is missing"):
+        assert npar.inspect(out, check=True).faults
+    with pytest.raises(npar.CheckpointError, match=r"extras\.safetensors"):
+        state(out)
+    (second / "neuronpar_run/run.json").unlink()
+    with pytest.warns(npar.CheckpointWarning, match=r"state of score\.weight is left out"):
+        state(second)
 
 
 def test_a_value_head_comes_last_in_the_trainers_groups(out):

@@ -1,5 +1,7 @@
 """The order and the groups that numbered state is read by, against the installed transformers, 4 or 5."""
 
+import re
+
 import pytest
 
 import neuronpar as npar
@@ -109,6 +111,33 @@ def test_an_adapter_goes_by_its_base(cli, tmp_path, out):
     torch.save(optimizer.state_dict(), tmp_path / "run/optimizer.pt")
     cli.refuses(tmp_path / "run", out, "--optimizer", naming=["base model", "--config"])
     assert_same(state(tmp_path / "run", config=tmp_path / "base"), expected_of(tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    ("family", "frozen", "is_settled"),
+    [
+        ("llama", "embed_tokens", True),
+        ("qwen2", "embed_tokens|lm_head", True),
+        ("qwen2", "norm", False),  # they have the shape of Q's bias
+        ("llama", "mlp|norm", True),
+        ("llama", r"layers\.0\.", False),
+        ("llama", r"layers\.1\.mlp\.gate", False),
+        ("llama", r"^model\.", False),  # the head has the embedding's shape
+    ],
+)
+def test_frozen_weights_are_found_if_the_shapes_leave_one_choice(tmp_path, family, frozen, is_settled):
+    stated = tiny_config(family, tie_word_embeddings=False)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stated))
+    for name, x in model.named_parameters():
+        x.requires_grad_(not re.search(frozen, name))
+    save_stepped(model, tmp_path)
+    if is_settled:
+        assert_same(
+            state(tmp_path), {n: x for n, x in expected_of(tmp_path).items() if not re.search(frozen, n)}
+        )
+    else:
+        with pytest.raises(npar.CheckpointError, match="their shapes do not show which"):
+            state(tmp_path)
 
 
 def test_frozen_weights_leave_the_order_open(cli, tmp_path, out):

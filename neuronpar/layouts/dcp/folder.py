@@ -11,6 +11,7 @@ from neuronpar.layouts.in_memory import place_in
 from neuronpar.models.config import CONFIG
 
 INDEX = ".metadata"
+LOOP = "dcp"  # among a run's facts, the values that its own loop saved
 TRAINER = "pytorch_model_fsdp_0"  # where accelerate, and so the Trainer, keeps the model
 OPTIMIZER = "optimizer_0"
 ENDING = ".distcp"

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
+from neuronpar.errors import if_usable
 from neuronpar.formats import distcp, torchzip
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.dcp import folder, read, torchtitan
 from neuronpar.layouts.optimizer import adam, modules, trainer
-from neuronpar.layouts.training import plain_values
+from neuronpar.layouts.training import Training, plain_values
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan import Shape
 
@@ -23,6 +24,7 @@ _TITANS = ("train_state.", "lr_scheduler.")
 
 def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained | None:
     """`index` is the model's."""
+    of_model = index
     if not (keys := read.optimizers_keys(index)):
         where = folder.optimizer_beside(index.folder)
         if not storage.is_dir(where):
@@ -47,6 +49,8 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         own = plain_values({key: index.object(key) for key in index.objects if key.startswith(_TITANS)})
         step = own.get("train_state.step")
         run = replace(run, facts={torchtitan.TRAINER: own}, iteration=step if type(step) is int else run.step)
+    elif tensors and not contents.share:
+        run = _with_loops_values(run, of_model)
 
     moments = [(one, kind) for _, own in grouped for one in own if one.state and tensors for kind in MOMENTS]
     wanted = {}
@@ -60,6 +64,19 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
     stored = read.tensors(index, [one.state[kind] for one, kind in moments], wanted)
     held = (adam.held(kind, one.tensor, stored[one.state[kind]], where) for one, kind in moments)
     return trainer.with_files(run, contents.root), [one for own in held for one in own]
+
+
+def _with_loops_values(run: Training, index: distcp.Index) -> Training:
+    """With what a training loop saved beside the model and the optimizer, as far as each part is all plain values."""
+    values: dict[str, Any] = {}
+    parts = []
+    for shown, keys in read.others(index).items():
+        with if_usable():
+            own = plain_values({key: index.object(key) for key in keys if key in index.objects})
+            if len(own) == len(keys):
+                values |= own
+                parts.append(shown)
+    return replace(run, facts={folder.LOOP: values}, also_read=parts) if values else run
 
 
 def _saved(index: distcp.Index, keys: Sequence[str]) -> tuple[adam.Saved, bool]:

@@ -36,14 +36,14 @@ class Weights(NamedTuple):
 
 def weights(index: distcp.Index, selection: Selection, described: bool) -> Weights:
     """For a caller that only has them `described`, the index is believed about all but one chunk of each file."""
-    where, paths = index.folder, _paths(index)
-    top = _model_among({key: paths[key] for key in index.tensors if not _is_optimizers(paths[key])}, where)
+    paths = _paths(index)
+    top = _top(index, paths)
     names, left_out = {}, {}
     for key, path in paths.items():
         if _is_optimizers(path):
             left_out[_shown(path, top)] = OPTIMIZER
-        elif path[: len(top)] != top or not (top or len(path) == 1):
-            left_out[_shown(path, top)] = f"the weights are those {_under(top)}"
+        elif _is_beside(path, top):
+            left_out[_shown(path, top)] = f"no part of the model, whose weights are {_under(top)}"
         elif key in index.tensors:
             names[key] = ".".join(path[len(top) :])
         else:
@@ -58,6 +58,26 @@ def weights(index: distcp.Index, selection: Selection, described: bool) -> Weigh
     wanted = {key: boxes for key in rest if (boxes := selection.boxes(names[key]))}
     found = tensors(index, rest, wanted) | unopened
     return Weights({name: found[key] for key, name in names.items()}, left_out, files)
+
+
+def others(index: distcp.Index) -> dict[str, list[str]]:
+    """The keys that are neither the model's nor its optimizer's, by the names under which they are left out."""
+    paths = _paths(index)
+    top, found = _top(index, paths), dict[str, list[str]]()
+    for key, path in paths.items():
+        if _is_beside(path, top) and not _is_optimizers(path):
+            found.setdefault(_shown(path, top), []).append(key)
+    return found
+
+
+def _top(index: distcp.Index, paths: Mapping[str, Path]) -> Path:
+    return _model_among(
+        {key: paths[key] for key in index.tensors if not _is_optimizers(paths[key])}, index.folder
+    )
+
+
+def _is_beside(path: Path, top: Path) -> bool:
+    return path[: len(top)] != top or not (top or len(path) == 1)
 
 
 def _unopened(index: distcp.Index, key: str) -> View | None:

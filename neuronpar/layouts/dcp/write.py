@@ -53,7 +53,10 @@ def trained_for_transformers(contents: Contents, entries: Sequence[Entry], fused
         folder.OPTIMIZER: (_dealt(state, contents.holders), state | _groups(groups)),
     }
     every = {name: one for top, (dealt, _) in parts.items() for name, one in _within(top, dealt).items()}
-    files = _frames(every, weights | state | _groups(own))
+    loops: dict[Path, Any] = {
+        tuple(key.split(".")): one for key, one in run.facts.get(folder.LOOP, {}).items()
+    }
+    files = _frames(every, loops | weights | state | _groups(own))
     for top, (dealt, items) in parts.items():
         inner = _frames(dealt, items)
         files |= {f"{top}/{name}": frame for name, frame in inner.items() if name not in dealt}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from neuronpar import storage
 from neuronpar.errors import require_choice
 from neuronpar.layouts import in_memory
 from neuronpar.layouts.base import option
@@ -56,6 +57,12 @@ class DeepSpeed(in_memory.InMemoryNames):
     @classmethod
     def locate(cls, path: str) -> list[Place]:
         return folder.locate(path)
+
+    @classmethod
+    def damaged(cls, place: Place) -> list[str]:
+        """A pointer may be absent, as with save_latest=False, but not empty."""
+        pointers = (storage.join(place.root, name) for name in (folder.LATEST, folder.LATEST_UNIVERSAL))
+        return [path for path in pointers if storage.is_file(path) and not storage.open_store(path).size]
 
     @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:

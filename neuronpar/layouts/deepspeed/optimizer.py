@@ -20,7 +20,6 @@ from neuronpar.plan.chunked import Stored
 
 # For the settings of each group, the state of each of its parameters by name.
 _Groups = Sequence[tuple[Mapping[str, Any], Mapping[str, Mapping[str, Any]]]]
-_DEFAULTS = {"lr": 0.0, "betas": (0.9, 0.999), "eps": 1e-8}
 
 
 def of_zero(
@@ -74,7 +73,7 @@ def of_universal(
             state.update((name, inner.entries["state"].get(index, {})) for name in own)
         having = set(stepped)
         groups = [
-            ({**_DEFAULTS, **group}, {name: state[name] if name in having else {} for name in names})
+            ({**adam.DEFAULTS, **group}, {name: state[name] if name in having else {} for name in names})
             for group, names in zip(settings, members, strict=True)
         ]
     except (AttributeError, LookupError, TypeError, ValueError):

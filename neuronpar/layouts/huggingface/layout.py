@@ -91,15 +91,6 @@ class HuggingFace(OnDisk):
         return folder.with_index(storage.listdir(place.root)) if place.weights == place.root else []
 
     @classmethod
-    def damaged(cls, place: Place) -> list[str]:
-        """The Trainer needs both of these beside an optimizer. Without the schedule it silently loads none."""
-        present = set(trainer.parts(place.root)) if folder.optimizer_in(place.root) else set()
-        is_trainers = present & {trainer.STATE, trainer.ARGUMENTS}
-        return [
-            storage.join(place.root, name) for name in trainer.REMADE if is_trainers and name not in present
-        ]
-
-    @classmethod
     def parts(cls, root: str, adapter: bool) -> list[str]:
         return folder.parts(root, adapter)
 

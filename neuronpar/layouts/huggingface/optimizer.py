@@ -47,7 +47,10 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
             "groups. Unless the Trainer made those, give it one like the source's as optimizers="
         )
     elif frozen := [one.name for one in ordered if not run.trains(one)]:
-        notes.append(f"freeze {listing(frozen)} before the Trainer makes its optimizer, as in the source")
+        notes.append(
+            "before the Trainer makes its optimizer, freeze all that the param_names in optimizer.pt do not list, as "
+            f"in the source: {listing(frozen)}"
+        )
     if fused and contents.model.experts and contents.model.family.fused_experts:
         notes.append("the experts are fused, as transformers 5 trains them; for 4, give --experts separate")
     return replace(found, files={**files, **found.files}, notes=notes, warnings=[*found.warnings, *warnings])

@@ -132,7 +132,7 @@ def _grouped(saved: _Saved, parameters: Sequence[Tensor]) -> adam.Grouped:
     ):
         named = [[known[name] for name in own or ()] for own in listed]
         return numbering.settle(saved.adam, [named], saved.path, shape_of)
-    return numbering.settle(saved.adam, numbering.groupings(parameters), saved.path, shape_of)
+    return numbering.in_orders(saved.adam, [parameters], saved.path, shape_of)
 
 
 def _stages_behind(run: Training, grouped: Mapping[Rank, adam.Grouped], tag: str) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, if_usable, listing
-from neuronpar.formats import xser
+from neuronpar.formats import torchzip, xser
 from neuronpar.formats.state_dicts import Unopened, state_dict, unwrapped
 from neuronpar.layouts import wrappers
 from neuronpar.layouts.base import Rank
@@ -31,9 +31,9 @@ def damaged(place: Place) -> list[str]:
     found = xser.damaged_infos(place.weights)
     if storage.is_dir(optim):
         found += xser.damaged_infos(optim)
-        with if_usable():  # what is wrong with a rank file itself is said when the optimizer is read
+        with if_usable():  # whatever else is wrong is said when the optimizer is read
             for file in folder.rank_files(optim):
-                found += xser.damaged_tensors(file.path)
+                found += [file.path] if torchzip.is_cut_short(file.path) else xser.damaged_tensors(file.path)
     return found
 
 

@@ -20,6 +20,7 @@ _FLAGS = {
     "amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False,
     "fused": None, "decoupled_weight_decay": True,
 }  # fmt: skip
+DEFAULTS = {"lr": 0.0, "betas": (0.9, 0.999), "eps": 1e-8}  # for a form that may leave settings to the job
 _RATES = ("initial_lr", "min_lr")
 # Optimizers that keep the same two moments and use them otherwise.
 _OTHERS = {"max_grad_norm": "LAMB", "max_coeff": "LAMB", "momentum_decay": "NAdam", "proj_type": "GaLore"}

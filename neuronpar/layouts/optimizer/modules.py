@@ -146,7 +146,5 @@ def grouped(
         return found
     orders = possible_orders(model)
     if not orders:
-        raise numbering.unsettled(where, why_no_order(model), model.is_adapter)
-    return numbering.settle(
-        saved, (one for order in orders for one in numbering.groupings(order)), where, shape_of
-    )
+        raise numbering.unsettled(where, why_no_order(model), bool(model.config) and not model.is_adapter)
+    return numbering.in_orders(saved, orders, where, shape_of)

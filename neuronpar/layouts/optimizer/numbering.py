@@ -60,25 +60,66 @@ def settle(
             if (shape := shape_of(saved, key)) not in (None, tensor.shape)
         )
         if not (misfit := next(wrong, "")):
-            return [
-                (group, [Parameter(tensor, saved.state.get(key, {})) for key, tensor in own])
-                for group, own in zip(saved.groups, pairs, strict=True)
-            ]
+            return _grouped(saved, groups)
     if sum(counts) in totals:
         cause = misfit or f"its groups of {' and '.join(map(str, counts))} follow no rule that is known here"
     else:
         cause = (
             f"it has {sum(counts)} where the model has {' or '.join(map(str, sorted(totals)))}, as when some are "
-            "frozen, and nothing records which"
+            "frozen, and their shapes do not show which"
         )
     raise unsettled(where, cause)
 
 
-def unsettled(where: str, cause: str, adapter: bool = False) -> NoState:
+def in_orders(saved: Saved, orders: Sequence[Sequence[Tensor]], where: str, shape_of: ShapeOf) -> Grouped:
+    """For an optimizer over a module whose parameters are in one of the `orders`, and may be frozen in part."""
+    count = sum(len(group["params"]) for group in saved.groups)
+    if all(count != len(order) for order in orders) and (found := _trained_ones(saved, orders, shape_of)):
+        return _grouped(saved, found)
+    return settle(saved, (one for order in orders for one in groupings(order)), where, shape_of)
+
+
+def _trained_ones(
+    saved: Saved, orders: Sequence[Sequence[Tensor]], shape_of: ShapeOf
+) -> list[list[Tensor]] | None:
+    """The members of each group, if the shapes leave only one choice of them.
+
+    That is so when the earliest places that fit are also the latest.
+    """
+    shapes = [[shape_of(saved, key) for key in group["params"]] for group in saved.groups]
+    choices = []
+    for order in orders:
+        earliest = [_earliest(own, order) for own in shapes]
+        if list(map(len, earliest)) == list(map(len, shapes)):
+            choices += [earliest, [_earliest(own[::-1], order[::-1])[::-1] for own in shapes]]
+    if not choices or any(other != choices[0] for other in choices):
+        return None
+    names = [tensor.name for own in choices[0] for tensor in own]
+    return choices[0] if len(set(names)) == len(names) else None
+
+
+def _earliest(shapes: Sequence[Shape | None], order: Sequence[Tensor]) -> list[Tensor]:
+    """The first tensors that have these shapes one after the other, as far as there are any."""
+    rest = iter(order)
+    found = (next((tensor for tensor in rest if shape in (None, tensor.shape)), None) for shape in shapes)
+    return list(filter(None, found))
+
+
+def _grouped(saved: Saved, groups: Sequence[Sequence[Tensor]]) -> Grouped:
+    return [
+        (
+            group,
+            [Parameter(one, saved.state.get(key, {})) for key, one in zip(group["params"], own, strict=True)],
+        )
+        for group, own in zip(saved.groups, groups, strict=True)
+    ]
+
+
+def unsettled(where: str, cause: str, advise: bool = True) -> NoState:
     advice = (
         ". Load it in its trainer, and save it with neuronpar.save_shard(model, dst, optimizer=optimizer)"
     )
     return NoState(
         f"{where} has numbers in place of its parameters' names, and their order cannot be settled: {cause}"
-        + ("" if adapter else advice)
+        + (advice if advise else "")
     )

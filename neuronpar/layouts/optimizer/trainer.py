@@ -68,6 +68,29 @@ def _schedule(stated: Mapping[str, Any], total: int, settings: Settings) -> Sche
     return Schedule(_STYLES.get(style, style), warmup, total, float(least))
 
 
+def scheduled_step(run: Training) -> int | None:
+    """Where the Trainer's own scheduler stands, if that was saved."""
+    with if_usable(LookupError, TypeError):
+        if isinstance(path := run.files[TRANSFORMERS][SCHEDULER], str):
+            saved = torchzip.read(path)
+            # ReduceLROnPlateau counts evaluations.
+            return (
+                saved["last_epoch"] if type(saved["last_epoch"]) is int and "patience" not in saved else None
+            )
+    return None
+
+
+def out_of_step(run: Training) -> list[str]:
+    """A warning if the Trainer's own files cannot be of this run's step. Its count includes skipped steps."""
+    files = run.files.get(TRANSFORMERS, {})
+    steps = {SCHEDULER: scheduled_step(run), STATE: min(run.iteration, run.step)}
+    return [
+        f"the optimizer is at step {run.step}, but {files[name]!s} is at step {step}. They may be from different saves"
+        for name, step in steps.items()
+        if name in files and step not in (None, run.step)
+    ]
+
+
 def can_group(contents: Contents) -> bool:
     assert contents.training
     return contents.training.in_order or modules.in_order(contents.model, False) is not None
@@ -156,7 +179,7 @@ def _on_schedule(run: Training, trainer: str) -> list[str]:
         stated |= {**_style(schedule), "warmup_steps": schedule.warmup, "max_steps": schedule.total}
     flags = ", ".join(f"{name}={value!r}" for name, value in stated.items())
     batch = f", and a global batch of {run.samples // run.iteration}" if run.samples and run.iteration else ""
-    shape = "" if schedule else "; the source does not record the shape of its schedule"
+    shape = "" if schedule else "; the shape of its schedule is not known here"
     return [
         f"the run is at step {run.iteration}. To keep its schedule, give the training arguments {flags}{batch}{shape}",
         f"random-number streams and the order of the data are not carried, and {STATE} has 500 for the intervals of "

@@ -118,12 +118,13 @@ def _groups(
     for (of_experts, spared), tensors in sorted(members.items()):
         settings, others = training.settings_for(tensors)
         chains.setdefault(of_experts, []).append(run.saved_group(settings, training, not spared, of_experts))
+        trained = [one.name for one in tensors if training.trains(one)]
         decayed = spared and settings["weight_decay"]
-        changed += [one.name for one in tensors if one.name not in others] if decayed else others
+        changed += [name for name in trained if name not in others] if decayed else others
     warnings = adam.changed_group(training, changed, "Megatron")
     if frozen := [one.name for own in members.values() for one in own if not training.trains(one)]:
         warnings.append(
-            f"{listing(frozen, 4)} had no optimizer state and get zeros; Megatron trains them unless frozen"
+            f"these have no optimizer state and get zeros, so freeze them or Megatron trains them: {listing(frozen, 4)}"
         )
     if training.steps:
         warnings.append(
