@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import compress
 
 from neuronpar import storage
@@ -10,6 +11,7 @@ from neuronpar.checkpoint.unread import TRAINERS
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.dcp import folder as dcp_folder
+from neuronpar.layouts.deepspeed.folder import LATEST
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.huggingface.folder import optimizer_in
 from neuronpar.layouts.optimizer import trainer
@@ -53,12 +55,14 @@ def in_unread_files(contents: Contents) -> list[str]:
 
 
 def lost_of_trainer(root: str) -> list[str]:
-    """It needs both beside an optimizer of torch's. Without the schedule it loads no optimizer, and says nothing."""
+    """What the Trainer needs to resume. Without the schedule it loads no optimizer of torch's, and says nothing."""
     names = set(storage.listdir(root))
-    is_trainers = names & {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER}
-    if not is_trainers or not (optimizer_in(root) or dcp_folder.OPTIMIZER in names):
-        return []
-    return [storage.join(root, name) for name in trainer.REMADE if name not in names]
+    needed: Sequence[str] = ()
+    if optimizer_in(root) or dcp_folder.OPTIMIZER in names:
+        needed = trainer.REMADE if names & {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER} else ()
+    elif trainer.ARGUMENTS in names and LATEST in names:  # DeepSpeed may keep the schedule itself
+        needed = [trainer.STATE]
+    return [storage.join(root, name) for name in needed if name not in names]
 
 
 def _is_cut_short(path: str) -> bool:

@@ -63,13 +63,18 @@ def distances(
 
 def only_rounded(a: Contents, b: Contents, apart: Mapping[str, Distance], limits: Limits) -> set[str]:
     """Of tensors that have two types, those that are no further `apart` than a cast to 16 bits makes them."""
-    found, left = set(), dict(apart)
-    for dtype, tolerance in _ROUNDING.items():  # the coarser first
-        own = {name: left.pop(name) for name in [*left] if dtype in (a.dtypes[name], b.dtypes[name])}
-        far = [name for name, one in own.items() if one.relative > tolerance.rtol]
-        if far and tolerance.atol:  # only a second look shows whether the smallest numbers are the reason
-            far = [one.name for one in distances(a, b, far, tolerance, limits)[0]]
-        found |= own.keys() - far
+    by_bound: dict[Tolerance, list[str]] = {}
+    for name in apart:
+        # Each side may be a cast of a third checkpoint.
+        if own := [_ROUNDING[one] for one in (a.dtypes[name], b.dtypes[name]) if one in _ROUNDING]:
+            bound = Tolerance(prod(1 + one.rtol for one in own) - 1, sum(one.atol for one in own))
+            by_bound.setdefault(bound, []).append(name)
+    found: set[str] = set()
+    for bound, names in by_bound.items():
+        far = [name for name in names if apart[name].relative > bound.rtol]
+        if far and bound.atol:  # only a second look shows whether float16's smallest numbers are the reason
+            far = [one.name for one in distances(a, b, far, bound, limits)[0]]
+        found |= {*names} - {*far}
     return found
 
 

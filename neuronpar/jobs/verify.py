@@ -150,7 +150,7 @@ def _on_types(differences: Sequence[Mismatch]) -> list[str]:
         return ["only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"]
     return [
         "the types differ, and no value by more than rounding to 16 bits explains, as if one side were a cast of "
-        "the other. --rtol 0.004 --atol 1e-7 accepts that"
+        "the other. --rtol 0.005 --atol 1e-7 accepts that"
     ]
 
 
@@ -205,20 +205,17 @@ def _compare(
     sizes |= dict.fromkeys(unmeasured, by_no_distance)
     faulty = _not_finite(a, b, [name for name in apart if apart[name].absolute == inf], quiet)
     sizes |= dict.fromkeys(faulty, "")
-    of_values = [one for one in differences if one.name not in retyped]
+    of_two_types = {name: one for name, one in apart.items() if a.dtypes[name] is not b.dtypes[name]}
     if tolerance:  # the distances are those of whole tensors, and a close element may have the largest
-        overall = {name: f"; the whole tensor differs{sizes[name]}" for name in apart if name not in faulty}
-        beyond = dict.fromkeys(overall, " by more than the tolerance")
-        found += _described(of_values, "values", "", sizes | beyond, faulty | overall)
+        ends = {name: f"; the whole tensor differs{sizes[name]}" for name in apart if name not in faulty}
+        sizes |= dict.fromkeys(ends, " by more than the tolerance")
     else:
-        found += _described(of_values, "values", "", sizes, faulty)
-    measured, rounded = (
-        set(comparable),
-        only_rounded(a, b, {n: apart[n] for n in retyped if n in apart}, quiet),
-    )
+        ends = dict.fromkeys(only_rounded(a, b, of_two_types, quiet), _ROUNDED)
+    ends |= faulty
+    found += _described([one for one in differences if one.name not in retyped], "values", "", sizes, ends)
+    measured = set(comparable)
     for name, detail in retyped.items():
-        values = f"; the values differ{sizes[name]}{faulty.get(name, '')}" if name in apart else _EQUAL_VALUES
-        values += _ROUNDED if name in rounded else ""
+        values = f"; the values differ{sizes[name]}{ends.get(name, '')}" if name in apart else _EQUAL_VALUES
         found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
     for contents in (a, b):
         found += _within(contents, [name for name in own if name in contents.model.shapes], quiet)
@@ -273,7 +270,7 @@ def _described(
     kind: str,
     lead: str,
     sizes: Mapping[str, str],
-    faulty: Mapping[str, str],
+    ends: Mapping[str, str],
 ) -> list[Mismatch]:
     return [
         Mismatch(
@@ -283,7 +280,7 @@ def _described(
             + sizes.get(name, "")
             + f", first at {list(index)}"
             + (f" ({ours} against {theirs})" if ours != theirs else "")
-            + faulty.get(name, ""),
+            + ends.get(name, ""),
             index,
             count,
         )

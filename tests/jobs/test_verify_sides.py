@@ -124,9 +124,10 @@ def test_a_cast_is_told_from_a_change(tmp_path, dtype):
     wide, other, narrow = (tmp_path / name for name in ("wide.safetensors", "other.safetensors", "narrow"))
     save_file({"w": values.astype("f4")}, wide)
     npar.convert(wide, narrow, dtype=dtype)
-    for pair in ((wide, narrow), (narrow, wide)):
+    npar.convert(wide, tmp_path / "sibling", dtype="fp16" if dtype == "bf16" else "bf16")
+    for pair in ((wide, narrow), (narrow, wide), (narrow, tmp_path / "sibling")):
         assert "as if one side were a cast" in npar.verify(*pair).notes[-1]
-        assert npar.verify(*pair, rtol=0.004, atol=1e-7)
+        assert npar.verify(*pair, rtol=0.005, atol=1e-7)
     values[8, 0] *= 1.01
     save_file({"w": values.astype("f4")}, other)
     found = npar.verify(other, narrow)

@@ -10,7 +10,7 @@ import pytest
 import neuronpar as npar
 from neuronpar.formats import torchzip
 from tests.optimizer.helpers import CASES, TRAINER, ZERO, carried, expected, source
-from tests.support.folders import load_file, save_file
+from tests.support.folders import edit_json, load_file, save_file
 
 NEURON = npar.Neuron(tp=2, dp=2, padded_vocab_size=68)
 WITH_VERLS_OPTIMIZER = [name for name in CASES if name.startswith("verl")]
@@ -252,3 +252,23 @@ def test_both_the_files_and_the_shards_beside_them_are_read(out):
     halve(out / "model.safetensors")
     with pytest.raises(npar.CheckpointError, match=r"model\.safetensors"):
         check(out, optimizer=True)
+
+
+def test_a_trainers_state_from_a_later_save(out):
+    shutil.copytree(source(TRAINER), out)
+    edit_json(out / "trainer_state.json", global_step=99)
+    assert "trainer_state.json is at step 99" in npar.inspect(out).warnings[0]
+    shutil.copy(out / "scheduler.pt", out / "scaler.pt")  # with which steps are skipped
+    assert not npar.inspect(out).warnings
+
+
+def test_a_trainers_state_is_needed_under_deepspeed_too(out):
+    shutil.copytree(source(ZERO), out)
+    shutil.copy(source(TRAINER) / "training_args.bin", out)
+    (out / "trainer_state.json").unlink()
+    assert check(out).faults == [str(out / "trainer_state.json")]
+
+
+def test_a_cast_is_recognized_with_an_optimizer(out):
+    carried(TRAINER, out, dtype="bf16")
+    assert "as if one side were a cast" in npar.verify(source(TRAINER), out, optimizer=True).notes[-1]

@@ -1,6 +1,7 @@
 """The order and the groups that numbered state is read by, against the installed transformers, 4 or 5."""
 
 import re
+import warnings
 
 import pytest
 
@@ -110,6 +111,8 @@ def test_an_adapter_goes_by_its_base(cli, tmp_path, out):
     model.save_pretrained(tmp_path / "run")
     torch.save(optimizer.state_dict(), tmp_path / "run/optimizer.pt")
     cli.refuses(tmp_path / "run", out, "--optimizer", naming=["base model", "--config"])
+    to_neuron = ("--optimizer", "--to", "neuron", "--config", tmp_path / "base")
+    cli.refuses(tmp_path / "run", out, *to_neuron, naming=["optimizer is not written for a Neuron adapter"])
     assert_same(state(tmp_path / "run", config=tmp_path / "base"), expected_of(tmp_path / "run"))
 
 
@@ -138,6 +141,37 @@ def test_frozen_weights_are_found_if_the_shapes_leave_one_choice(tmp_path, famil
     else:
         with pytest.raises(npar.CheckpointError, match="their shapes do not show which"):
             state(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("heads", "frozen", "refusal"),
+    [
+        ({"v_head": 1}, "nothing", None),
+        ({"v_head": 1}, "^(model|lm_head)", None),
+        ({"v_head": 1, "a_head": 2}, "embed", None),
+        ({"draft": "vocab"}, "nothing", None),
+        ({"draft": "vocab"}, "lm_head", "their shapes do not show which"),
+        ({"v_head": 1, "a_head": 1}, "nothing", "do not tell them apart"),
+    ],
+)
+def test_what_a_subclass_adds_is_among_the_candidates(tmp_path, heads, frozen, refusal):
+    config = transformers.AutoConfig.for_model(**tiny_config("llama", tie_word_embeddings=False))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, rows in heads.items():
+        model.add_module(
+            name, torch.nn.Linear(config.hidden_size, config.vocab_size if rows == "vocab" else rows)
+        )
+    for name, x in model.named_parameters():
+        x.requires_grad_(not re.search(frozen, name))
+    save_stepped(model, tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of a tensor beside the model
+        if refusal:
+            with pytest.raises(npar.CheckpointError, match=refusal):
+                state(tmp_path)
+        else:
+            wanted = {name: x for name, x in expected_of(tmp_path).items() if not re.search(frozen, name)}
+            assert_same(state(tmp_path), wanted)
 
 
 def test_frozen_weights_leave_the_order_open(cli, tmp_path, out):

@@ -52,7 +52,7 @@ def test_a_loops_own_values_come_back_to_dcp_by_way_of_another_trainer(tmp_path,
 
     model = transformers.AutoModelForCausalLM.from_pretrained(config(TRAINER), dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=9)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=9)
     model(ids := torch.arange(6)[None], labels=ids).loss.backward()
     optimizer.step()
     scheduler.step()
@@ -66,6 +66,12 @@ def test_a_loops_own_values_come_back_to_dcp_by_way_of_another_trainer(tmp_path,
     )
     assert list(report.left_out) == ["random.*"]
     npar.convert(tmp_path / "between", out, "dcp", optimizer=True)
-    loaded = {"scheduler": dict.fromkeys(own["scheduler"]), "step": 0}
+    fresh = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(fresh, max_lr=0.5, total_steps=4).state_dict()
+    loaded = {"optimizer": get_state_dict(model, fresh)[1], "scheduler": schedule, "step": 0}
     dcp.load(loaded, checkpoint_id=out)
+    assert loaded.pop("optimizer")["param_groups"] == state["param_groups"]
     assert loaded == own
+    assert any(
+        "Trainer's 2 groups" in note for note in npar.convert(out, tmp_path / "hf", optimizer=True).notes
+    )

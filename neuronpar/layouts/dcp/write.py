@@ -64,7 +64,8 @@ def trained_for_transformers(contents: Contents, entries: Sequence[Entry], fused
     note = (
         "resume with the Trainer's resume_from_checkpoint under FSDP, with neuronpar.load_into(model, FOLDER, "
         "optimizer=optimizer), or with dcp.load({'model': ..., 'optimizer': ...}, checkpoint_id=FOLDER) for an "
-        f"optimizer of {len(own)} group{'s' if own[1:] else ''} like the source's"
+        f"optimizer of {len(own)} group{'s' if own[1:] else ''} like the source's. Use these two keys, "
+        "whatever the source had"
     )
     notes, renamed = on_renaming(contents.model)
     return Output(

@@ -51,6 +51,11 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
             "before the Trainer makes its optimizer, freeze all that the param_names in optimizer.pt do not list, as "
             f"in the source: {listing(frozen)}"
         )
+    if run.in_order and len(groups) != len(run.groups):
+        notes.append(
+            f"the optimizer has the Trainer's {len(groups)} groups, where the source had {len(run.groups)}. If "
+            "your script makes its own optimizer, resume with neuronpar.load_into(model, FOLDER, optimizer=optimizer)"
+        )
     if fused and contents.model.experts and contents.model.family.fused_experts:
         notes.append("the experts are fused, as transformers 5 trains them; for 4, give --experts separate")
     return replace(found, files={**files, **found.files}, notes=notes, warnings=[*found.warnings, *warnings])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from neuronpar import arithmetic
+from neuronpar.errors import LayoutError
 from neuronpar.layouts.base import Option, Rank
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place, files_matching
@@ -96,6 +97,11 @@ class Neuron(NeuronOptions, OnDisk):
     def training_output(self, contents: Contents) -> Output:
         from neuronpar.layouts.neuron import optimizer
 
+        if contents.model.is_adapter or self.ep > 1:
+            raise LayoutError(
+                "an optimizer is not written for a Neuron adapter, or with expert parallelism. The weights alone "
+                "convert without --optimizer"
+            )
         return optimizer.added(self.output(contents.model, contents.entries), self, contents)
 
     @classmethod

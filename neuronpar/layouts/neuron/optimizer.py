@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from neuronpar import storage
-from neuronpar.errors import CheckpointError, LayoutError, NoState, listing, plain
+from neuronpar.errors import CheckpointError, NoState, listing, plain
 from neuronpar.formats import torchzip, xser
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents, Trained
@@ -224,8 +224,6 @@ def untrained(layout: NeuronOptions, contents: Contents) -> list[str]:
 def added(output: Output, layout: NeuronOptions, contents: Contents) -> Output:
     model, run = contents.model, contents.training
     assert run
-    if model.is_adapter or layout.ep > 1:
-        raise LayoutError("an optimizer is not written for a Neuron adapter, or with expert parallelism")
     replicas = (layout.dp or run.replicas or 1) if layout.zero1 else 1
     cutter = NeuronCutter(layout, model)
     files: dict[str, Frame] = {}

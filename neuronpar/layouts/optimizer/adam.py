@@ -11,7 +11,7 @@ from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import CheckpointError, NoState, listing, plain
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.training import ESSENTIAL, Group, Settings, Training, names_in
+from neuronpar.layouts.training import ESSENTIAL, Group, Settings, Training, names_in, plain_values
 from neuronpar.models.companions import MOMENTS, STATES
 from neuronpar.plan import Entry, Held, Tensor, require_readable
 from neuronpar.plan.chunked import Stored, chunks_in, holding
@@ -22,6 +22,7 @@ _FLAGS = {
 }  # fmt: skip
 DEFAULTS = {"lr": 0.0, "betas": (0.9, 0.999), "eps": 1e-8}  # for a form that may leave settings to the job
 _RATES = ("initial_lr", "min_lr")
+_NOT_OTHERS = ("params", "param_names", "step", *_RATES, *_FLAGS)
 # Optimizers that keep the same two moments and use them otherwise.
 _OTHERS = {"max_grad_norm": "LAMB", "max_coeff": "LAMB", "momentum_decay": "NAdam", "proj_type": "GaLore"}
 
@@ -87,7 +88,14 @@ def settings(group: Mapping[str, Any], where: str) -> dict[str, Any]:
     numbers = ("lr", "eps", "weight_decay", *(key for key in _RATES if group.get(key) is not None))
     found: dict[str, Any] = {key: float(number(stated.get(key), key, where)) for key in numbers}
     found["betas"] = tuple(float(number(beta, "betas", where)) for beta in betas)
-    return found | {key: group[key] for key in _FLAGS if isinstance(group.get(key), bool)}
+    # A scheduler or a script may keep values of its own there.
+    others = {key: one for key, one in plain_values(group).items() if key not in _NOT_OTHERS}
+    return others | found | {key: group[key] for key in _FLAGS if isinstance(group.get(key), bool)}
+
+
+def known(own: Settings) -> dict[str, Any]:
+    """Without the values that only one trainer understands."""
+    return {key: one for key, one in own.items() if key in (*ESSENTIAL, *_RATES, *_FLAGS)}
 
 
 def number(value: object, what: str, where: str) -> float:
@@ -171,8 +179,7 @@ def regrouped(run: Training, groups: Sequence[Sequence[Entry]], trainer: str) ->
 
 
 def complete(own: Settings) -> dict[str, Any]:
-    known = {key: own[key] for key in (*ESSENTIAL, *_FLAGS) if key in own}
-    return {**_FLAGS, **known, "initial_lr": own.get("initial_lr", own["lr"])}
+    return {**_FLAGS, **own, "initial_lr": own.get("initial_lr", own["lr"])}
 
 
 def changed_group(run: Training, names: Sequence[str], trainer: str) -> list[str]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from neuronpar.errors import NoState, listing
 from neuronpar.layouts import names, untabled, wrappers
 from neuronpar.layouts.optimizer import numbering
 from neuronpar.layouts.optimizer.adam import Grouped, Parameter, Saved
+from neuronpar.layouts.training import names_in
 from neuronpar.models import Model, Spelling
 from neuronpar.models.renaming import matched, own_renamer
 from neuronpar.models.roles import is_learned
-from neuronpar.plan import Tensor, whole
+from neuronpar.plan import Shape, Tensor, whole
 
 _PEFT = "base_model.model."
 _HEADS = ("score", "qa_outputs", "classifier")
@@ -147,4 +149,21 @@ def grouped(
     orders = possible_orders(model)
     if not orders:
         raise numbering.unsettled(where, why_no_order(model), bool(model.config) and not model.is_adapter)
-    return numbering.in_orders(saved, orders, where, shape_of)
+    added = _added(
+        model, orders[0], [shape_of(saved, key) for one in saved.groups for key in one["params"]], where
+    )
+    return numbering.in_orders(saved, [[*order, *added] for order in orders], where, shape_of)
+
+
+def _added(model: Model, order: Sequence[Tensor], shapes: Sequence[Shape | None], where: str) -> list[Tensor]:
+    """What a subclass has after the class's own parameters. Only the optimizer's `shapes` show their order."""
+    own = set(names_in(order))
+    others = (name for name in model.extras if name not in own and not name.endswith(model.family.unused))
+    added = [whole(name, model.extras[name]) for name in others]
+    last, counts = {shape: index for index, shape in enumerate(shapes)}, Counter(one.shape for one in added)
+    if alike := [one.name for one in added if counts[one.shape] > 1 and one.shape in last]:
+        raise numbering.unsettled(
+            where,
+            f"transformers' class does not have {listing(alike, 4)}, and their shapes do not tell them apart",
+        )
+    return sorted(added, key=lambda one: last.get(one.shape, len(shapes)))

@@ -64,10 +64,9 @@ def settle(
     if sum(counts) in totals:
         cause = misfit or f"its groups of {' and '.join(map(str, counts))} follow no rule that is known here"
     else:
-        cause = (
-            f"it has {sum(counts)} where the model has {' or '.join(map(str, sorted(totals)))}, as when some are "
-            "frozen, and their shapes do not show which"
-        )
+        cause = f"it has {sum(counts)} where the model has {' or '.join(map(str, sorted(totals)))}"
+        if sum(counts) < max(totals):
+            cause += ", as when some are frozen, and their shapes do not show which"
     raise unsettled(where, cause)
 
 

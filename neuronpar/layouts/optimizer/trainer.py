@@ -81,14 +81,25 @@ def scheduled_step(run: Training) -> int | None:
 
 
 def out_of_step(run: Training) -> list[str]:
-    """A warning if the Trainer's own files cannot be of this run's step. Its count includes skipped steps."""
+    """A warning if the Trainer's own files cannot be of this run's step."""
     files = run.files.get(TRANSFORMERS, {})
-    steps = {SCHEDULER: scheduled_step(run), STATE: min(run.iteration, run.step)}
+    steps = {SCHEDULER: scheduled_step(run), STATE: run.iteration}
+    if run.iteration > run.step and _may_skip_steps(files):
+        del steps[STATE]
     return [
         f"the optimizer is at step {run.step}, but {files[name]!s} is at step {step}. They may be from different saves"
         for name, step in steps.items()
         if name in files and step not in (None, run.step)
     ]
+
+
+def _may_skip_steps(files: Mapping[str, str | bytes]) -> bool:
+    """A step is skipped when float16 overflows, and DeepSpeed has that setting in a config of its own."""
+    with if_usable(LookupError, AttributeError, TypeError):
+        if isinstance(path := files[ARGUMENTS], str):
+            stated = torchzip.read(path).state
+            return bool(stated["fp16"] or stated["deepspeed"] or "scaler.pt" in files)
+    return True
 
 
 def can_group(contents: Contents) -> bool:

@@ -89,7 +89,7 @@ def training(
             if (kind := (param.role, param.bias)) not in known:
                 known[kind] = group_of(param, groups, args)
             members[known[kind]].append(name)
-    own = (adam.settings({**group, "initial_lr": group.get("max_lr")}, where) for group in groups)
+    own = (adam.known(adam.settings({**group, "initial_lr": group.get("max_lr")}, where)) for group in groups)
     iteration, scheduler = common.get("iteration"), common.get(SCHEDULER)
     scheduler = plain_values(scheduler) if isinstance(scheduler, dict) else {}
     facts = {
