@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from neuronpar.checkpoint import damage, optimizer, run_record
+from neuronpar.checkpoint import crc, damage, optimizer, run_record
 from neuronpar.checkpoint.find import PathLike, find
 from neuronpar.checkpoint.lora.names import lacking_factors, parts_of, shortfall
 from neuronpar.checkpoint.measures import health
@@ -74,6 +74,7 @@ def _of_weights(contents: Contents, unequal: list[Difference], limits: Limits) -
     values = health(contents, contents.model.shapes, limits)
     if contents.adapter:
         values |= health(contents.adapter, contents.adapter.model.shapes, limits)
+        crc.check_rest(contents.adapter, contents.adapter.model.shapes, limits)
     for adapter in contents.folded if _not_finite(values) else ():
         if factors := _not_finite(health(adapter, adapter.model.shapes, limits)):
             name, one = next(iter(factors.items()))
@@ -105,6 +106,7 @@ def _of_state(trained: Contents, states: Mapping[str, str], limits: Limits) -> C
     warnings = [disagreement(trained, one) for one in unequal[:1]]
     trained, _ = with_faulty_copies(trained, [one.name for one in unequal])
     values = {states[name]: one for name, one in health(trained, states, limits).items()}
+    crc.check_rest(trained, states, limits)
     found = dict.fromkeys([*_not_finite(values), *(states[one.name] for one in unequal)])
     damaged = []
     squares = (name for name in values if name.endswith(STATES[MOMENTS[1]].suffix))

@@ -17,6 +17,12 @@ def unchecked(held: Iterable[Held], read: Sequence[Contents]) -> dict[Member, He
     return {member: one for member, one in members.items() if member not in checked}
 
 
+def check_rest(read: Contents, names: Collection[str], limits: Limits) -> None:
+    """After a job has read these tensors, checks their members that also hold something else, such as padding."""
+    held = (one for one in read.held if any(piece.name in names for piece in one.pieces))
+    check_members(unchecked(held, [read]), limits)
+
+
 def check_loaded(
     opened: Contents,
     read: Sequence[Contents],

@@ -11,7 +11,7 @@ from neuronpar.checkpoint.unread import TRAINERS
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.dcp import folder as dcp_folder
-from neuronpar.layouts.deepspeed.folder import LATEST
+from neuronpar.layouts.deepspeed.folder import LATEST, LATEST_UNIVERSAL
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.huggingface.folder import optimizer_in
 from neuronpar.layouts.optimizer import trainer
@@ -60,8 +60,8 @@ def lost_of_trainer(root: str) -> list[str]:
     needed: Sequence[str] = ()
     if optimizer_in(root) or dcp_folder.OPTIMIZER in names:
         needed = trainer.REMADE if names & {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER} else ()
-    elif trainer.ARGUMENTS in names and LATEST in names:  # DeepSpeed may keep the schedule itself
-        needed = [trainer.STATE]
+    elif names & {trainer.ARGUMENTS, run_record.FOLDER} and names & {LATEST, LATEST_UNIVERSAL}:
+        needed = [trainer.STATE]  # DeepSpeed may keep the schedule itself
     return [storage.join(root, name) for name in needed if name not in names]
 
 

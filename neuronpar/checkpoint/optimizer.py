@@ -142,7 +142,7 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
     warnings = list(run.warnings)
     if short := damage.in_trainers_files(run, contents.root):
         warnings.append(
-            f"these files of the trainer's are cut short, so it cannot resume from them: {listing(short)}"
+            f"these files of the trainer's are cut short or damaged, so it cannot resume from them: {listing(short)}"
         )
     if (
         dtype

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from neuronpar import dtypes, storage
 from neuronpar.arithmetic import choices
-from neuronpar.checkpoint import saved_run
+from neuronpar.checkpoint import crc, saved_run
 from neuronpar.checkpoint.find import NoWeights, PathLike, find
 from neuronpar.checkpoint.fingerprints import fingerprints
 from neuronpar.checkpoint.identity import digest
@@ -197,8 +197,8 @@ def inspect(
             from neuronpar.checkpoint.checkup import checkup  # which a conversion need not import
 
             checked = checkup(contents, path, unequal, saved, optimizer, limits)
-            contents = contents.said(warnings=checked.warnings, notes=checked.notes)
             lacking = list(dict.fromkeys([*lacking, *checked.lacking]))
+        crc.check_rest(contents, contents.model.shapes, limits)
     tensors = {
         name: TensorInfo(
             contents.dtypes[name].name, shape, f"{prints.get(name, 0):016x}" if fingerprint else None
@@ -209,6 +209,8 @@ def inspect(
     if optimizer and (trained := saved.trained):
         for name, shown in saved.states().items():
             tensors[shown] = TensorInfo(trained.dtypes[name].name, trained.model.shapes[name])
+    if checked:
+        contents = contents.said(warnings=checked.warnings, notes=checked.notes)
     warn(contents.warnings)
     report = summary(contents, tensors, combined)
     if Neuron.name in report.works and not world_size and (more := tp_with_padding(Neuron(), contents.model)):

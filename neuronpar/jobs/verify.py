@@ -149,8 +149,8 @@ def _on_types(differences: Sequence[Mismatch]) -> list[str]:
     if all(one.detail.endswith(_EQUAL_VALUES) for one in differences):
         return ["only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"]
     return [
-        "the types differ, and no value by more than rounding to 16 bits explains, as if one side were a cast of "
-        "the other. --rtol 0.005 --atol 1e-7 accepts that"
+        "the types differ, and rounding to 16 bits explains every difference, as if one side were a cast of the "
+        "other. With --rtol 0.005 --atol 1e-7 they count as close"
     ]
 
 

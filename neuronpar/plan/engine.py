@@ -103,9 +103,9 @@ def _check(result: tuple[int, int, int], tables: Tables, files: Sequence[OutputF
     if code == _Code.BAD_CHECKSUM:
         store, _, name = tables.checksums[index]
         raise Inconsistent(
-            f"{tables.stores[store].name} is damaged: the bytes of {plain(name)} do not match their CRC-32. Fetch or "
-            "copy it again. If it was edited in place on purpose, as through torch's shared mmap, which leaves the "
-            "old CRCs, set NEURONPAR_IGNORE_CRC=1 to read it as it is"
+            f"{tables.stores[store].name} is damaged: the bytes of {plain(name)}, or of a tensor that shares its "
+            "storage, do not match their CRC-32. Fetch or copy it again. If it was edited in place on purpose, as "
+            "through torch's shared mmap, which leaves the old CRCs, set NEURONPAR_IGNORE_CRC=1 to read it as it is"
         )
     if code == _Code.NO_SOURCE:
         raise CheckpointError(

@@ -272,3 +272,14 @@ def test_a_trainers_state_is_needed_under_deepspeed_too(out):
 def test_a_cast_is_recognized_with_an_optimizer(out):
     carried(TRAINER, out, dtype="bf16")
     assert "as if one side were a cast" in npar.verify(source(TRAINER), out, optimizer=True).notes[-1]
+
+
+@pytest.mark.parametrize("options", [{"check": True}, {"fingerprint": True}, {"optimizer": True}], ids=str)
+def test_the_crc_of_a_partition_that_ends_in_padding(out, options):
+    shutil.copytree(source("zero3-llama-tied-frozen-w3"), out)
+    (path,) = out.rglob("*zero_pp_rank_2_*optim_states.pt")
+    saved = torchzip.read(str(path))["optimizer_state_dict"]
+    moment = saved["optimizer_state_dict"]["state"][0]["exp_avg"]
+    overwrite(moment if "optimizer" in options else saved["fp32_flat_groups"][0], 7)
+    with pytest.raises(npar.CheckpointError, match="CRC-32"):
+        npar.inspect(next(out.glob("global_step*")), **options)

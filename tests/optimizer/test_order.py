@@ -143,35 +143,61 @@ def test_frozen_weights_are_found_if_the_shapes_leave_one_choice(tmp_path, famil
             state(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("heads", "frozen", "refusal"),
-    [
-        ({"v_head": 1}, "nothing", None),
-        ({"v_head": 1}, "^(model|lm_head)", None),
-        ({"v_head": 1, "a_head": 2}, "embed", None),
-        ({"draft": "vocab"}, "nothing", None),
-        ({"draft": "vocab"}, "lm_head", "their shapes do not show which"),
-        ({"v_head": 1, "a_head": 1}, "nothing", "do not tell them apart"),
-    ],
-)
-def test_what_a_subclass_adds_is_among_the_candidates(tmp_path, heads, frozen, refusal):
-    config = transformers.AutoConfig.for_model(**tiny_config("llama", tie_word_embeddings=False))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, rows in heads.items():
-        model.add_module(
-            name, torch.nn.Linear(config.hidden_size, config.vocab_size if rows == "vocab" else rows)
-        )
+def extended(added, frozen, tied=False):
+    """As a subclass makes it. The body's hidden size is 24, and the vocabulary's 40."""
+    stated = tiny_config("llama", tie_word_embeddings=tied, hidden_size=24, vocab_size=40)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stated))
+    for name, size in added.items():
+        if isinstance(size, tuple):
+            setattr(model, name, torch.nn.Parameter(torch.zeros(size)))
+        elif size == "with a norm":
+            setattr(model, name, torch.nn.Sequential(torch.nn.LayerNorm(7), torch.nn.Linear(7, 2)))
+        else:
+            setattr(model, name, torch.nn.Linear(24, size))
     for name, x in model.named_parameters():
         x.requires_grad_(not re.search(frozen, name))
-    save_stepped(model, tmp_path)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("added", "frozen"),
+    [
+        ({"v_head": 1}, "nothing"),
+        ({"v_head": 1}, "^(model|lm_head)"),
+        ({"v_head": 1, "a_head": 2}, "embed"),
+        ({"draft": 40}, "nothing"),
+        ({"temperature": (1,), "v_head": 1}, "nothing"),
+        ({"head": "with a norm"}, "nothing"),
+    ],
+    ids=str,
+)
+def test_what_a_subclass_adds_is_read_and_written_in_torchs_order(tmp_path, out, added, frozen):
+    theirs = save_stepped(extended(added, frozen), tmp_path / "run").state_dict()
+    wanted = {name: x for name, x in expected_of(tmp_path / "run").items() if not re.search(frozen, name)}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of a tensor beside the model
-        if refusal:
-            with pytest.raises(npar.CheckpointError, match=refusal):
-                state(tmp_path)
-        else:
-            wanted = {name: x for name, x in expected_of(tmp_path).items() if not re.search(frozen, name)}
-            assert_same(state(tmp_path), wanted)
+        warnings.simplefilter("ignore")  # of the tensors beside the model
+        assert_same(state(tmp_path / "run"), wanted)
+        npar.convert(tmp_path / "run", out, optimizer=True)
+    ours = torch.load(out / "optimizer.pt")
+    assert [one["params"] for one in ours["param_groups"]] == [
+        one["params"] for one in theirs["param_groups"]
+    ]
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("added", "frozen", "tied", "refusal"),
+    [
+        ({"draft": 40}, "lm_head", False, "their shapes do not show which"),
+        ({"head": (40, 24)}, "embed", True, "taken to have head too"),
+        ({"v_head": 1, "a_head": 1}, "nothing", False, "do not tell them apart"),
+    ],
+    ids=str,
+)
+def test_an_added_tensor_is_not_taken_for_another_of_its_shape(tmp_path, added, frozen, tied, refusal):
+    save_stepped(extended(added, frozen, tied), tmp_path)
+    with pytest.raises(npar.CheckpointError, match=refusal):
+        state(tmp_path)
 
 
 def test_frozen_weights_leave_the_order_open(cli, tmp_path, out):

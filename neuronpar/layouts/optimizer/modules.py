@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from neuronpar.errors import NoState, listing
@@ -149,21 +148,26 @@ def grouped(
     orders = possible_orders(model)
     if not orders:
         raise numbering.unsettled(where, why_no_order(model), bool(model.config) and not model.is_adapter)
-    added = _added(
-        model, orders[0], [shape_of(saved, key) for one in saved.groups for key in one["params"]], where
-    )
-    return numbering.in_orders(saved, [[*order, *added] for order in orders], where, shape_of)
+    own = set(names_in(orders[0]))
+    others = [name for name in model.extras if name not in own and not name.endswith(model.family.unused)]
+    shapes = [shape_of(saved, key) for group in saved.groups for key in group["params"]] if others else []
+    first, last = (_by_shapes(side, shapes, where) for side in added(model, others))
+    remark = f". The model is taken to have {listing(others, 4)} too, which may be buffers" if others else ""
+    return numbering.in_orders(saved, [[*first, *order, *last] for order in orders], where, shape_of, remark)
 
 
-def _added(model: Model, order: Sequence[Tensor], shapes: Sequence[Shape | None], where: str) -> list[Tensor]:
-    """What a subclass has after the class's own parameters. Only the optimizer's `shapes` show their order."""
-    own = set(names_in(order))
-    others = (name for name in model.extras if name not in own and not name.endswith(model.family.unused))
-    added = [whole(name, model.extras[name]) for name in others]
-    last, counts = {shape: index for index, shape in enumerate(shapes)}, Counter(one.shape for one in added)
-    if alike := [one.name for one in added if counts[one.shape] > 1 and one.shape in last]:
-        raise numbering.unsettled(
-            where,
-            f"transformers' class does not have {listing(alike, 4)}, and their shapes do not tell them apart",
-        )
-    return sorted(added, key=lambda one: last.get(one.shape, len(shapes)))
+def added(model: Model, extras: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
+    """What a subclass has before and after the class's parameters. torch lists a module's own before its parts'."""
+    every = [whole(name, model.extras[name]) for name in extras]
+    return [one for one in every if "." not in one.name], [one for one in every if "." in one.name]
+
+
+def _by_shapes(tensors: Sequence[Tensor], shapes: Sequence[Shape | None], where: str) -> list[Tensor]:
+    """In the order in which an optimizer has these `shapes`. A module's bias follows its weight."""
+    place = {shape: index for index, shape in enumerate(shapes)}
+    for shape in place:
+        alike = [one.name for one in tensors if one.shape == shape]
+        if len({name.removesuffix(".weight").removesuffix(".bias") for name in alike}) > 1:
+            cause = f"transformers' class does not have {listing(alike, 4)}, and their shapes do not tell them apart"
+            raise numbering.unsettled(where, cause)
+    return sorted(tensors, key=lambda one: (place.get(one.shape, len(shapes)), one.name.endswith(".bias")))

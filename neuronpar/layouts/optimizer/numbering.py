@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from neuronpar.errors import NoState, plain
@@ -20,10 +20,11 @@ LAYER_NORMS = re.compile(r"bias|layernorm|rmsnorm")
 _BIASES = re.compile(r"bias")
 
 
-def split(tensors: Sequence[T], spared: re.Pattern[str]) -> list[list[T]]:
-    """Those with weight decay, and the rest."""
+def split(tensors: Sequence[T], spared: re.Pattern[str], norms: Collection[str] = ()) -> list[list[T]]:
+    """Those with weight decay, and the rest, among which are the `norms`."""
     return [
-        [one for one in tensors if bool(spared.search(one.name.lower())) is side] for side in (False, True)
+        [one for one in tensors if (one.name in norms or bool(spared.search(one.name.lower()))) is side]
+        for side in (False, True)
     ]
 
 
@@ -44,8 +45,9 @@ def settle(
     candidates: Iterable[Sequence[Sequence[Tensor]]],
     where: str,
     shape_of: ShapeOf = moment_shape,
+    remark: str = "",
 ) -> Grouped:
-    """The first of the `candidates` that fits."""
+    """The first of the `candidates` that fits. `remark` follows the cause if none does."""
     keys = [group["params"] for group in saved.groups]
     counts, totals, misfit = list(map(len, keys)), set(), ""
     for groups in candidates:
@@ -67,15 +69,19 @@ def settle(
         cause = f"it has {sum(counts)} where the model has {' or '.join(map(str, sorted(totals)))}"
         if sum(counts) < max(totals):
             cause += ", as when some are frozen, and their shapes do not show which"
-    raise unsettled(where, cause)
+    raise unsettled(where, cause + remark)
 
 
-def in_orders(saved: Saved, orders: Sequence[Sequence[Tensor]], where: str, shape_of: ShapeOf) -> Grouped:
+def in_orders(
+    saved: Saved, orders: Sequence[Sequence[Tensor]], where: str, shape_of: ShapeOf, remark: str = ""
+) -> Grouped:
     """For an optimizer over a module whose parameters are in one of the `orders`, and may be frozen in part."""
-    count = sum(len(group["params"]) for group in saved.groups)
-    if all(count != len(order) for order in orders) and (found := _trained_ones(saved, orders, shape_of)):
-        return _grouped(saved, found)
-    return settle(saved, (one for order in orders for one in groupings(order)), where, shape_of)
+    try:
+        return settle(saved, (one for order in orders for one in groupings(order)), where, shape_of, remark)
+    except NoState:
+        if found := _trained_ones(saved, orders, shape_of):
+            return _grouped(saved, found)
+        raise
 
 
 def _trained_ones(

@@ -15,7 +15,7 @@ from neuronpar.formats.pickles import Record
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.optimizer import adam, modules, numbering
 from neuronpar.layouts.training import Schedule, Settings, Training, names_in
-from neuronpar.plan import Entry, Frame, whole
+from neuronpar.plan import Entry, Frame
 
 TRANSFORMERS = "transformers"
 STATE, SCHEDULER, ARGUMENTS = "trainer_state.json", "scheduler.pt", "training_args.bin"
@@ -123,16 +123,22 @@ def groups(contents: Contents, fused: bool) -> adam.Regrouped:
     if ordered is None:
         return adam.regrouped(run, own_groups(contents, fused), "the Trainer")
     own = set(names_in(ordered))
-    added = [
-        whole(name, model.extras[name]) for name in run.names if name in model.extras and name not in own
-    ]
-    entries = [contents.entries(tensor)[0] for tensor in (*ordered, *added) if run.trains(tensor)]
-    found = adam.regrouped(run, numbering.split(entries, numbering.TRAINER), "the Trainer")
-    warning = (
-        f"transformers' own class does not have {listing((one.name for one in added), 4)}. The optimizer has them "
-        "last in their groups, so the Trainer resumes only a model that adds them after its other parameters"
+    others = [name for name in run.names if name in model.extras and name not in own]
+    first, last = modules.added(model, others)
+    entries = [contents.entries(tensor)[0] for tensor in (*first, *ordered, *last) if run.trains(tensor)]
+    # It spares a LayerNorm of any name, which shows only in the group that the source has it in.
+    vectors = (
+        group.names
+        for group in run.groups
+        if all(len(model.shapes.get(name, ())) < 2 for name in group.names)
     )
-    return found._replace(warnings=[*found.warnings, warning]) if added else found
+    norms = {name for names in vectors for name in names if name not in own and name.endswith(".weight")}
+    found = adam.regrouped(run, numbering.split(entries, numbering.TRAINER, norms), "the Trainer")
+    warning = (
+        f"transformers' own class does not have {listing(others, 4)}, so the Trainer resumes only a model that adds "
+        "them in this order, as a subclass does after super().__init__()"
+    )
+    return found._replace(warnings=[*found.warnings, warning]) if others else found
 
 
 def own_groups(contents: Contents, fused: bool) -> list[list[Entry]]:
@@ -185,7 +191,7 @@ def _on_schedule(run: Training, trainer: str) -> list[str]:
             "changed. Keep its global batch size, which must divide over the data-parallel replicas"
         ]
     first = run.groups[0].settings
-    stated = {"learning_rate": first.get("initial_lr", first["lr"])}
+    stated = {"learning_rate": first.get("max_lr") or first.get("initial_lr", first["lr"])}
     if schedule := run.schedule:
         stated |= {**_style(schedule), "warmup_steps": schedule.warmup, "max_steps": schedule.total}
     flags = ", ".join(f"{name}={value!r}" for name, value in stated.items())

@@ -151,7 +151,7 @@ class Architecture:
         if Role.MAMBA_IN in self._roles and not model.family.kind:
             self.needs.append("layers with Mamba-2 beside attention, as mamba_mixer")
         if model.head is None:
-            self.needs.append("a model without output_layer, since this one is not a causal language model")
+            self.needs.append("a model without output_layer, since its config names no causal language model")
 
     def _has_latent_experts(self, row: Row) -> bool:
         """Whether the row's shape is only for `moe_latent_size`, which Megatron has too."""

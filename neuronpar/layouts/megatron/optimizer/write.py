@@ -122,13 +122,14 @@ def _groups(
         decayed = spared and settings["weight_decay"]
         changed += [name for name in trained if name not in others] if decayed else others
     warnings = adam.changed_group(training, changed, "Megatron")
-    if frozen := [one.name for own in members.values() for one in own if not training.trains(one)]:
+    every = (one for own in members.values() for one in own)
+    if frozen := [one.name for one in every if not training.trains(one) or training.steps.get(one.name) == 0]:
         warnings.append(
             f"these have no optimizer state and get zeros, so freeze them or Megatron trains them: {listing(frozen, 4)}"
         )
-    if training.steps:
+    if lagging := [name for name, step in training.steps.items() if step and name in contents.model.params]:
         warnings.append(
-            f"{listing(training.steps, 4)} took fewer than {training.step} steps, but Megatron has one count"
+            f"{listing(lagging, 4)} took fewer than {training.step} steps, but Megatron has one count"
         )
     if training.decays_gradient:
         warnings.append(
