@@ -57,10 +57,13 @@ def in_unread_files(contents: Contents) -> list[str]:
 def lost_of_trainer(root: str) -> list[str]:
     """What the Trainer needs to resume. Without the schedule it loads no optimizer of torch's, and says nothing."""
     names = set(storage.listdir(root))
+    signs = {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER, "rng_state.pth", "rng_state_0.pth"}
+    if not names & signs:
+        return []
     needed: Sequence[str] = ()
     if optimizer_in(root) or dcp_folder.OPTIMIZER in names:
-        needed = trainer.REMADE if names & {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER} else ()
-    elif names & {trainer.ARGUMENTS, run_record.FOLDER} and names & {LATEST, LATEST_UNIVERSAL}:
+        needed = trainer.REMADE
+    elif names & {LATEST, LATEST_UNIVERSAL}:
         needed = [trainer.STATE]  # DeepSpeed may keep the schedule itself
     return [storage.join(root, name) for name in needed if name not in names]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from neuronpar.checkpoint import optimizer
@@ -58,5 +59,8 @@ def beside(
         return contents.said(notes=[remark]), SavedRun()
     if not found:
         return contents, SavedRun()
+    if required and elsewhere:  # which are read after all
+        unread = f" in {elsewhere.place.weights}, not read"
+        contents = replace(contents, notes=[note for note in contents.notes if unread not in note])
     notes = [] if trained.root == contents.root else [f"the optimizer is that of {trained.root}"]
     return contents.said(notes=notes, warnings=found[0].doubts), SavedRun(found[0], whole, elsewhere)

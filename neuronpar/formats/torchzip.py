@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import struct
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
@@ -98,6 +99,8 @@ def number(value: object) -> float | None:
     if view is None or view.shape not in ((), (1,)) or view.dtype.name not in _NUMBERS:
         return value if isinstance(value, (int, float)) else None
     data = storage.read_range(cast("File | Reader", view.store), view.offset, view.dtype.size)
+    if view.checksum and view.checksum.size == len(data) and view.checksum.crc != zlib.crc32(data):
+        raise CheckpointError(f"{view.store.name} is damaged: a number in it does not match its CRC-32")
     found: float = struct.unpack(
         _NUMBERS[view.dtype.name], bytes(2) + data if view.dtype.name == "bfloat16" else data
     )[0]

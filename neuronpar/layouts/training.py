@@ -70,6 +70,16 @@ class Training:
         return self._group_of.keys()
 
     @property
+    def usual(self) -> Settings:
+        """The settings of the group with the most members."""
+        return max(self.groups, key=lambda group: len(group.names)).settings
+
+    @property
+    def lagging(self) -> list[str]:
+        """The weights that have taken some steps, but not all."""
+        return [name for name, step in self.steps.items() if step]
+
+    @property
     def decays_gradient(self) -> bool:
         """Whether it has weight decay, and adds that to the gradient as Adam does."""
         return any(decays_gradient(group.settings) for group in self.groups)

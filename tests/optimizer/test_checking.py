@@ -155,7 +155,13 @@ def test_a_master_that_is_not_its_weights(out, monkeypatch):
     assert report.faults == ["the optimizer's state"] and "do not round" in report.warnings[0]
 
 
-def set_steps(paths, step):
+@pytest.fixture
+def set_steps(monkeypatch):
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+    return overwrite_steps
+
+
+def overwrite_steps(paths, step):
     for path in paths:
         saved = torchzip.read(str(path))
         for state in saved.get("base_state", saved["state"]).values():
@@ -163,7 +169,7 @@ def set_steps(paths, step):
 
 
 @pytest.mark.parametrize("pattern", ["dp_rank_01_*.pt", "*tp_rank_01_pp_rank_01.pt"])
-def test_a_neuron_rank_from_an_earlier_save_is_refused(cli, out, tmp_path, pattern):
+def test_a_neuron_rank_from_an_earlier_save_is_refused(cli, out, tmp_path, set_steps, pattern):
     carried(TRAINER, out, replace(NEURON, pp=2, xser=False))
     set_steps(out.glob(f"shards/optim/{pattern}"), 1)
     cli.refuses(
@@ -172,7 +178,7 @@ def test_a_neuron_rank_from_an_earlier_save_is_refused(cli, out, tmp_path, patte
     assert check(out).faults == ["the optimizer's state"]
 
 
-def test_a_neuron_stage_from_an_earlier_save_is_warned_of(cli, out):
+def test_a_neuron_stage_from_an_earlier_save_is_warned_of(out, set_steps):
     carried(TRAINER, out, npar.Neuron(pp=2, xser=False))
     set_steps(out.glob("shards/optim/*pp_rank_01.pt"), 1)
     assert "stage 1 is at step 1" in check(out).warnings[0]
@@ -182,7 +188,7 @@ def test_a_neuron_stage_from_an_earlier_save_is_warned_of(cli, out):
 
 @pytest.mark.skipif(not WITH_VERLS_OPTIMIZER, reason="needs NEURONPAR_REFERENCE")
 @pytest.mark.parametrize("name", WITH_VERLS_OPTIMIZER)
-def test_an_fsdp_rank_from_an_earlier_save_is_refused(cli, tmp_path, out, name):
+def test_an_fsdp_rank_from_an_earlier_save_is_refused(cli, tmp_path, out, set_steps, name):
     run = shutil.copytree(source(name), tmp_path / "run")
     set_steps(run.rglob("optim_*_rank_1.pt"), 1)
     cli.refuses(run, out, "--optimizer", naming=["rank_1.pt at step 1"])
@@ -230,8 +236,7 @@ def test_a_trainers_files_are_checked_though_its_state_cannot_be_carried(out, na
     assert str(out / name) in check(out).faults
 
 
-def test_an_optimizer_from_an_earlier_save_than_the_trainers_files(out, monkeypatch):
-    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
+def test_an_optimizer_from_an_earlier_save_than_the_trainers_files(out, set_steps):
     shutil.copytree(source(TRAINER), out)
     assert not npar.inspect(out).warnings
     set_steps([out / "optimizer.pt"], 1)
@@ -283,3 +288,10 @@ def test_the_crc_of_a_partition_that_ends_in_padding(out, options):
     overwrite(moment if "optimizer" in options else saved["fp32_flat_groups"][0], 7)
     with pytest.raises(npar.CheckpointError, match="CRC-32"):
         npar.inspect(next(out.glob("global_step*")), **options)
+
+
+def test_a_step_that_fails_its_crc(cli, out, tmp_path):
+    shutil.copytree(source(TRAINER), out)
+    overwrite_steps([out / "optimizer.pt"], 12)
+    assert check(out).faults == ["the optimizer's state"]
+    cli.refuses(out, tmp_path / "next", "--optimizer", naming=["optimizer.pt is damaged", "CRC-32"])

@@ -399,9 +399,7 @@ def test_a_value_head_comes_last_in_the_trainers_groups(out):
     model, optimizer = built()
     sum(x.square().sum() for x in model.parameters()).backward()
     optimizer.step()
-    with pytest.warns(npar.CheckpointWarning) as said:
-        npar.save_shard(model, out, optimizer=optimizer, fsync=False)
-    assert any("does not have v_head.weight, v_head.bias" in str(one.message) for one in said)
+    npar.save_shard(model, out, optimizer=optimizer, fsync=False)
     fresh, resumed = built()
     resumed.load_state_dict(torch.load(out / "optimizer.pt"))
     for ours, theirs in zip(model.parameters(), fresh.parameters(), strict=True):

@@ -177,7 +177,9 @@ def test_what_a_subclass_adds_is_read_and_written_in_torchs_order(tmp_path, out,
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the tensors beside the model
         assert_same(state(tmp_path / "run"), wanted)
-        npar.convert(tmp_path / "run", out, optimizer=True)
+        report = npar.convert(tmp_path / "run", out, optimizer=True)
+    several = len(added) > 1 or "with a norm" in added.values()
+    assert any("if the model makes them in another" in warning for warning in report.warnings) == several
     ours = torch.load(out / "optimizer.pt")
     assert [one["params"] for one in ours["param_groups"]] == [
         one["params"] for one in theirs["param_groups"]
@@ -189,7 +191,7 @@ def test_what_a_subclass_adds_is_read_and_written_in_torchs_order(tmp_path, out,
     ("added", "frozen", "tied", "refusal"),
     [
         ({"draft": 40}, "lm_head", False, "their shapes do not show which"),
-        ({"head": (40, 24)}, "embed", True, "taken to have head too"),
+        ({"head": (40, 24)}, "embed", True, "may be buffers: head"),
         ({"v_head": 1, "a_head": 1}, "nothing", False, "do not tell them apart"),
     ],
     ids=str,

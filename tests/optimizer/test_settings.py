@@ -1,11 +1,15 @@
 """What a run has besides its tensors: its settings, its schedule and its loop's own values."""
 
 import shutil
+from argparse import Namespace
 
+import numpy as np
 import pytest
 
 import neuronpar as npar
+from neuronpar.testing.generate import tiny_config
 from tests.optimizer.helpers import TRAINER, carried, config, source
+from tests.support.folders import assert_same
 
 torch = pytest.importorskip("torch", minversion="2.6")
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -73,5 +77,61 @@ def test_a_loops_own_values_come_back_to_dcp_by_way_of_another_trainer(tmp_path,
     assert loaded.pop("optimizer")["param_groups"] == state["param_groups"]
     assert loaded == own
     assert any(
-        "Trainer's 2 groups" in note for note in npar.convert(out, tmp_path / "hf", optimizer=True).notes
+        "Trainer's two groups" in note for note in npar.convert(out, tmp_path / "hf", optimizer=True).notes
     )
+
+
+def save_with_own_groups(folder, groups_of, **settings):
+    """Each first moment is its weight. Returns the trained ones by name."""
+    stated = transformers.AutoConfig.for_model(**tiny_config("llama", tie_word_embeddings=False, **settings))
+    model = transformers.AutoModelForCausalLM.from_config(stated)
+    named = dict(model.named_parameters())
+    groups = groups_of(list(named))
+    optimizer = torch.optim.AdamW([{"params": [named[n] for n in names], "lr": lr} for lr, names in groups])
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5)
+    trained = {name: named[name] for _, names in groups for name in names}
+    for x in trained.values():
+        x.data.normal_()
+        optimizer.state[x] = {"step": torch.tensor(1.0), "exp_avg": x.data, "exp_avg_sq": x.data**2}
+    model.save_pretrained(folder)
+    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    torch.save(scheduler.state_dict() | {"last_epoch": 1}, folder / "scheduler.pt")
+    return {name: x.detach().numpy() for name, x in trained.items()}
+
+
+def test_a_head_with_a_rate_of_its_own(tmp_path, out):
+    trained = save_with_own_groups(tmp_path / "run", lambda names: [(0.1, names[-1:]), (0.001, names[:-1])])
+    moments = npar.open_checkpoint(tmp_path / "run", state="exp_avg")
+    assert_same({name: np.asarray(x) for name, x in moments.items()}, trained)
+    report = npar.convert(tmp_path / "run", out, optimizer=True)
+    (warning,) = report.warnings
+    assert "puts lm_head.weight in a group with another lr" in warning
+    assert any("learning_rate=0.001" in note for note in report.notes)
+    assert torch.load(out / "scheduler.pt")["base_lrs"] == [0.001, 0.001]
+
+
+@pytest.mark.parametrize("layers", [2, 11])
+def test_names_that_a_script_may_have_sorted(tmp_path, layers):
+    def norms(names):
+        return [(0.1, sorted(name for name in names if "norm" in name)), (0.1, [])]
+
+    save_with_own_groups(tmp_path, norms, num_hidden_layers=layers)
+    report = npar.inspect(tmp_path)
+    assert (report.optimizer is None) == (layers > 10) == any("sorted names" in note for note in report.notes)
+    torch.save(Namespace(learning_rate=0.1, weight_decay=0.01), tmp_path / "training_args.bin")
+    edit(tmp_path / "optimizer.pt", lambda saved: saved["param_groups"][1].update(weight_decay=0.0))
+    assert npar.inspect(tmp_path).optimizer  # the Trainer sorts nothing
+
+
+def test_an_adapters_factors_that_a_script_may_have_sorted(tmp_path):
+    peft = pytest.importorskip("peft")
+    stated = transformers.AutoConfig.for_model(**tiny_config("llama", num_hidden_layers=11))
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(stated), peft.LoraConfig(r=2))
+    optimizer = torch.optim.AdamW(
+        [{"params": [x for x in model.parameters() if x.requires_grad]}, {"params": []}]
+    )
+    model(ids := torch.arange(6)[None], labels=ids).loss.backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path)
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    assert "order of sorted names" in npar.inspect(tmp_path, stated).warnings[0]

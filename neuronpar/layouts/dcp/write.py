@@ -100,7 +100,7 @@ def trained_for_torchtitan(contents: Contents, entries: Sequence[Entry], release
             items.update(
                 (("optimizer", f"{part}.{entry.name}.{key}"), value) for key, value in values.items()
             )
-    position = {**trainer.scheduler_state(run, [run.groups[0].settings]), "lr_lambdas": [None]}
+    position = {**trainer.scheduler_state(run, [run.usual]), "lr_lambdas": [None]}
     position |= {"_is_initial": False, "_get_lr_called_within_step": False}
     facts = {f"lr_scheduler.{key}": value for key, value in position.items()}
     facts |= {"train_state.step": run.iteration, "train_state.ntokens_seen": 0}

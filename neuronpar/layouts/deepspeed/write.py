@@ -70,12 +70,12 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: in
     states = {"lr_scheduler": position, **({"global_samples": run.samples} if run.samples else {})}
     found = _output(contents.model, entries, masters, stage, run.iteration, files, states, _RESUME)
     sources = [adam.complete(group.settings) for group in run.groups]
-    lagging = f"{listing(run.steps, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
+    lagging = f"{listing(run.lagging, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
     return replace(
         found,
         files={**trainer.files(run, (sources * len(every))[: len(every)]), **found.files},
         notes=[*found.notes, *notes, *trainer.notes(run)],
-        warnings=[*found.warnings, *([lagging] if run.steps else [])],
+        warnings=[*found.warnings, *([lagging] if run.lagging else [])],
     )
 
 

@@ -11,21 +11,32 @@ from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.huggingface.folder import OPTIMIZERS, optimizer_in
-from neuronpar.layouts.optimizer import adam, modules, trainer
+from neuronpar.layouts.optimizer import adam, modules, numbering, trainer
+from neuronpar.layouts.training import names_in
 from neuronpar.models import Model
 
 
 def read(contents: Contents, tensors: bool) -> Trained | None:
     if not (path := optimizer_in(contents.root)):
         return None
-    saved = torchzip.read(path)
-    grouped = modules.grouped(contents.model, adam.parse(saved, path), path)
+    saved = adam.parse(torchzip.read(path), path)
+    has_names = any("param_names" in group for group in saved.groups)
+    unsorted = has_names or trainer.made(saved.groups, contents.root)
+    grouped = modules.grouped(contents.model, saved, path, unsorted=unsorted)
     routed = {name for name, param in contents.model.params.items() if param.expert is not None}
     trained = (one.tensor for _, own in grouped for one in own)
     stacked = any(len(one.shape) > 2 and one.pieces[0].name in routed for one in trained)
     facts = {trainer.TRANSFORMERS: {"experts": "separate"}} if contents.model.experts and not stacked else {}
     run = adam.training(f"torch's {storage.basename(path)}", grouped, path, in_order=True, facts=facts)
-    return trainer.with_files(run, contents.root), adam.moments(grouped, path) if tensors else []
+    run = trainer.with_files(run, contents.root)
+    if not unsorted and saved.groups[1:] and numbering.may_be_sorted(grouped):
+        doubt = (
+            f"{path} has no names, so its parameters are taken to be in the model's order. Their shapes also fit the "
+            "order of sorted names; if the script sorted them, as nanoGPT's does, the moments go to the wrong weights. "
+            "Save such a run with neuronpar.save_shard(model, dst, optimizer=optimizer)"
+        )
+        run = replace(run, doubts=[doubt])
+    return run, adam.moments(grouped, path) if tensors else []
 
 
 def output(weights: Callable[[Model], Output], contents: Contents, experts: str | None) -> Output:
@@ -51,10 +62,10 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
             "before the Trainer makes its optimizer, freeze all that the param_names in optimizer.pt do not list, as "
             f"in the source: {listing(frozen)}"
         )
-    if run.in_order and len(groups) != len(run.groups):
+    if run.in_order and [{*names_in(own)} for _, own in groups] != [{*one.names} for one in run.groups]:
         notes.append(
-            f"the optimizer has the Trainer's {len(groups)} groups, where the source had {len(run.groups)}. If "
-            "your script makes its own optimizer, resume with neuronpar.load_into(model, FOLDER, optimizer=optimizer)"
+            "the optimizer has the Trainer's two groups, which are not the source's. If your script makes its own "
+            "optimizer, resume with neuronpar.load_into(model, FOLDER, optimizer=optimizer)"
         )
     if fused and contents.model.experts and contents.model.family.fused_experts:
         notes.append("the experts are fused, as transformers 5 trains them; for 4, give --experts separate")

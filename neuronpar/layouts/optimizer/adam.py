@@ -182,9 +182,10 @@ def complete(own: Settings) -> dict[str, Any]:
     return {**_FLAGS, **own, "initial_lr": own.get("initial_lr", own["lr"])}
 
 
-def changed_group(run: Training, names: Sequence[str], trainer: str) -> list[str]:
+def changed_group(run: Training, names: Sequence[str], trainer: str, spares: bool = False) -> list[str]:
+    """With `spares`, some lose their weight decay whatever the run's groups are."""
     differing = [key for key in ESSENTIAL if len({group.settings[key] for group in run.groups}) > 1]
-    differing = differing or ["weight_decay"]  # which Megatron has for no vector
+    differing = [*dict.fromkeys([*differing, "weight_decay"])] if spares or not differing else differing
     warning = (
         f"{trainer} puts {listing(names)} in a group with another {' or '.join(differing)} than they were trained "
         "with, so the run will drift from its curve"

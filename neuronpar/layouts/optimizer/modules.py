@@ -140,7 +140,11 @@ def named(model: Model, saved: Saved, where: str, own: Sequence[Tensor] = ()) ->
 
 
 def grouped(
-    model: Model, saved: Saved, where: str, shape_of: numbering.ShapeOf = numbering.moment_shape
+    model: Model,
+    saved: Saved,
+    where: str,
+    shape_of: numbering.ShapeOf = numbering.moment_shape,
+    unsorted: bool = False,
 ) -> Grouped:
     """The parameters of an optimizer over the library's own model, by their names or else by their order."""
     if (found := named(model, saved, where)) is not None:
@@ -152,8 +156,9 @@ def grouped(
     others = [name for name in model.extras if name not in own and not name.endswith(model.family.unused)]
     shapes = [shape_of(saved, key) for group in saved.groups for key in group["params"]] if others else []
     first, last = (_by_shapes(side, shapes, where) for side in added(model, others))
-    remark = f". The model is taken to have {listing(others, 4)} too, which may be buffers" if others else ""
-    return numbering.in_orders(saved, [[*first, *order, *last] for order in orders], where, shape_of, remark)
+    remark = f". That counts these tensors beside the model, which may be buffers: {listing(others, 4)}"
+    orders = [[*first, *order, *last] for order in orders]
+    return numbering.in_orders(saved, orders, where, shape_of, remark if others else "", unsorted)
 
 
 def added(model: Model, extras: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from neuronpar.errors import NoState, plain
+from neuronpar.errors import NoState, listing, plain
 from neuronpar.formats import torchzip
 from neuronpar.layouts.optimizer.adam import Grouped, Parameter, Saved
 from neuronpar.plan import Entry, Shape, Tensor
@@ -64,7 +64,7 @@ def settle(
         if not (misfit := next(wrong, "")):
             return _grouped(saved, groups)
     if sum(counts) in totals:
-        cause = misfit or f"its groups of {' and '.join(map(str, counts))} follow no rule that is known here"
+        cause = misfit or f"its groups, of {listing(counts)}, follow no rule that is known here"
     else:
         cause = f"it has {sum(counts)} where the model has {' or '.join(map(str, sorted(totals)))}"
         if sum(counts) < max(totals):
@@ -73,34 +73,59 @@ def settle(
 
 
 def in_orders(
-    saved: Saved, orders: Sequence[Sequence[Tensor]], where: str, shape_of: ShapeOf, remark: str = ""
+    saved: Saved,
+    orders: Sequence[Sequence[Tensor]],
+    where: str,
+    shape_of: ShapeOf,
+    remark: str = "",
+    unsorted: bool = False,
 ) -> Grouped:
-    """For an optimizer over a module whose parameters are in one of the `orders`, and may be frozen in part."""
+    """For an optimizer over a module whose parameters are in one of the `orders`, and may be frozen in part.
+
+    `unsorted` is whether it is known that no script sorted them by name.
+    """
     try:
         return settle(saved, (one for order in orders for one in groupings(order)), where, shape_of, remark)
     except NoState:
-        if found := _trained_ones(saved, orders, shape_of):
-            return _grouped(saved, found)
-        raise
+        if not (found := _trained_ones(saved, orders, shape_of)):
+            raise
+    grouped = _grouped(saved, found)
+    if not unsorted and may_be_sorted(grouped):
+        raise unsettled(where, "their shapes fit both the model's order and that of sorted names")
+    return grouped
+
+
+def may_be_sorted(grouped: Grouped) -> bool:
+    """Whether groups with their names in alphabetical order would have the same shapes, and be other ones."""
+    ours = [one.tensor for _, own in grouped for one in own]
+    by_name = [one for _, own in grouped for one in sorted((p.tensor for p in own), key=lambda t: t.name)]
+    return by_name != ours and [one.shape for one in by_name] == [one.shape for one in ours]
 
 
 def _trained_ones(
     saved: Saved, orders: Sequence[Sequence[Tensor]], shape_of: ShapeOf
 ) -> list[list[Tensor]] | None:
-    """The members of each group, if the shapes leave only one choice of them.
-
-    That is so when the earliest places that fit are also the latest.
-    """
+    """The members of each group, if the shapes leave only one choice of them."""
     shapes = [[shape_of(saved, key) for key in group["params"]] for group in saved.groups]
-    choices = []
-    for order in orders:
-        earliest = [_earliest(own, order) for own in shapes]
-        if list(map(len, earliest)) == list(map(len, shapes)):
-            choices += [earliest, [_earliest(own[::-1], order[::-1])[::-1] for own in shapes]]
-    if not choices or any(other != choices[0] for other in choices):
-        return None
-    names = [tensor.name for own in choices[0] for tensor in own]
-    return choices[0] if len(set(names)) == len(names) else None
+    fitting = (order for order in orders if all(len(_earliest(own, order)) == len(own) for own in shapes))
+    choices = [_only_choice(shapes, order) for order in fitting]
+    return choices[0] if choices and all(other == choices[0] for other in choices) else None
+
+
+def _only_choice(
+    groups: Sequence[Sequence[Shape | None]], order: Sequence[Tensor]
+) -> list[list[Tensor]] | None:
+    """A group is settled if the earliest places that fit it are also the latest. That leaves fewer for the others."""
+    found: dict[int, list[Tensor]] = {}
+    while left := [index for index in range(len(groups)) if index not in found]:
+        for index in left:
+            own = _earliest(groups[index], order)
+            if len(own) == len(groups[index]) and own[::-1] == _earliest(groups[index][::-1], order[::-1]):
+                found[index], taken = own, {tensor.name for tensor in own}
+                order = [tensor for tensor in order if tensor.name not in taken]
+        if not found.keys() & left:
+            return None
+    return [found[index] for index in range(len(groups))]
 
 
 def _earliest(shapes: Sequence[Shape | None], order: Sequence[Tensor]) -> list[Tensor]:

@@ -46,7 +46,7 @@ def with_files(run: Training, root: str, trainer: str = TRANSFORMERS) -> Trainin
     with if_usable(LookupError, TypeError, ValueError, ArithmeticError):  # the run goes on without these
         arguments = torchzip.read(files[ARGUMENTS])
         stated = arguments.state if isinstance(arguments, Record) else {}
-        run = replace(run, schedule=_schedule(stated, int(state["max_steps"]), run.groups[0].settings))
+        run = replace(run, schedule=_schedule(stated, int(state["max_steps"]), run.usual))
         replicas = run.replicas or sum(bool(re.fullmatch(_RANDOM, name)) for name in files)  # one for each
         batch = int(stated["per_device_train_batch_size"]) * int(stated["gradient_accumulation_steps"])
         batch *= replicas * max(int(stated.get("_n_gpu", 1)), 1)
@@ -102,6 +102,15 @@ def _may_skip_steps(files: Mapping[str, str | bytes]) -> bool:
     return True
 
 
+def made(groups: Sequence[Settings], root: str) -> bool:
+    """Whether its arguments in `root` show that these groups are the ones that it makes."""
+    with if_usable(LookupError, AttributeError, TypeError, ValueError):
+        stated = torchzip.read(storage.join(root, ARGUMENTS)).state
+        own = [(stated["learning_rate"], decay) for decay in (stated["weight_decay"], 0)]
+        return own == [(_peak(one), one["weight_decay"]) for one in groups]
+    return False
+
+
 def can_group(contents: Contents) -> bool:
     assert contents.training
     return contents.training.in_order or modules.in_order(contents.model, False) is not None
@@ -134,11 +143,12 @@ def groups(contents: Contents, fused: bool) -> adam.Regrouped:
     )
     norms = {name for names in vectors for name in names if name not in own and name.endswith(".weight")}
     found = adam.regrouped(run, numbering.split(entries, numbering.TRAINER, norms), "the Trainer")
+    parts = [*dict.fromkeys(name.rpartition(".")[0] or name for name in others)]
     warning = (
-        f"transformers' own class does not have {listing(others, 4)}, so the Trainer resumes only a model that adds "
-        "them in this order, as a subclass does after super().__init__()"
+        f"transformers' own class does not have {listing(parts)}. They are in the order that the source's optimizer "
+        "has, so if the model makes them in another, resume with neuronpar.load_into and not with the Trainer"
     )
-    return found._replace(warnings=[*found.warnings, warning]) if others else found
+    return found._replace(warnings=[*found.warnings, warning]) if parts[1:] else found
 
 
 def own_groups(contents: Contents, fused: bool) -> list[list[Entry]]:
@@ -154,11 +164,16 @@ def own_groups(contents: Contents, fused: bool) -> list[list[Entry]]:
 def files(run: Training, settings: Sequence[Settings], trainer: str = TRANSFORMERS) -> dict[str, Frame]:
     """Those that this trainer left, if they were kept, and otherwise the two that it needs."""
     kept = {name: one for name, one in run.files.get(trainer, {}).items() if _FILES.fullmatch(name)}
-    if len(settings) != len(run.groups):  # it has a rate for each group
+    if list(map(_peak, settings)) != [_peak(group.settings) for group in run.groups]:  # it has each group's
         kept.pop(SCHEDULER, None)
     scheduler = {**scheduler_state(run, settings), "lr_lambdas": [None] * len(settings)}
     made = {STATE: Frame(jsonfile.dumps(new_state(run.iteration))), SCHEDULER: torchzip.frame(scheduler)}
     return made | {name: Frame(content(one)) for name, one in kept.items()}
+
+
+def _peak(settings: Settings) -> float:
+    """The rate that a scheduler's factors apply to."""
+    return float(settings.get("initial_lr", settings["lr"]))
 
 
 def content(file: str | bytes) -> bytes:
@@ -168,7 +183,7 @@ def content(file: str | bytes) -> bytes:
 def scheduler_state(run: Training, settings: Sequence[Settings]) -> dict[str, Any]:
     """Where one of torch's schedulers stands."""
     return {
-        "base_lrs": [one.get("initial_lr", one["lr"]) for one in settings],
+        "base_lrs": list(map(_peak, settings)),
         "last_epoch": run.iteration,
         "_step_count": run.iteration + 1,
         "_last_lr": [one["lr"] for one in settings],
@@ -190,8 +205,8 @@ def _on_schedule(run: Training, trainer: str) -> list[str]:
             "the trainer's own files are restored, so resume with the run's arguments but for any parallel sizes that "
             "changed. Keep its global batch size, which must divide over the data-parallel replicas"
         ]
-    first = run.groups[0].settings
-    stated = {"learning_rate": first.get("max_lr") or first.get("initial_lr", first["lr"])}
+    usual = run.usual
+    stated = {"learning_rate": usual.get("max_lr") or _peak(usual)}
     if schedule := run.schedule:
         stated |= {**_style(schedule), "warmup_steps": schedule.warmup, "max_steps": schedule.total}
     flags = ", ".join(f"{name}={value!r}" for name, value in stated.items())

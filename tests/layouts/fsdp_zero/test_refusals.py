@@ -90,7 +90,8 @@ def test_a_partition_of_the_wrong_length_is_refused(cli, copy, out):
     cli.refuses(folder, out, naming=[file.name, f"{length - 1:,} elements", f"{length:,}"])
 
 
-def test_ranks_from_different_steps_are_refused(cli, copy, out):
+def test_ranks_from_different_steps_are_refused(cli, copy, out, monkeypatch):
+    monkeypatch.setenv("NEURONPAR_IGNORE_CRC", "1")
     file = (folder := copy(ZERO3)) / OPTIM.format(2)
     step = torchzip.read(str(file))["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["step"]
     with open(file, "r+b") as stream:

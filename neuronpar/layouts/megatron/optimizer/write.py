@@ -121,13 +121,13 @@ def _groups(
         trained = [one.name for one in tensors if training.trains(one)]
         decayed = spared and settings["weight_decay"]
         changed += [name for name in trained if name not in others] if decayed else others
-    warnings = adam.changed_group(training, changed, "Megatron")
+    warnings = adam.changed_group(training, changed, "Megatron", spares=True)
     every = (one for own in members.values() for one in own)
     if frozen := [one.name for one in every if not training.trains(one) or training.steps.get(one.name) == 0]:
         warnings.append(
             f"these have no optimizer state and get zeros, so freeze them or Megatron trains them: {listing(frozen, 4)}"
         )
-    if lagging := [name for name, step in training.steps.items() if step and name in contents.model.params]:
+    if lagging := [name for name in training.lagging if name in contents.model.params]:
         warnings.append(
             f"{listing(lagging, 4)} took fewer than {training.step} steps, but Megatron has one count"
         )
