@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard
 
 from neuronpar import storage
 from neuronpar.checkpoint import extras, less_one, manifest, run_record, runs, steady
@@ -88,11 +88,7 @@ def open_contents(
     origins: list[str | None] = []
     if place.adapter:
         # Upstream's consolidation leaves an adapter with no config.
-        given = (
-            fallback_config
-            if isinstance(fallback_config, dict) and "peft_type" in fallback_config
-            else wrapper
-        )
+        given = fallback_config if _is_adapters(fallback_config) else wrapper
         values, folders, warnings = dict(config_in(place.root, given)), [place.root], []
     else:
         values, folders, warnings = _config(place, config, fallback_config, notes)
@@ -125,7 +121,9 @@ def open_contents(
     )
     contents = _read(layout, place, hints)
     model = contents.model
-    model = model.having(base=config) if model.is_adapter else manifest.spelled(model, recorded)
+    # An adapter's optimizer goes by the order of its base.
+    base = fallback_config if config is None and optimizer and not _is_adapters(fallback_config) else config
+    model = model.having(base=base) if model.is_adapter else manifest.spelled(model, recorded)
     model = run_record.spelled(model, place.root) if layout.by_name else model
     contents = replace(
         contents, model=model, root=place.root, told=told, replicas=replicas, side_files=beside
@@ -164,6 +162,10 @@ def open_contents(
     if place.root not in folders:
         return contents
     return with_unread(contents, [place.weights, *place.beside, *own])
+
+
+def _is_adapters(config: object) -> TypeGuard[dict[str, Any]]:
+    return isinstance(config, dict) and "peft_type" in config
 
 
 def _read(layout: type[OnDisk], place: Place, hints: Hints) -> Contents:

@@ -123,15 +123,26 @@ def test_names_that_a_script_may_have_sorted(tmp_path, layers):
     assert npar.inspect(tmp_path).optimizer  # the Trainer sorts nothing
 
 
-def test_an_adapters_factors_that_a_script_may_have_sorted(tmp_path):
+@pytest.mark.parametrize("groups", ["the factors", "with the base", "A and B apart"])
+def test_a_scripts_own_optimizer_over_an_adapter(tmp_path, out, groups):
     peft = pytest.importorskip("peft")
     stated = transformers.AutoConfig.for_model(**tiny_config("llama", num_hidden_layers=11))
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(stated), peft.LoraConfig(r=2))
-    optimizer = torch.optim.AdamW(
-        [{"params": [x for x in model.parameters() if x.requires_grad]}, {"params": []}]
-    )
-    model(ids := torch.arange(6)[None], labels=ids).loss.backward()
+    marks = {"the factors": ["lora_"], "with the base": [""], "A and B apart": ["lora_A", "lora_B"]}[groups]
+    named = dict(model.named_parameters())
+    optimizer = torch.optim.AdamW([{"params": [named[n] for n in named if mark in n]} for mark in marks])
+    sum((x + 1).square().sum() * index for index, x in enumerate(named.values())).backward()
     optimizer.step()
-    model.save_pretrained(tmp_path)
-    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
-    assert "order of sorted names" in npar.inspect(tmp_path, stated).warnings[0]
+    model.save_pretrained(run := tmp_path / "run")
+    torch.save(optimizer.state_dict(), run / "optimizer.pt")
+
+    report = npar.convert(run, out, config=stated, optimizer=True)
+    assert any("order of sorted names" in warning for warning in report.warnings)
+    moments = npar.open_checkpoint(out, state="exp_avg")
+    wanted = {
+        n.replace(".default", ""): optimizer.state[x]["exp_avg"].numpy()
+        for n, x in named.items()
+        if "lora_" in n
+    }
+    assert_same({name: np.asarray(x) for name, x in moments.items()}, wanted)
+    assert npar.verify(run, out, stated, optimizer=True)

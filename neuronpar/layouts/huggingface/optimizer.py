@@ -22,14 +22,17 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
     saved = adam.parse(torchzip.read(path), path)
     has_names = any("param_names" in group for group in saved.groups)
     unsorted = has_names or trainer.made(saved.groups, contents.root)
-    grouped = modules.grouped(contents.model, saved, path, unsorted=unsorted)
+    # The factors of an adapter on more than ten layers always fit both orders, so they only get a warning.
+    grouped = modules.grouped(
+        contents.model, saved, path, take_unsorted=unsorted or contents.model.is_adapter
+    )
     routed = {name for name, param in contents.model.params.items() if param.expert is not None}
     trained = (one.tensor for _, own in grouped for one in own)
     stacked = any(len(one.shape) > 2 and one.pieces[0].name in routed for one in trained)
     facts = {trainer.TRANSFORMERS: {"experts": "separate"}} if contents.model.experts and not stacked else {}
     run = adam.training(f"torch's {storage.basename(path)}", grouped, path, in_order=True, facts=facts)
     run = trainer.with_files(run, contents.root)
-    if not unsorted and saved.groups[1:] and numbering.may_be_sorted(grouped):
+    if not unsorted and numbering.may_be_sorted(grouped):
         doubt = (
             f"{path} has no names, so its parameters are taken to be in the model's order. Their shapes also fit the "
             "order of sorted names; if the script sorted them, as nanoGPT's does, the moments go to the wrong weights. "

@@ -187,8 +187,8 @@ def changed_group(run: Training, names: Sequence[str], trainer: str, spares: boo
     differing = [key for key in ESSENTIAL if len({group.settings[key] for group in run.groups}) > 1]
     differing = [*dict.fromkeys([*differing, "weight_decay"])] if spares or not differing else differing
     warning = (
-        f"{trainer} puts {listing(names)} in a group with another {' or '.join(differing)} than they were trained "
-        "with, so the run will drift from its curve"
+        f"{trainer} puts {listing(names)} in a group with another {' or '.join(differing)} than the source had, since "
+        "a group takes the settings of most of its weights. A run that it resumes will drift from its curve"
     )
     return [warning] if names else []
 

@@ -144,7 +144,7 @@ def grouped(
     saved: Saved,
     where: str,
     shape_of: numbering.ShapeOf = numbering.moment_shape,
-    unsorted: bool = False,
+    take_unsorted: bool = False,
 ) -> Grouped:
     """The parameters of an optimizer over the library's own model, by their names or else by their order."""
     if (found := named(model, saved, where)) is not None:
@@ -152,13 +152,17 @@ def grouped(
     orders = possible_orders(model)
     if not orders:
         raise numbering.unsettled(where, why_no_order(model), bool(model.config) and not model.is_adapter)
+    if model.is_adapter and sum(map(bool, saved.state.values())) == len(orders[0]):
+        # Its optimizer may have been given the frozen base too.
+        groups = [{**one, "params": list(filter(saved.state.get, one["params"]))} for one in saved.groups]
+        saved = saved._replace(groups=groups)
     own = set(names_in(orders[0]))
     others = [name for name in model.extras if name not in own and not name.endswith(model.family.unused)]
     shapes = [shape_of(saved, key) for group in saved.groups for key in group["params"]] if others else []
     first, last = (_by_shapes(side, shapes, where) for side in added(model, others))
     remark = f". That counts these tensors beside the model, which may be buffers: {listing(others, 4)}"
     orders = [[*first, *order, *last] for order in orders]
-    return numbering.in_orders(saved, orders, where, shape_of, remark if others else "", unsorted)
+    return numbering.in_orders(saved, orders, where, shape_of, remark if others else "", take_unsorted)
 
 
 def added(model: Model, extras: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:

@@ -56,7 +56,8 @@ def settle(
             continue
         pairs = [list(zip(own, tensors, strict=True)) for own, tensors in zip(keys, groups, strict=True)]
         wrong = (
-            f"number {key} has the shape {list(shape)} where {plain(tensor.name)}, {list(tensor.shape)}, belongs"
+            f"they are not in the model's order, since number {key} has the shape {list(shape)} where "
+            f"{plain(tensor.name)}, {list(tensor.shape)}, belongs"
             for own in pairs
             for key, tensor in own
             if (shape := shape_of(saved, key)) not in (None, tensor.shape)
@@ -78,11 +79,11 @@ def in_orders(
     where: str,
     shape_of: ShapeOf,
     remark: str = "",
-    unsorted: bool = False,
+    take_unsorted: bool = False,
 ) -> Grouped:
     """For an optimizer over a module whose parameters are in one of the `orders`, and may be frozen in part.
 
-    `unsorted` is whether it is known that no script sorted them by name.
+    With `take_unsorted`, that order stands even if sorted names would fit as well.
     """
     try:
         return settle(saved, (one for order in orders for one in groupings(order)), where, shape_of, remark)
@@ -90,7 +91,7 @@ def in_orders(
         if not (found := _trained_ones(saved, orders, shape_of)):
             raise
     grouped = _grouped(saved, found)
-    if not unsorted and may_be_sorted(grouped):
+    if not take_unsorted and may_be_sorted(grouped):
         raise unsettled(where, "their shapes fit both the model's order and that of sorted names")
     return grouped
 
