@@ -111,8 +111,9 @@ def test_an_adapter_goes_by_its_base(cli, tmp_path, out):
     model.save_pretrained(tmp_path / "run")
     torch.save(optimizer.state_dict(), tmp_path / "run/optimizer.pt")
     cli.refuses(tmp_path / "run", out, "--optimizer", naming=["base model", "--config"])
-    to_neuron = ("--optimizer", "--to", "neuron", "--config", tmp_path / "base")
-    cli.refuses(tmp_path / "run", out, *to_neuron, naming=["optimizer is not written for a Neuron adapter"])
+    for layout in ("neuron", "megatron", "dcp"):
+        options = ("--optimizer", "--to", layout, "--config", tmp_path / "base")
+        cli.refuses(tmp_path / "run", out, *options, naming=["only with --to hf"])
     assert_same(state(tmp_path / "run", config=tmp_path / "base"), expected_of(tmp_path / "run"))
 
 

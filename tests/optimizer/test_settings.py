@@ -146,3 +146,15 @@ def test_a_scripts_own_optimizer_over_an_adapter(tmp_path, out, groups):
     }
     assert_same({name: np.asarray(x) for name, x in moments.items()}, wanted)
     assert npar.verify(run, out, stated, optimizer=True)
+    assert "is_trainable=True" in report.notes[0]
+
+
+def test_an_adapter_with_more_than_factors_is_refused_by_name(tmp_path):
+    peft = pytest.importorskip("peft")
+    stated = transformers.AutoConfig.for_model(**tiny_config("llama"))
+    options = peft.LoraConfig(r=2, use_dora=True)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(stated), options)
+    model.save_pretrained(tmp_path)
+    torch.save(torch.optim.AdamW(model.parameters()).state_dict(), tmp_path / "optimizer.pt")
+    with pytest.raises(npar.CheckpointError, match=r"lora_magnitude_vector.*save_shard"):
+        npar.open_checkpoint(tmp_path, stated, state="exp_avg")

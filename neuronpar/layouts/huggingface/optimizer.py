@@ -53,7 +53,10 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
         OPTIMIZERS[0]: torchzip.frame(adam.state_dict(contents, groups), "optimizer"),
         **trainer.files(run, [settings for settings, _ in groups]),
     }
-    how = "load the model with from_pretrained(FOLDER), and call trainer.train(resume_from_checkpoint=FOLDER)"
+    call = "from_pretrained(FOLDER)"
+    if contents.model.is_adapter:
+        call = "PeftModel.from_pretrained(base, FOLDER, is_trainable=True)"
+    how = f"load the model with {call}, and call trainer.train(resume_from_checkpoint=FOLDER)"
     notes = [*found.notes, how, *trainer.notes(run)]
     if (ordered := modules.in_order(contents.model, fused)) is None:
         notes.append(

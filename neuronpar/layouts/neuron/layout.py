@@ -97,10 +97,10 @@ class Neuron(NeuronOptions, OnDisk):
     def training_output(self, contents: Contents) -> Output:
         from neuronpar.layouts.neuron import optimizer
 
-        if contents.model.is_adapter or self.ep > 1:
+        if self.ep > 1:
             raise LayoutError(
-                "an optimizer is not written for a Neuron adapter, or with expert parallelism. The weights alone "
-                "convert without --optimizer"
+                "an optimizer is not written for Neuron with expert parallelism. The weights alone convert "
+                "without --optimizer"
             )
         return optimizer.added(self.output(contents.model, contents.entries), self, contents)
 

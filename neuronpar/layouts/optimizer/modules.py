@@ -63,20 +63,25 @@ def possible_orders(model: Model) -> list[list[Tensor]]:
 def _factors(adapter: Model, fused: bool) -> list[Tensor] | None:
     """A plain LoRA adapter's follow the weights of its base."""
     base = in_order(Model.from_config(adapter.base), fused) if adapter.base else None
-    every = (
-        f"{_PEFT}{tensor.name.removesuffix('.weight')}.lora_{factor}.weight"
-        for tensor in base or ()
-        for factor in "AB"
-    )
+    every = _factor_names(base or ())
     found = [whole(name, adapter.extras[name]) for name in every if name in adapter.extras]
     return found if len(found) == len(adapter.extras) else None
+
+
+def _factor_names(order: Sequence[Tensor]) -> list[str]:
+    modules = (tensor.name.removesuffix(".weight") for tensor in order)
+    return [f"{_PEFT}{module}.lora_{factor}.weight" for module in modules for factor in "AB"]
 
 
 def why_no_order(model: Model) -> str:
     if model.is_adapter and not model.base:
         return "an adapter's follows its base model's, whose config can be given with --config"
-    if model.is_adapter:
-        return "it is known only for plain LoRA factors on a model that has a table"
+    if model.base and model.is_adapter:
+        base = Model.from_config(model.base)
+        if not (orders := possible_orders(base)):
+            return why_no_order(base)
+        others = model.extras.keys() - {name for order in orders for name in _factor_names(order)}
+        return f"it is known only for the factors of linear layers, and the adapter has {listing(sorted(others), 4)}"
     if not model.config:
         return "there is no config.json to say which model this is; give one with --config"
     if model.multimodal:
@@ -151,7 +156,10 @@ def grouped(
         return found
     orders = possible_orders(model)
     if not orders:
-        raise numbering.unsettled(where, why_no_order(model), bool(model.config) and not model.is_adapter)
+        has_config = bool(
+            model.base if model.is_adapter else model.config
+        )  # or else giving one may be enough
+        raise numbering.unsettled(where, why_no_order(model), has_config)
     if model.is_adapter and sum(map(bool, saved.state.values())) == len(orders[0]):
         # Its optimizer may have been given the frozen base too.
         groups = [{**one, "params": list(filter(saved.state.get, one["params"]))} for one in saved.groups]
