@@ -184,7 +184,7 @@ def test_inspect_opens_one_chunk_of_each_file_and_says_the_same(copy, monkeypatc
     monkeypatch.setattr(
         torchzip, "read_items", lambda store, own: spans.extend(own) or read_items(store, own)
     )
-    notes = [note for note in checked.notes if "values were not read" not in note]
+    notes = [note for note in checked.notes if "the optimizer's" not in note]  # which only a check has
     assert npar.inspect(folder, config_of(case)) == replace(checked, health=None, notes=notes)
     weights = [key for _, _, key in spans if key.endswith(".weight") and "optimizer" not in key]
     assert len(weights) == checked.file_count == 3
