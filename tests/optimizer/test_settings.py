@@ -158,3 +158,11 @@ def test_an_adapter_with_more_than_factors_is_refused_by_name(tmp_path):
     torch.save(torch.optim.AdamW(model.parameters()).state_dict(), tmp_path / "optimizer.pt")
     with pytest.raises(npar.CheckpointError, match=r"lora_magnitude_vector.*save_shard"):
         npar.open_checkpoint(tmp_path, stated, state="exp_avg")
+
+
+def test_another_batch_size_than_the_runs_is_warned_of_for_megatron(tmp_path):
+    run = npar.inspect(source(TRAINER)).optimizer
+    own = run.samples // run.iteration
+    for batch in (None, own, own + 1):
+        report = carried(TRAINER, tmp_path / str(batch), npar.Megatron(global_batch_size=batch))
+        assert any("rate will jump" in warning for warning in report.warnings) == (batch == own + 1)

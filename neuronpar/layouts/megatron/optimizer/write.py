@@ -68,6 +68,12 @@ def resumed(layout: MegatronOptions, contents: Contents) -> Resumed:
             "the source does not count its samples, by which Megatron's schedule goes, so that starts anew. Give the "
             "run's --global-batch-size to carry its position"
         )
+    if stated and training.samples and not facts and training.samples != stated * training.iteration:
+        warnings.append(
+            f"the run saw {training.samples} samples in {training.iteration} steps, which is not {stated} in each. "
+            "Megatron places the run by its samples and sizes the schedule by --global-batch-size, so the learning "
+            "rate will jump. Leave that option out to keep the run's own batch size"
+        )
     if (
         training.schedule
         and not facts
