@@ -88,9 +88,10 @@ def reading(source: Path) -> Iterator[Figure]:
     verify = [*NEURONPAR, "verify", source]
     compare = ["cmp", source / "model.safetensors", copy / "model.safetensors"]
     run([*NEURONPAR, "convert", source, half, "--dtype", "fp16", "--no-fsync"])
-    same, across, close, check, theirs = side_by_side(
+    same, across, rounded, close, check, theirs = side_by_side(
         [*verify, copy],
         [*verify, SHARDS],
+        ["sh", "-c", '"$@"; test $? = 1', "sh", *verify, half],  # which must find a difference
         [*verify, half, "--rtol", "0.01", "--atol", "1e-6"],
         [*NEURONPAR, "inspect", source, "--check"],
         compare,
@@ -100,6 +101,7 @@ def reading(source: Path) -> Iterator[Figure]:
     remove(copy, half)
     yield against("`verify`, two copies", same, "`cmp`", theirs, 1)
     yield against("`verify`, against Neuron TP 8", across, "`cmp`", theirs)
+    yield against("`verify`, different values", rounded, "`cmp`", theirs, 1)
     yield against("`verify`, different values, with `--rtol`", close, "`cmp`", theirs, 1)
     yield against("`inspect --check`", check, "`cmp`", theirs)
     for name, arguments, most in (

@@ -32,6 +32,15 @@ void npar_measures_add(npar_measures *total, const npar_measures *part) {
     total->finite += part->finite;
     total->nans += part->nans;
     total->infinities += part->infinities;
+    total->unexplained += part->unexplained;
+}
+
+npar_tolerance npar_rounding(npar_dtype a, npar_dtype b) {
+    /* Half a unit in the last place. float16's smallest numbers are evenly spaced. */
+    static const npar_tolerance half_unit[NPAR_DTYPE_COUNT] = {[NPAR_BF16] = {0x1p-8, 0},
+                                                               [NPAR_F16] = {0x1p-11, 0x1p-25}};
+    return (npar_tolerance){(1 + half_unit[a].rtol) * (1 + half_unit[b].rtol) - 1,
+                            half_unit[a].atol + half_unit[b].atol};
 }
 
 static double value_at(const char *row, npar_dtype dtype, int64_t col) {
@@ -69,7 +78,10 @@ static int64_t distance_in_vectors(npar_measures *out, const char *a, const char
 /* In the arithmetic of the vectors, unless the type is float64. */
 static bool is_far(npar_measures *out, double a, double b, bool wide, npar_tolerance tolerance) {
     if (a == b) return false;
-    if (isnan(a) && isnan(b)) return true;
+    if (isnan(a) && isnan(b)) {
+        out->nans++;
+        return true;
+    }
     double gap = wide ? fabs(a - b) : fabsf((float)a - (float)b);
     if (!isfinite(gap)) {
         out->absolute = out->relative = INFINITY;

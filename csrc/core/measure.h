@@ -12,10 +12,14 @@ typedef struct {
 
 /* All zero before the first element. The layout is shared with neuronpar/plan/engine.py. */
 typedef struct {
-    double absolute, relative;   /* the largest |a - b| and |a - b| / |b|, or infinity for a lone NaN */
-    double least, most, squares; /* of the finite elements */
-    int64_t finite, nans, infinities;
+    double absolute, relative;        /* the largest |a - b| and |a - b| / |b|, or infinity for a lone NaN */
+    double least, most, squares;      /* of the finite elements */
+    int64_t finite, nans, infinities; /* in a comparison, `nans` are the NaNs that both sides have */
+    int64_t unexplained; /* in a comparison of bits, the values further apart than npar_rounding */
 } npar_measures;
+
+/* How far apart one number can be once it is rounded to each of two types. Only those of 16 bits count. */
+npar_tolerance npar_rounding(npar_dtype a, npar_dtype b);
 
 void npar_measures_add(npar_measures *total, const npar_measures *part);
 

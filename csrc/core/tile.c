@@ -1,5 +1,4 @@
 /* One tile of each kind of job. */
-#include <math.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -117,8 +116,9 @@ typedef struct {
 } pair;
 
 /* The pair's share of its tensor's finding. */
-static uint64_t judge(const npar_run *run, const pair *p, int64_t pitch, npar_measures *part,
+static uint64_t judge(const npar_runner *runner, const pair *p, int64_t pitch, npar_measures *part,
                       npar_box *first) {
+    const npar_run *run = runner->run;
     bool measured = run->measures && p->ours.dtype >= NPAR_F64;
     if (!p->move->to)
         return measured
@@ -128,9 +128,12 @@ static uint64_t judge(const npar_run *run, const pair *p, int64_t pitch, npar_me
     if (measured && run->tolerance)
         return (uint64_t)npar_measure_distance(part, p->ours, p->theirs, p->box, *run->tolerance, first);
     int64_t count = npar_count_differences(p->ours, p->theirs, p->box, first);
-    if (measured && count)
-        npar_measure_distance(part, p->ours, p->theirs, p->box, (npar_tolerance){INFINITY, INFINITY},
-                              &(npar_box){0});
+    if (measured && count) {
+        npar_tolerance rounding = npar_rounding(npar_rect_dtype(runner->job, p->move->from),
+                                                npar_rect_dtype(runner->job, p->move->to));
+        int64_t far = npar_measure_distance(part, p->ours, p->theirs, p->box, rounding, &(npar_box){0});
+        part->unexplained = far - part->nans;
+    }
     return (uint64_t)count;
 }
 
@@ -139,7 +142,7 @@ static void examine(npar_runner *runner, const pair *p) {
     int64_t pitch = runner->job->tensors.at[from->tensor].cols;
     npar_box first = p->box;
     npar_measures part = {0};
-    uint64_t value = judge(runner->run, p, pitch, &part, &first);
+    uint64_t value = judge(runner, p, pitch, &part, &first);
     if (runner->run->measures) {
         pthread_mutex_lock(&runner->lock);
         npar_measures_add(&runner->run->measures[from->tensor], &part);

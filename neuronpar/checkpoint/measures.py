@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from math import inf, prod, sqrt
 from typing import Any
 
@@ -16,8 +16,6 @@ from neuronpar.plan.engine import Measures, Tolerance
 from neuronpar.plan.source import index_of
 
 _AT_A_TIME = 1 << 19  # elements
-# The most that rounding to each type changes a number: half a unit in its last place.
-_ROUNDING = {dtypes.BFLOAT16: Tolerance(2.0**-8, 0), dtypes.FLOAT16: Tolerance(2.0**-11, 2.0**-25)}
 
 
 def has_values(contents: Contents, name: str) -> bool:
@@ -39,8 +37,11 @@ def _health(measures: Measures, first: Shape | None) -> Health:
 
 def distances(
     a: Contents, b: Contents, names: Collection[str], tolerance: Tolerance | None, limits: Limits
-) -> tuple[list[Difference], dict[str, Distance]]:
-    """The tensors that differ, in their bytes or else beyond `tolerance`; and how far apart any are at most."""
+) -> tuple[list[Difference], dict[str, Distance], set[str]]:
+    """The tensors that differ, in their bytes or else beyond `tolerance`, and how far apart any are at most.
+
+    Last come those of two types that, with no tolerance, are no further apart than a cast to 16 bits makes them.
+    """
     floats = [name for name in names if a.dtypes[name].castable and b.dtypes[name].castable]
     rest = [name for name in names if not (a.dtypes[name].castable and b.dtypes[name].castable)]
     found, measures = a.source.select(floats).measure(b.source.select(floats), limits, tolerance)
@@ -56,26 +57,9 @@ def distances(
             measures[name], far = _compared(a, b, name, tolerance or Tolerance(0, 0), limits)
             difference = far if tolerance or not difference else difference
         found += [difference] if difference else []
-    return found, {
-        name: Distance(one.absolute, one.relative) for name, one in measures.items() if one.absolute
-    }
-
-
-def only_rounded(a: Contents, b: Contents, apart: Mapping[str, Distance], limits: Limits) -> set[str]:
-    """Of tensors that have two types, those that are no further `apart` than a cast to 16 bits makes them."""
-    by_bound: dict[Tolerance, list[str]] = {}
-    for name in apart:
-        # Each side may be a cast of a third checkpoint.
-        if own := [_ROUNDING[one] for one in (a.dtypes[name], b.dtypes[name]) if one in _ROUNDING]:
-            bound = Tolerance(prod(1 + one.rtol for one in own) - 1, sum(one.atol for one in own))
-            by_bound.setdefault(bound, []).append(name)
-    found: set[str] = set()
-    for bound, names in by_bound.items():
-        far = [name for name in names if apart[name].relative > bound.rtol]
-        if far and bound.atol:  # only a second look shows whether float16's smallest numbers are the reason
-            far = [one.name for one in distances(a, b, far, bound, limits)[0]]
-        found |= {*names} - {*far}
-    return found
+    apart = {name: Distance(one.absolute, one.relative) for name, one in measures.items() if one.absolute}
+    retyped = (name for name in floats if name in apart and a.dtypes[name] is not b.dtypes[name])
+    return found, apart, {name for name in retyped if not tolerance and not measures[name].unexplained}
 
 
 def _values(contents: Contents, name: str, limits: Limits) -> Iterator[Any]:

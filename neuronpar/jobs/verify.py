@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuronpar.checkpoint import crc, pair_remarks
 from neuronpar.checkpoint.cast import cast
 from neuronpar.checkpoint.copies import faulty_copies, largest_differences
 from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.identity import stamp
-from neuronpar.checkpoint.measures import distances, has_values, health, only_rounded
+from neuronpar.checkpoint.measures import distances, has_values, health
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.checkpoint.pair import alike, open_pair
 from neuronpar.checkpoint.replicas import settled
@@ -33,8 +33,14 @@ from neuronpar.ranks.joining import for_files
 from neuronpar.ranks.team import SILENCE, Team
 
 _IN_BITS = " only in the sign of a zero or the bits of a NaN"
-_EQUAL_VALUES = "; the values are equal"
-_ROUNDED = ", which rounding explains"
+
+
+class _Share(NamedTuple):
+    """What one rank has found in its tensors."""
+
+    differences: list[Mismatch]
+    apart: dict[str, Distance]
+    recast: set[str]  # the tensors that differ only in their types, or by the rounding that goes with that
 
 
 def verify(
@@ -90,7 +96,7 @@ def verify(
         )
         return cast(contents, FLOAT32) if tolerance and contents.scaled else contents
 
-    def compared() -> tuple[Contents, Contents, list[Mismatch], dict[str, Distance], list[str]]:
+    def compared() -> tuple[Contents, Contents, _Share, list[str]]:
         try:
             return *_compare(*pair, limits, team, tolerance), []
         except Changed:
@@ -106,7 +112,8 @@ def verify(
         if team.size > 1:
             team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
-        found, measured, damaged = zip(*team.gather(own), strict=True)
+        shares, damaged = zip(*team.gather(own), strict=True)
+        found, measured, recast = zip(*shares, strict=True)
         damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
         warnings = [*team.lead(lambda: pair_remarks.warnings(first, second)), *damage]
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
@@ -127,7 +134,7 @@ def verify(
     if damage and not differences:
         raise Inconsistent(damage[0])
     warn(warnings)
-    notes = [*pair_remarks.notes(first, second), *_on_types(differences)]
+    notes = [*pair_remarks.notes(first, second), *_on_types(differences, {*chain(*recast)}, apart)]
     return Verification(
         a=first.root,
         b=second.root,
@@ -143,10 +150,10 @@ def verify(
     )
 
 
-def _on_types(differences: Sequence[Mismatch]) -> list[str]:
-    if not differences or not all(one.detail.endswith((_EQUAL_VALUES, _ROUNDED)) for one in differences):
+def _on_types(differences: Sequence[Mismatch], recast: set[str], apart: Collection[str]) -> list[str]:
+    if not differences or any(one.kind == "replicas" or one.name not in recast for one in differences):
         return []
-    if all(one.detail.endswith(_EQUAL_VALUES) for one in differences):
+    if recast.isdisjoint(apart):
         return ["only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"]
     return [
         "the types differ, and rounding to 16 bits explains every difference, as if one side were a cast of the "
@@ -172,7 +179,7 @@ def _steps(run: Training) -> str:
 
 def _compare(
     a: Contents, b: Contents, limits: Limits, team: Team, tolerance: Tolerance | None
-) -> tuple[Contents, Contents, list[Mismatch], dict[str, Distance]]:
+) -> tuple[Contents, Contents, _Share]:
     """Both as they were compared, and the differences in this rank's share of the tensors."""
     quiet = team.watching(limits._replace(progress=None))
     a, b = alike(settled(a, quiet), settled(b, quiet))
@@ -198,28 +205,28 @@ def _compare(
                 retyped[name] = f"{ours} against {theirs}"
             if name not in retyped or (floats and name not in a.scaled and name not in b.scaled):
                 comparable.append(name)
-    differences, apart = distances(a, b, comparable, tolerance, team.watching(limits))
+    differences, apart, rounded = distances(a, b, comparable, tolerance, team.watching(limits))
     sizes = {name: f" {distance}" for name, distance in apart.items()}
     unmeasured = (one.name for one in differences if one.name not in apart and has_values(a, one.name))
     by_no_distance = " by being NaN on both sides, which is never close" if tolerance else _IN_BITS
     sizes |= dict.fromkeys(unmeasured, by_no_distance)
     faulty = _not_finite(a, b, [name for name in apart if apart[name].absolute == inf], quiet)
     sizes |= dict.fromkeys(faulty, "")
-    of_two_types = {name: one for name, one in apart.items() if a.dtypes[name] is not b.dtypes[name]}
     if tolerance:  # the distances are those of whole tensors, and a close element may have the largest
         ends = {name: f"; the whole tensor differs{sizes[name]}" for name in apart if name not in faulty}
         sizes |= dict.fromkeys(ends, " by more than the tolerance")
     else:
-        ends = dict.fromkeys(only_rounded(a, b, of_two_types, quiet), _ROUNDED)
+        ends = dict.fromkeys(rounded, ", which rounding explains")
     ends |= faulty
     found += _described([one for one in differences if one.name not in retyped], "values", "", sizes, ends)
-    measured = set(comparable)
+    equal = (retyped.keys() & comparable) - apart.keys()
     for name, detail in retyped.items():
-        values = f"; the values differ{sizes[name]}{ends.get(name, '')}" if name in apart else _EQUAL_VALUES
-        found.append(Mismatch(name, "dtype", detail + values if name in measured else detail))
+        if name in apart:
+            detail += f"; the values differ{sizes[name]}{ends.get(name, '')}"
+        found.append(Mismatch(name, "dtype", f"{detail}; the values are equal" if name in equal else detail))
     for contents in (a, b):
         found += _within(contents, [name for name in own if name in contents.model.shapes], quiet)
-    return a, b, found, apart
+    return a, b, _Share(found, apart, equal | rounded)
 
 
 def _within(contents: Contents, names: Sequence[str], limits: Limits) -> list[Mismatch]:

@@ -75,9 +75,10 @@ class Measures(NamedTuple):
     finite: int = 0
     nans: int = 0
     infinities: int = 0
+    unexplained: int = 0
 
 
-_MEASURES = struct.Struct("5d3q")
+_MEASURES = struct.Struct("5d4q")
 
 
 class Result(NamedTuple):

@@ -117,6 +117,34 @@ def test_a_widened_copy_is_said_to_have_equal_values(cli, tiny_checkpoint, out):
     )
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("float32", "bfloat16"), ("float32", "float16"), ("float16", "float64"), ("bfloat16", "float16")],
+)
+def test_rounding_explains_torchs_casts_and_nothing_larger(ours, theirs, tmp_path):
+    torch.manual_seed(0)
+    values = torch.randn(300, 1111) * 10 ** torch.empty(300, 1111).uniform_(-10, 2)
+    values[7, 7], values[9, 9] = float("nan"), float("inf")
+    x, y = values.to(getattr(torch, ours)), values.to(getattr(torch, theirs))
+    a = saved(tmp_path / "a.safetensors", {"x": x, "y": x.clone()})
+    report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": y, "y": y.clone()}))
+    assert all(one.detail.endswith("which rounding explains") for one in report.differences)
+    assert len(report.differences) == 2 and "explains every difference" in report.notes[-1]
+    for size, factor in ((1, 1.02), (1e-7, 3)):
+        moved = y.clone()
+        moved.view(-1)[(values.abs() - size).abs().nan_to_num(9).argmin()] *= factor
+        report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": y, "y": moved}))
+        assert [one.name for one in report.differences if "rounding explains" in one.detail] == ["x"]
+        assert "explains" not in str(report.notes)
+
+
+def test_rounding_is_no_excuse_within_one_type(tmp_path):
+    x = torch.full((8,), 1.999).bfloat16()
+    a = saved(tmp_path / "a.safetensors", {"x": x})
+    report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": x.nextafter(x * 0)}))
+    assert not report and "rounding" not in f"{report} {report.notes}"
+
+
 def test_two_files_of_one_folder_are_told_apart(tmp_path):
     a = saved(tmp_path / "a.safetensors", {"x": torch.ones(1), "y": torch.ones(1)})
     b = saved(tmp_path / "b.safetensors", {"x": torch.ones(1)})
