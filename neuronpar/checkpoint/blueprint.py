@@ -11,7 +11,7 @@ from neuronpar.arithmetic import choices
 from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import LayoutError, OutputError, listing
 from neuronpar.formats import jsonfile
-from neuronpar.layouts import HuggingFace, OnDisk, Rank
+from neuronpar.layouts import OnDisk, Rank
 from neuronpar.layouts.contents import Contents, renamed
 from neuronpar.layouts.disk import Output
 from neuronpar.models import Model
@@ -43,7 +43,7 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
     model = contents.model
     if model.companions and not layout.holds_companions:
         raise LayoutError(f"a {layout.name} checkpoint cannot hold block-scaled FP8 weights; {_DEQUANTIZE}")
-    if contents.training and model.is_adapter and not isinstance(layout, HuggingFace):
+    if contents.training and model.is_adapter and not layout.trains_adapters:
         raise LayoutError(
             f"an adapter's optimizer is written only with --to hf, not for {layout.name}. In a loop of your own, "
             "neuronpar.load_into(model, FOLDER, optimizer=optimizer) resumes from it as it is"

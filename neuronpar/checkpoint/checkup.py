@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from neuronpar.checkpoint import crc, damage, optimizer, run_record
@@ -16,7 +16,7 @@ from neuronpar.errors import NoState, if_usable, listing, plain
 from neuronpar.formats.limits import JSON_BYTES
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
-from neuronpar.layouts.optimizer.trainer import SCHEDULER
+from neuronpar.layouts.optimizer.trainer_files import SCHEDULER
 from neuronpar.models import Model
 from neuronpar.models.companions import MOMENTS, STATES
 from neuronpar.plan import Difference, Limits
@@ -53,29 +53,35 @@ def checkup(
 ) -> Checkup:
     """`unequal` are the weights whose copies differ, and `values` is whether the optimizer's are read."""
     found = _of_weights(contents, unequal, limits) + Checkup(lacking=[_STATE] if saved.damaged else [])
-    found += _of_files(contents, path)
     if not saved.trained:
-        return found + _of_no_optimizer(contents)
+        return found + _of_files([(contents, path)]) + _of_no_optimizer(contents)
     assert saved.run
-    found += Checkup(lacking=damage.in_trainers_files(saved.run, saved.trained.root))
-    if saved.elsewhere:
-        found += _of_files(saved.trained, saved.elsewhere)
+    opened = [(contents, path), *([(saved.trained, saved.elsewhere)] if saved.elsewhere else [])]
+    found += _of_files(opened, damage.kept_files(saved.run, saved.trained.root))
     return found + (
         _of_state(saved.trained, saved.states(), limits) if values else Checkup(notes=[_NOT_READ])
     )
 
 
-def _of_weights(contents: Contents, unequal: list[Difference], limits: Limits) -> Checkup:
+def _of_tensors(
+    contents: Contents, names: Collection[str], unequal: list[Difference], limits: Limits
+) -> Checkup:
     contents, faulty = with_faulty_copies(contents, [one.name for one in unequal])
     warnings = [f"the ranks' copies of {plain(name)} differ: {text}" for name, text in faulty.items()]
     warnings += [
         disagreement(contents, one) for one in [one for one in unequal if one.name not in faulty][:1]
     ]
-    values = health(contents, contents.model.shapes, limits)
+    values = health(contents, names, limits)
+    found = dict.fromkeys([*_not_finite(values), *(one.name for one in unequal)])
+    return Checkup(health=values, faults=[*found], warnings=warnings)
+
+
+def _of_weights(contents: Contents, unequal: list[Difference], limits: Limits) -> Checkup:
+    found, warnings = _of_tensors(contents, contents.model.shapes, unequal, limits), []
     if contents.adapter:
-        values |= health(contents.adapter, contents.adapter.model.shapes, limits)
+        found += _of_tensors(contents.adapter, contents.adapter.model.shapes, [], limits)
         crc.check_rest(contents.adapter, contents.adapter.model.shapes, limits)
-    for adapter in contents.folded if _not_finite(values) else ():
+    for adapter in contents.folded if _not_finite(found.health) else ():
         if factors := _not_finite(health(adapter, adapter.model.shapes, limits)):
             name, one = next(iter(factors.items()))
             others = f"; so do {listing([*factors][1:], 3)}" if len(factors) > 1 else ""
@@ -84,40 +90,43 @@ def _of_weights(contents: Contents, unequal: list[Difference], limits: Limits) -
                 f"{faults(one.nans, one.infinities, one.first)}{others}"
             )
     model = (contents.adapter or contents).model
-    found = dict.fromkeys([*_not_finite(values), *(one.name for one in unequal)])
     lacking = lacking_factors(model) if model.is_adapter else []
     if model.is_adapter and model.base:
         with if_usable():  # what keeps an adapter from being merged is no fault of its files
             warnings += shortfall(model, Model.from_config(model.base), parts_of(model))
-    return Checkup(health=values, faults=[*found], lacking=lacking, warnings=warnings)
+    return found + Checkup(lacking=lacking, warnings=warnings)
 
 
-def _of_files(contents: Contents, path: PathLike) -> Checkup:
-    """Those that only a trainer or transformers needs."""
-    layout, place, _ = find(path)
-    lacking = [*layout.damaged(place), *damage.lost_of_trainer(place.root), *damage.in_unread_files(contents)]
-    return Checkup(lacking=[*lacking, *damage.in_side_files(contents, JSON_BYTES)])
+def _of_files(opened: Sequence[tuple[Contents, PathLike]], kept: Sequence[str] = ()) -> Checkup:
+    """Those that only a trainer or transformers needs. `kept` are the paths of any that go with an optimizer."""
+    lacking, unread = [], []
+    for contents, path in opened:
+        layout, place, _ = find(path)
+        lacking += [*layout.damaged(place), *damage.lost_of_trainer(place.root)]
+        lacking += damage.in_side_files(contents, JSON_BYTES)
+        unread += damage.unread_files(contents)
+    return Checkup(lacking=[*lacking, *damage.cut_short([*unread, *kept])])
 
 
 def _of_state(trained: Contents, states: Mapping[str, str], limits: Limits) -> Checkup:
     """`states` gives the name to report each tensor under."""
     trained = settled(trained, limits, keep_faulty=True)
-    unequal = trained.source.select(states).check_replicas(limits)
-    warnings = [disagreement(trained, one) for one in unequal[:1]]
-    trained, _ = with_faulty_copies(trained, [one.name for one in unequal])
-    values = {states[name]: one for name, one in health(trained, states, limits).items()}
+    found = _of_tensors(trained, states, trained.source.select(states).check_replicas(limits), limits)
     crc.check_rest(trained, states, limits)
-    found = dict.fromkeys([*_not_finite(values), *(states[one.name] for one in unequal)])
+    values, faulty = {states[n]: one for n, one in found.health.items()}, [states[n] for n in found.faults]
     damaged = []
     squares = (name for name in values if name.endswith(STATES[MOMENTS[1]].suffix))
     if negative := [name for name in squares if (values[name].least or 0) < 0]:
         damaged.append(f"these are averages of squares, but have negative values: {listing(negative, 4)}")
     try:
-        optimizer.prove(trained, limits, trained.model.shapes.keys() - {n.rpartition(":")[0] for n in found})
+        optimizer.prove(trained, limits, trained.model.shapes.keys() - {n.rpartition(":")[0] for n in faulty})
     except NoState as error:
         damaged.append(str(error))
     return Checkup(
-        health=values, faults=[*found], lacking=[_STATE] if damaged else [], warnings=warnings + damaged
+        health=values,
+        faults=faulty,
+        lacking=[_STATE] if damaged else [],
+        warnings=[*found.warnings, *damaged],
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from neuronpar import storage
@@ -14,7 +14,7 @@ from neuronpar.layouts.dcp import folder as dcp_folder
 from neuronpar.layouts.deepspeed.folder import LATEST, LATEST_UNIVERSAL
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.huggingface.folder import optimizer_in
-from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.layouts.training import Training
 from neuronpar.storage import side_files
 
@@ -33,17 +33,21 @@ def in_side_files(contents: Contents, parsed: int = _QUICK) -> list[str]:
     ]
 
 
-def in_trainers_files(run: Training, root: str) -> list[str]:
-    """Those that are cut short, among the ones that were kept and their copies in `root`."""
+def cut_short(paths: Iterable[str]) -> list[str]:
+    paths = list(dict.fromkeys(paths))
+    return list(compress(paths, storage.map_io(_is_cut_short, paths)))
+
+
+def kept_files(run: Training, root: str) -> list[str]:
+    """The trainers' files that go with a run, and their copies in `root`."""
     present = set(storage.listdir(root))
     kept = [(name, one) for files in run.files.values() for name, one in files.items()]
-    paths = [one for _, one in kept if isinstance(one, str)]
-    paths += [storage.join(root, name) for name, _ in kept if name in present]
-    return list(filter(_is_cut_short, dict.fromkeys(paths)))
+    copies = [storage.join(root, name) for name, _ in kept if name in present]
+    return [*(one for _, one in kept if isinstance(one, str)), *copies]
 
 
-def in_unread_files(contents: Contents) -> list[str]:
-    """Those of the optimizer and the trainer that are cut short, even if the state cannot be carried."""
+def unread_files(contents: Contents) -> list[str]:
+    """Those of the optimizer and the trainer, even if the state cannot be carried."""
     root, paths = contents.root, []
     for name in storage.listdir(root):
         if contents.left_out.get(name) in (OPTIMIZER, TRAINERS):
@@ -51,20 +55,26 @@ def in_unread_files(contents: Contents) -> list[str]:
             paths += (
                 [storage.join(path, one) for one in storage.walk(path)] if storage.is_dir(path) else [path]
             )
-    return list(compress(paths, storage.map_io(_is_cut_short, paths)))
+    return paths
 
 
 def lost_of_trainer(root: str) -> list[str]:
     """What the Trainer needs to resume. Without the schedule it loads no optimizer of torch's, and says nothing."""
     names = set(storage.listdir(root))
-    signs = {trainer.STATE, trainer.ARGUMENTS, run_record.FOLDER, "rng_state.pth", "rng_state_0.pth"}
+    signs = {
+        trainer_files.STATE,
+        trainer_files.ARGUMENTS,
+        run_record.FOLDER,
+        "rng_state.pth",
+        "rng_state_0.pth",
+    }
     if not names & signs:
         return []
     needed: Sequence[str] = ()
     if optimizer_in(root) or dcp_folder.OPTIMIZER in names:
-        needed = trainer.REMADE
+        needed = trainer_files.REMADE
     elif names & {LATEST, LATEST_UNIVERSAL}:
-        needed = [trainer.STATE]  # DeepSpeed may keep the schedule itself
+        needed = [trainer_files.STATE]  # DeepSpeed may keep the schedule itself
     return [storage.join(root, name) for name in needed if name not in names]
 
 

@@ -28,6 +28,12 @@ class Found(NamedTuple):
         """So it can be given as a source, and is then not chosen a second time."""
         return self.place.weights
 
+    def passed_over(self, for_hf: bool) -> str:
+        """The note for when other weights beside these are read."""
+        kind = "adapter weights" if self.place.adapter else "weights"
+        remark = f"; {self.place.remark}" if self.place.remark and for_hf else ""
+        return f"there are also {self.layout.name} {kind} in {self.place.weights}, not read{remark}"
+
 
 class NoWeights(CheckpointError):
     """A folder holds no checkpoint at all."""
@@ -58,12 +64,10 @@ def find(source: PathLike, sharded: bool = False) -> Found:
     if known or (wanted and not steps and not inner):
         first, *others = known or wanted
         destination.require_finished(first.place.root)
-        for layout, place, _ in others:
-            if place.adapter and layout is first.layout and layout.by_name:
+        for other in others:
+            if other.place.adapter and other.layout is first.layout and other.layout.by_name:
                 continue  # which is merged, or else listed as left out
-            kind = "adapter weights" if place.adapter else "weights"
-            remark = f"; {place.remark}" if place.remark and first.layout is HuggingFace else ""
-            first.notes.append(f"there are also {layout.name} {kind} in {place.weights}, not read{remark}")
+            first.notes.append(other.passed_over(for_hf=first.layout is HuggingFace))
         claimed = [storage.basename(one.place.weights) for one in known]
         if steps := [name for name in steps if name not in claimed]:
             own = first.place.weights if first.layout.coexists else f"{path} itself"

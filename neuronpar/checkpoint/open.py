@@ -14,6 +14,7 @@ from neuronpar.checkpoint.find import PathLike, find, find_trained
 from neuronpar.checkpoint.folding import Folding
 from neuronpar.checkpoint.loadable import unquantized
 from neuronpar.checkpoint.optimizer import joined
+from neuronpar.checkpoint.optimizer import read as read_optimizer
 from neuronpar.checkpoint.unread import with_unread
 from neuronpar.errors import CheckpointError, if_usable, require_choice
 from neuronpar.formats import jsonfile
@@ -133,7 +134,7 @@ def open_contents(
         extras.added(contents, shapes, [held_whole(*one) for one in kept_aside.items()])
     )
     if optimizer:
-        contents = joined(contents)
+        contents = joined(contents, read_optimizer(contents, tensors=True))
     if optimizer is not None:  # which lets go of what the reader has parsed
         contents = replace(contents, read_training=None)
     if extras_from is not None:

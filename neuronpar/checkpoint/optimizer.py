@@ -13,7 +13,7 @@ from neuronpar.layouts import OnDisk
 from neuronpar.layouts.contents import Contents, Trained, without
 from neuronpar.layouts.disk import OPTIMIZER
 from neuronpar.layouts.in_memory import truly_typed
-from neuronpar.layouts.optimizer import masters, trainer
+from neuronpar.layouts.optimizer import masters, trainer_files
 from neuronpar.models.companions import MASTER, MOMENTS, STATES
 from neuronpar.plan import Limits
 
@@ -25,12 +25,12 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
     if found is None:
         return None
     run, held = run_record.restored(found, contents.root, contents.model)
-    return replace(run, doubts=[*run.doubts, *trainer.out_of_step(run)]), held
+    return replace(run, doubts=[*run.doubts, *trainer_files.out_of_step(run)]), held
 
 
-def joined(contents: Contents) -> Contents:
-    """With the state of the optimizer that was saved with the weights."""
-    if (found := read(contents, tensors=True)) is None:
+def joined(contents: Contents, found: Trained | None) -> Contents:
+    """With the state of the optimizer that was saved with the weights, as `read` gives it with its tensors."""
+    if found is None:
         raise NoState(f"{contents.root} has no optimizer's state of a kind that is read here")
     run, held = found
     trained = {name for group in run.groups for name in group.names if run.steps.get(name) != 0}
@@ -61,13 +61,6 @@ def joined(contents: Contents) -> Contents:
             if why != OPTIMIZER and name not in run.also_read
         },
     ).said(warnings=[*run.doubts, *warnings])
-
-
-def opened_whole(contents: Contents) -> Contents:
-    """`joined`, which also raises if any part of the state is not there."""
-    contents = joined(contents)
-    contents.source  # noqa: B018
-    return contents
 
 
 def having(names: Iterable[str], weights: Collection[str]) -> dict[str, dict[str, None]]:
@@ -140,7 +133,7 @@ def for_target(contents: Contents, layout: OnDisk, dtype: object) -> Contents:
     elif layout.keeps_masters and types == {dtypes.FLOAT32}:
         dtype = run.rounded_to
     warnings = list(run.warnings)
-    if short := damage.in_trainers_files(run, contents.root):
+    if short := damage.cut_short(damage.kept_files(run, contents.root)):
         warnings.append(
             f"these files of the trainer's are cut short or damaged, so it cannot resume from them: {listing(short)}"
         )

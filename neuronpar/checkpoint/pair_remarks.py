@@ -10,7 +10,7 @@ from neuronpar import storage
 from neuronpar.errors import listing, plain
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
-from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.layouts.training import ESSENTIAL, Training
 from neuronpar.models.config import DTYPE_KEYS
 from neuronpar.storage import side_files
@@ -69,7 +69,7 @@ def _other_run(a: Training, b: Training) -> list[str]:
                 pairs.setdefault(key, (settings[key], f"{theirs[name][key]}, for {plain(name)}"))
     if a.step == b.step:
         pairs |= {"iteration": (a.iteration, b.iteration), "samples seen": (a.samples, b.samples)}
-        pairs["scheduler's step"] = trainer.scheduled_step(a), trainer.scheduled_step(b)
+        pairs["scheduler's step"] = trainer_files.scheduled_step(a), trainer_files.scheduled_step(b)
     if a.schedule and b.schedule:
         pairs |= {
             f"schedule's {key}": (one, getattr(b.schedule, key)) for key, one in a.schedule._asdict().items()

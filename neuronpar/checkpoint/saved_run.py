@@ -38,15 +38,20 @@ class SavedRun(NamedTuple):
 def beside(
     contents: Contents, path: PathLike, opened: Callable[[Found], Contents], check: bool, required: bool
 ) -> tuple[Contents, SavedRun]:
-    """Also gives the contents of `path` back, with what there is to say of their optimizer."""
+    """Also gives the contents of `path` back, with what there is to say of their optimizer.
+
+    `required` goes with `check`.
+    """
     trained, elsewhere = contents, None
     try:
-        found = optimizer.read(contents, tensors=False)
+        found = optimizer.read(contents, tensors=check)
         is_likely = required or OPTIMIZER in contents.left_out.values()
         if not found and is_likely and (other := find_trained(path)) != find(path):
             trained, elsewhere = opened(other), other
-            found = optimizer.read(trained, tensors=False)
-        whole = optimizer.opened_whole(trained) if required or (found and check) else None
+            found = optimizer.read(trained, tensors=check)
+        whole = optimizer.joined(trained, found) if required or (found and check) else None
+        if whole:
+            whole.source  # noqa: B018  # which raises if any part of the state is not there
     except ReadFailure:
         raise
     except CheckpointError as error:
@@ -60,7 +65,7 @@ def beside(
     if not found:
         return contents, SavedRun()
     if required and elsewhere:  # which are read after all
-        unread = f" in {elsewhere.place.weights}, not read"
-        contents = replace(contents, notes=[note for note in contents.notes if unread not in note])
+        untrue = elsewhere.passed_over(for_hf=True)
+        contents = replace(contents, notes=[note for note in contents.notes if note != untrue])
     notes = [] if trained.root == contents.root else [f"the optimizer is that of {trained.root}"]
     return contents.said(notes=notes, warnings=found[0].doubts), SavedRun(found[0], whole, elsewhere)

@@ -8,16 +8,15 @@ from collections.abc import Iterable
 from neuronpar import storage
 from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import listing
-from neuronpar.layouts import DeepSpeed
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
-from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.layouts.vendor.params import PARAMS
 from neuronpar.models.config import ADAPTER_CONFIG
 from neuronpar.storage.side_files import is_tokenizer, matches
 
-_OPTIMIZER = ("optimizer*", "optim", "optim_*", run_record.FOLDER)
-_STEPS = ("global_step*",)  # DeepSpeed's shards, which have the optimizer
+# DeepSpeed's shards have the optimizer.
+_OPTIMIZER = ("optimizer*", "optim", "optim_*", "global_step*", run_record.FOLDER)
 _TRAINER = (
     "scheduler*", "scaler*", "rng_state*", "random_states*", "trainer_state.json", "training_args.*",
     "user_content.pt", "extra_state_*", "custom_checkpoint_*", "sampler*", "data.pt", "*train_state.pt", "latest",
@@ -43,7 +42,7 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
     taken.update(name.rstrip("/") for name in contents.left_out)
     if contents.training:
         taken.update((run_record.FOLDER, *(name for own in contents.training.files.values() for name in own)))
-        taken.update(name for name in storage.listdir(root) if name in trainer.REMADE)
+        taken.update(name for name in storage.listdir(root) if name in trainer_files.REMADE)
     reasons = {
         name: _reason(name, contents)
         for name in storage.listdir(root)
@@ -74,9 +73,7 @@ def adapter_passed_over(contents: Contents) -> list[str]:
 def _reason(name: str, contents: Contents) -> str:
     if matches(name, ("adapter_model.*", ADAPTER_CONFIG)):
         return _COPY if contents.model.is_adapter else _ADAPTER
-    if matches(name, _STEPS) and isinstance(contents.layout, DeepSpeed):
-        return "another checkpoint"
-    if matches(name, (*_OPTIMIZER, *_STEPS)):
+    if matches(name, _OPTIMIZER):
         return OPTIMIZER
     if matches(name, _TRAINER):
         return TRAINERS

@@ -13,7 +13,7 @@ from neuronpar.checkpoint.find import NoWeights, PathLike, find
 from neuronpar.checkpoint.open import open_contents
 from neuronpar.errors import CheckpointError, NoState, NoTable, ReadFailure, warn
 from neuronpar.formats import torchzip
-from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.optimizer import trainer_files
 
 _NUMBERED = re.compile(r"(?:[^.].*?\D)??(\d{1,18})|.*\bstep=(\d{1,18})\b.*", re.ASCII)
 _PARTS = re.compile(r"(pytorch_model_fsdp|optimizer)_\d+")  # of one checkpoint, as accelerate names them
@@ -78,10 +78,10 @@ def _has_optimizer(path: str) -> bool:
     present = storage.listdir(path)
     if (
         storage.basename(path).startswith("checkpoint-")
-        and trainer.ARGUMENTS in present
-        and trainer.STATE not in present
+        and trainer_files.ARGUMENTS in present
+        and trainer_files.STATE not in present
     ):
-        raise CheckpointError(f"it has no {trainer.STATE}, which the Trainer writes last")
+        raise CheckpointError(f"it has no {trainer_files.STATE}, which the Trainer writes last")
     if run_record.FOLDER in present and storage.exists(extra := storage.join(path, run_record.EXTRA)):
         torchzip.read(extra)
     with suppress(NoTable, NoState):  # which say nothing of whether the save finished

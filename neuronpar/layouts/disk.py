@@ -91,6 +91,7 @@ class OnDisk(Layout):
     # only a checkpoint of such a layout replaces it.
     coexists: ClassVar[bool] = False
     widens: ClassVar[bool] = False  # whether it stores weights as float32, whatever their type
+    trains_adapters: ClassVar[bool] = False  # whether it has a place for an adapter's optimizer
     writable: ClassVar[bool] = True  # or else `output` always refuses
     # What a reader may need to be told. The jobs take each with `source_` in front of its name.
     source_options: ClassVar[Mapping[str, Option]] = {}

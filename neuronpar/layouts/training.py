@@ -115,6 +115,11 @@ class Training:
         return settings, [name for name, index in own.items() if not same[index]]
 
 
+def peak(settings: Settings) -> float:
+    """The rate that a scheduler's factors apply to."""
+    return float(settings.get("initial_lr", settings["lr"]))
+
+
 def decays_gradient(settings: Settings) -> bool:
     return settings.get("decoupled_weight_decay") is False and bool(settings["weight_decay"])
 

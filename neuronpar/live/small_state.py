@@ -12,7 +12,7 @@ import numpy as np
 
 from neuronpar.checkpoint.run_record import OUR_FILE, OURS
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.optimizer import trainer, trainer_files
 from neuronpar.layouts.training import Training
 
 
@@ -73,7 +73,7 @@ def _unpacked(data: bytes) -> Any:
 def saved(run: Training) -> dict[str, Any]:
     file = run.files.get(OURS, {}).get(OUR_FILE)
     try:
-        return dict(_unpacked(trainer.content(file))) if file else {}
+        return dict(_unpacked(trainer_files.content(file))) if file else {}
     except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
         raise CheckpointError(f"{file!s} is damaged, or holds more than plain values and tensors") from error
 

@@ -194,6 +194,23 @@ def test_an_fsdp_rank_from_an_earlier_save_is_refused(cli, tmp_path, out, set_st
     cli.refuses(run, out, "--optimizer", naming=["rank_1.pt at step 1"])
 
 
+@pytest.mark.skipif(not WITH_VERLS_OPTIMIZER, reason="needs NEURONPAR_REFERENCE")
+@pytest.mark.parametrize("name", WITH_VERLS_OPTIMIZER)
+def test_verl_needs_every_ranks_extra_state_or_none(tmp_path, name):
+    run = shutil.copytree(source(name), tmp_path / "run")
+    *others, last = sorted(run.glob("extra_state_*"))
+    last.unlink()
+    assert check(run).faults == [str(last)]
+    for path in others:
+        path.unlink()
+    assert not check(run).faults
+
+
+def test_the_files_that_go_with_an_optimizer_are_not_said_to_be_left_out(out):
+    described, converted = npar.inspect(source(TRAINER)), carried(TRAINER, out)
+    assert (out / "scheduler.pt").exists() and described.left_out == converted.left_out
+
+
 def test_a_tensor_may_be_named_step(tmp_path):
     for index in range(2):
         save_file({"step": np.full(2, index, "f4")}, tmp_path / f"{index}.safetensors")

@@ -13,7 +13,7 @@ from neuronpar.formats import distcp, torchzip
 from neuronpar.layouts.base import Rank
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.dcp import folder, read, torchtitan
-from neuronpar.layouts.optimizer import adam, modules, trainer
+from neuronpar.layouts.optimizer import adam, modules, trainer_files
 from neuronpar.layouts.training import Training, plain_values
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan import Shape
@@ -63,7 +63,7 @@ def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained 
         wanted = {one.state[kind]: boxes for one, kind in moments if (boxes := share.within(one.tensor))}
     stored = read.tensors(index, [one.state[kind] for one, kind in moments], wanted)
     held = (adam.held(kind, one.tensor, stored[one.state[kind]], where) for one, kind in moments)
-    return trainer.with_files(run, contents.root), [one for own in held for one in own]
+    return trainer_files.with_files(run, contents.root), [one for own in held for one in own]
 
 
 def _with_loops_values(run: Training, index: distcp.Index) -> Training:

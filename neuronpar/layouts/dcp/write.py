@@ -11,7 +11,7 @@ from neuronpar.layouts.dcp import chunks, folder, torchtitan
 from neuronpar.layouts.dcp.chunks import Files, Holders
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
-from neuronpar.layouts.optimizer import adam, trainer
+from neuronpar.layouts.optimizer import adam, trainer, trainer_files
 from neuronpar.layouts.training import Settings
 from neuronpar.models import Model
 from neuronpar.plan import Entry, Frame
@@ -26,7 +26,7 @@ def for_transformers(model: Model, entries: Sequence[Entry]) -> Output:
     inner = f"{folder.TRAINER}/{folder.INDEX}"
     files = _frames(_within(folder.TRAINER, dealt), weights)
     files[inner] = _frames(dealt, weights)[folder.INDEX]
-    files[trainer.STATE] = Frame(jsonfile.dumps(trainer.new_state()))
+    files[trainer_files.STATE] = Frame(jsonfile.dumps(trainer.new_state()))
     note = (
         "load it with dcp.load({'model': state}, checkpoint_id=FOLDER), or as the Trainer's resume_from_checkpoint. "
         "The Trainer takes its logging, evaluation and saving intervals from trainer_state.json, where each is 500"

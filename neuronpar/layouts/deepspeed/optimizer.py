@@ -14,7 +14,7 @@ from neuronpar.layouts.deepspeed.model_states import ModelStates, as_saved
 from neuronpar.layouts.deepspeed.partitions import Group
 from neuronpar.layouts.deepspeed.saved import Saved
 from neuronpar.layouts.deepspeed.zero import Zero
-from neuronpar.layouts.optimizer import adam, modules, trainer
+from neuronpar.layouts.optimizer import adam, modules, trainer_files
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan.chunked import Stored
 
@@ -116,4 +116,4 @@ def _trained(
         if name in known
         for one in adam.held(kind, known[name], stored, where)
     ]
-    return trainer.with_files(run, contents.root), held
+    return trainer_files.with_files(run, contents.root), held

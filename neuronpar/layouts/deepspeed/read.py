@@ -50,8 +50,14 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
         raise Incomplete(f"{error}. {lack}") if excluded else error from None
     # A table names what is missing, and an adapter needs no base.
     unknown = excluded and not (contents.model.has_table or contents.model.is_adapter)
+    steps = {name for name in storage.listdir(place.root) if name.startswith("global_step")}
+    others = dict.fromkeys(sorted(steps - {storage.basename(where)}), "another checkpoint")
     return replace(contents, read_training=read_training).said(
-        left_out={**states.left_out, **({"the optimizer's moments": OPTIMIZER} if with_moments else {})},
+        left_out={
+            **states.left_out,
+            **others,
+            **({"the optimizer's moments": OPTIMIZER} if with_moments else {}),
+        },
         notes=[f"reading the masters of {form} from {where}"],
         warnings=[lack] if unknown else [],
     )

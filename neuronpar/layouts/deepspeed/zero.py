@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neuronpar import storage
 from neuronpar.errors import CheckpointError, listing, plain
-from neuronpar.formats import torchzip
 from neuronpar.formats.pickles import Record
 from neuronpar.layouts.deepspeed import folder
 from neuronpar.layouts.deepspeed.partitions import Group, cut_each, cut_together
 from neuronpar.layouts.deepspeed.saved import Saved
+from neuronpar.layouts.optimizer import adam
 from neuronpar.plan import Shape
 from neuronpar.plan.chunked import Stored
 
@@ -56,11 +56,12 @@ class Zero(NamedTuple):
         """The state dict of the optimizer proper, whose parameters are a rank's vectors."""
         return saved.entries.get("optimizer_state_dict" if self.stage == 3 else "base_optimizer_state")
 
-    def states(self, saved: Saved) -> Mapping[object, object]:
+    def states(self, saved: Saved) -> dict[object, dict[str, Any]]:
         """By the number of a flat group, the state that the optimizer proper keeps for a rank's vector."""
         inner = self.inner(saved)
         states = inner.get("state") if isinstance(inner, dict) else None
-        return states if isinstance(states, dict) else {}
+        pairs = states.items() if isinstance(states, dict) else ()
+        return {key: one for key, one in pairs if isinstance(one, dict)}
 
     def require_recorded(self, groups: Sequence[Group]) -> None:
         """Stages 1 and 2 also record each rank's fragments, which shows files that have traded places."""
@@ -149,19 +150,12 @@ def _require_groups(saved: Saved, each: Sequence[object], count: int) -> None:
 
 
 def _require_one_save(zero: Zero) -> None:
-    def describe(saved: Saved) -> tuple[int, int, object]:
-        state = zero.states(saved).get(0)
-        return (
-            _stage(saved),
-            _size(saved),
-            torchzip.number(state.get("step")) if isinstance(state, dict) else None,
-        )
-
-    first, *others = storage.map_io(describe, zero.ranks, zero.ranks[-1].path)
-    for saved, own in zip(zero.ranks[1:], others, strict=True):
-        for what, ours, theirs in zip(("stages", "numbers of ranks", "steps"), first, own, strict=True):
-            if ours != theirs and None not in (ours, theirs):
+    first, *others = zero.ranks
+    for saved in others:
+        for what, of in (("stages", _stage), ("numbers of ranks", _size)):
+            if of(saved) != of(first):
                 raise CheckpointError(
-                    f"{zero.ranks[0].path} and {storage.basename(saved.path)} were saved at different {what}, so "
-                    "they are not parts of one checkpoint. Did a save over an earlier one stop halfway?"
+                    f"{first.path} and {storage.basename(saved.path)} were saved at different {what}, so they are not "
+                    "parts of one checkpoint. Did a save over an earlier one stop halfway?"
                 )
+    adam.require_one_step({saved.path: zero.states(saved) for saved in zero.ranks})

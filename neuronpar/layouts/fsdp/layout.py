@@ -37,6 +37,13 @@ class RankFiles(in_memory.InMemoryNames):
         return [folder.SETTINGS, folder.LORA, *map(storage.basename, folder.rank_files(place.weights))]
 
     @classmethod
+    def damaged(cls, place: Place) -> list[str]:
+        """verl saves its schedule and random streams on every rank or on none."""
+        paths = [folder.beside(path, "extra_state") for path in folder.rank_files(place.weights)]
+        missing = [path for path in paths if not storage.exists(path)]
+        return [] if missing == paths else missing
+
+    @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
         from neuronpar.layouts.fsdp import optimizer, read
 

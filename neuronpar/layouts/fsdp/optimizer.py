@@ -14,7 +14,7 @@ from neuronpar.layouts.binder import layer_of
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.fsdp import folder
 from neuronpar.layouts.fsdp.pickled import joined
-from neuronpar.layouts.optimizer import adam, modules, numbering, trainer
+from neuronpar.layouts.optimizer import adam, modules, numbering, trainer_files
 from neuronpar.models import Model
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan import Shape, Tensor, View
@@ -32,7 +32,7 @@ def read(weights: Sequence[str], contents: Contents, tensors: bool) -> Trained |
         raise CheckpointError(f"{contents.root} lacks {listing(map(storage.basename, missing))}")
     saved = storage.map_io(lambda path: adam.parse(torchzip.read(path), path), files, files[-1])
     ranks = dict(zip(files, saved, strict=True))
-    adam.require_one_step(ranks)
+    adam.require_one_step({path: one.state for path, one in ranks.items()})
     flat = any(
         isinstance(one, View) and len(one.shape) == 1
         for own in saved[0].state.values()
@@ -58,7 +58,7 @@ def read(weights: Sequence[str], contents: Contents, tensors: bool) -> Trained |
         for kind in MOMENTS
         for x in adam.held(kind, one.tensor, one.state[kind], files[0])
     ]
-    return trainer.with_files(run, contents.root), held
+    return trainer_files.with_files(run, contents.root), held
 
 
 def _shape(saved: adam.Saved, key: object) -> Shape | None:

@@ -13,7 +13,7 @@ from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Output, Place
 from neuronpar.layouts.huggingface import files, folder, optimizer, read
-from neuronpar.layouts.optimizer import trainer
+from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.models import Model, Role
 from neuronpar.plan import Shape, Tensor
 from neuronpar.units import parse_size
@@ -44,6 +44,7 @@ class HuggingFace(OnDisk):
 
     name: ClassVar[str] = "hf"
     by_name: ClassVar[bool] = True
+    trains_adapters: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,7 +97,10 @@ class HuggingFace(OnDisk):
 
     @classmethod
     def training_parts(cls, root: str, iteration: int | None) -> list[str]:
-        return [*(name for name in storage.listdir(root) if name in folder.OPTIMIZERS), *trainer.parts(root)]
+        return [
+            *(name for name in storage.listdir(root) if name in folder.OPTIMIZERS),
+            *trainer_files.parts(root),
+        ]
 
     @classmethod
     def locate(cls, path: str) -> list[Place]:

@@ -11,7 +11,7 @@ from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.huggingface.folder import OPTIMIZERS, optimizer_in
-from neuronpar.layouts.optimizer import adam, modules, numbering, trainer
+from neuronpar.layouts.optimizer import adam, modules, numbering, trainer, trainer_files
 from neuronpar.layouts.training import names_in
 from neuronpar.models import Model
 
@@ -21,7 +21,7 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
         return None
     saved = adam.parse(torchzip.read(path), path)
     has_names = any("param_names" in group for group in saved.groups)
-    unsorted = has_names or trainer.made(saved.groups, contents.root)
+    unsorted = has_names or trainer_files.made(saved.groups, contents.root)
     # The factors of an adapter on more than ten layers always fit both orders, so they only get a warning.
     grouped = modules.grouped(
         contents.model, saved, path, take_unsorted=unsorted or contents.model.is_adapter
@@ -29,9 +29,13 @@ def read(contents: Contents, tensors: bool) -> Trained | None:
     routed = {name for name, param in contents.model.params.items() if param.expert is not None}
     trained = (one.tensor for _, own in grouped for one in own)
     stacked = any(len(one.shape) > 2 and one.pieces[0].name in routed for one in trained)
-    facts = {trainer.TRANSFORMERS: {"experts": "separate"}} if contents.model.experts and not stacked else {}
+    facts = (
+        {trainer_files.TRANSFORMERS: {"experts": "separate"}}
+        if contents.model.experts and not stacked
+        else {}
+    )
     run = adam.training(f"torch's {storage.basename(path)}", grouped, path, in_order=True, facts=facts)
-    run = trainer.with_files(run, contents.root)
+    run = trainer_files.with_files(run, contents.root)
     if not unsorted and numbering.may_be_sorted(grouped):
         doubt = (
             f"{path} has no names, so its parameters are taken to be in the model's order. Their shapes also fit the "
@@ -46,7 +50,7 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
     """The Trainer resumes with `load_state_dict`, which passes over weights that have other names in memory."""
     run = contents.training
     assert run
-    fused = (experts or run.facts.get(trainer.TRANSFORMERS, {}).get("experts")) != "separate"
+    fused = (experts or run.facts.get(trainer_files.TRANSFORMERS, {}).get("experts")) != "separate"
     found = weights(modules.in_memory(contents.model, fused))
     groups, warnings = trainer.groups(contents, fused)
     files = {

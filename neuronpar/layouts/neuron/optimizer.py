@@ -17,7 +17,7 @@ from neuronpar.layouts.neuron import folder, write
 from neuronpar.layouts.neuron.cut import NeuronCutter
 from neuronpar.layouts.neuron.folder import RankFile
 from neuronpar.layouts.neuron.options import NeuronOptions
-from neuronpar.layouts.optimizer import adam, numbering, trainer
+from neuronpar.layouts.optimizer import adam, numbering, trainer, trainer_files
 from neuronpar.layouts.training import Group, Training, names_in
 from neuronpar.models.companions import MASTER, MOMENTS
 from neuronpar.plan import Entry, Frame, Held, Shape, Tensor
@@ -54,7 +54,7 @@ def read(
         saved.setdefault(file.rank, []).append(one)
     for stage in sorted({rank.pp for rank in saved}):
         adam.require_one_step(
-            {one.path: one.adam for rank in saved if rank.pp == stage for one in saved[rank]}
+            {one.path: one.adam.state for rank in saved if rank.pp == stage for one in saved[rank]}
         )
     grouped = {rank: _grouped(own[0], parameters(rank)) for rank, own in saved.items()}
     first = saved[Rank()][0]
@@ -78,7 +78,7 @@ def read(
         ]
 
     each = storage.map_io(held, [rank for rank in saved if rank in wanted], first.path)
-    run = trainer.with_files(run, contents.root, TRAINER)
+    run = trainer_files.with_files(run, contents.root, TRAINER)
     return replace(run, warnings=_on_schedule(run)), list(chain(*each))
 
 
@@ -194,7 +194,7 @@ def _held(kind: str, key: object, tensor: Tensor, replicas: Sequence[_Saved]) ->
 
 
 def _on_schedule(run: Training) -> list[str]:
-    path = run.files.get(TRAINER, {}).get(trainer.SCHEDULER)
+    path = run.files.get(TRAINER, {}).get(trainer_files.SCHEDULER)
     scheduler = torchzip.read(path) if isinstance(path, str) else None
     rates, used = (
         scheduler.get("_last_lr") if isinstance(scheduler, dict) else None,
@@ -280,14 +280,12 @@ def _zero(
     """Without masters, NxD would take the weights from before the load for them."""
     whole = [entry for _, entries in groups for entry in entries]
     blocks = [_block(contents, entry, replicas, replica) for entry in whole]
-    assert contents.training
     state = {
-        index: {
-            "step": torchzip.Scalar(contents.training.step_of(entry)),
-            **{kind: adam.in_float32(contents, kind, blocks[index]) for kind in MOMENTS},
-        }
+        index: own | {kind: adam.in_float32(contents, kind, blocks[index]) for kind in MOMENTS}
         for index, entry in enumerate(whole)
-        if contents.has_state(MOMENTS[0], entry)  # of the whole tensor, since a block may be all frozen rows
+        if (
+            own := adam.state_of(contents, entry)
+        )  # of the whole tensor, since a block may be all frozen rows
     }
     return {
         "state": {},

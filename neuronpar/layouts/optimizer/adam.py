@@ -11,7 +11,7 @@ from neuronpar.dtypes import FLOAT32
 from neuronpar.errors import CheckpointError, NoState, listing, plain
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.training import ESSENTIAL, Group, Settings, Training, names_in, plain_values
+from neuronpar.layouts.training import ESSENTIAL, Group, Settings, Training, names_in, peak, plain_values
 from neuronpar.models.companions import MOMENTS, STATES
 from neuronpar.plan import Entry, Held, Tensor, require_readable
 from neuronpar.plan.chunked import Stored, chunks_in, holding
@@ -122,12 +122,12 @@ def training(form: str, grouped: Grouped, where: str, **others: Any) -> Training
     return Training.counted(groups, steps, form=form, **others)
 
 
-def require_one_step(files: Mapping[str, Saved]) -> None:
-    """For the files, by path, of ranks that have parts of the same parameters. One step is read from each."""
+def require_one_step(files: Mapping[str, Mapping[Any, Mapping[str, Any]]]) -> None:
+    """For the states, by path, of ranks that have parts of the same parameters. One step is read from each."""
     paths = list(files)
-    key = next((key for key, state in files[paths[0]].state.items() if "step" in state), None)
+    key = next((key for key, state in files[paths[0]].items() if "step" in state), None)
     steps = storage.map_io(
-        lambda path: torchzip.number(files[path].state.get(key, {}).get("step")), paths, paths[-1]
+        lambda path: torchzip.number(files[path].get(key, {}).get("step")), paths, paths[-1]
     )
     for path, step in zip(paths, steps, strict=True):
         if step != steps[0] and step is not None and steps[0] is not None:
@@ -179,7 +179,7 @@ def regrouped(run: Training, groups: Sequence[Sequence[Entry]], trainer: str) ->
 
 
 def complete(own: Settings) -> dict[str, Any]:
-    return {**_FLAGS, **own, "initial_lr": own.get("initial_lr", own["lr"])}
+    return {**_FLAGS, **own, "initial_lr": peak(own)}
 
 
 def changed_group(run: Training, names: Sequence[str], trainer: str, spares: bool = False) -> list[str]:

@@ -97,7 +97,7 @@ def test_ranks_from_different_steps_are_refused(cli, copy, out, monkeypatch):
     with open(file, "r+b") as stream:
         stream.seek(step.offset)
         stream.write(np.float32(2).tobytes())
-    cli.refuses(folder, out, naming=[file.name, "different steps"])
+    cli.refuses(folder, out, naming=[f"{file.name} at step 2", "not parts of one checkpoint"])
 
 
 @pytest.mark.parametrize("case", [TRAINER, VERL, ZERO2, ZERO3], ids=lambda case: case.name)
