@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from neuronpar.checkpoint import crc, damage, optimizer, run_record
 from neuronpar.checkpoint.find import PathLike, find
 from neuronpar.checkpoint.lora.names import lacking_factors, parts_of, shortfall
-from neuronpar.checkpoint.measures import health
+from neuronpar.checkpoint.measures import distances, health
 from neuronpar.checkpoint.replicas import disagreement, settled, with_faulty_copies
 from neuronpar.checkpoint.reports import Health, faults
 from neuronpar.checkpoint.saved_run import SavedRun
@@ -16,6 +16,7 @@ from neuronpar.errors import NoState, if_usable, listing, plain
 from neuronpar.formats.limits import JSON_BYTES
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.optimizer import masters
 from neuronpar.layouts.optimizer.trainer_files import SCHEDULER
 from neuronpar.models import Model
 from neuronpar.models.companions import MOMENTS, STATES
@@ -58,9 +59,12 @@ def checkup(
     assert saved.run
     opened = [(contents, path), *([(saved.trained, saved.elsewhere)] if saved.elsewhere else [])]
     found += _of_files(opened, damage.kept_files(saved.run, saved.trained.root))
-    return found + (
-        _of_state(saved.trained, saved.states(), limits) if values else Checkup(notes=[_NOT_READ])
-    )
+    if not values:
+        return found + Checkup(notes=[_NOT_READ])
+    found += _of_state(saved.trained, saved.states(), limits)
+    if saved.elsewhere and saved.trained.root == contents.root and not found.faults:
+        found += _of_export(contents, saved.trained, saved.elsewhere.place.weights, limits)
+    return found
 
 
 def _of_tensors(
@@ -128,6 +132,21 @@ def _of_state(trained: Contents, states: Mapping[str, str], limits: Limits) -> C
         lacking=[_STATE] if damaged else [],
         warnings=[*found.warnings, *damaged],
     )
+
+
+def _of_export(contents: Contents, trained: Contents, shards: str, limits: Limits) -> Checkup:
+    """Whether the weights that a trainer saved beside its `shards` are theirs. They may be an average on purpose."""
+    names = [
+        name
+        for name, shape in contents.model.shapes.items()
+        if trained.model.shapes.get(name) == shape and name not in contents.scaled
+    ]
+    far = [one.name for one in distances(contents, trained, names, masters.ROUNDING, limits).differences]
+    warning = (
+        f"the Hugging Face files in {contents.root} are not a rounded copy of the weights in {shards}, so they may be "
+        f"from another step. This concerns {listing(far, 3)}"
+    )
+    return Checkup(warnings=[warning] if far else [])
 
 
 def _of_no_optimizer(contents: Contents) -> Checkup:

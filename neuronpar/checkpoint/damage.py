@@ -7,12 +7,11 @@ from itertools import compress
 
 from neuronpar import storage
 from neuronpar.checkpoint import run_record
-from neuronpar.checkpoint.unread import TRAINERS
 from neuronpar.formats import jsonfile, torchzip
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.dcp import folder as dcp_folder
-from neuronpar.layouts.deepspeed.folder import LATEST, LATEST_UNIVERSAL
-from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.deepspeed.folder import LATEST, LATEST_UNIVERSAL, TAG, tag
+from neuronpar.layouts.disk import OPTIMIZER, TRAINERS
 from neuronpar.layouts.huggingface.folder import optimizer_in
 from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.layouts.training import Training
@@ -71,11 +70,16 @@ def lost_of_trainer(root: str) -> list[str]:
     if not names & signs:
         return []
     needed: Sequence[str] = ()
+    pointers = sorted(names & {LATEST, LATEST_UNIVERSAL})
+    has_steps = any(name.startswith(TAG) for name in names)
     if optimizer_in(root) or dcp_folder.OPTIMIZER in names:
         needed = trainer_files.REMADE
-    elif names & {LATEST, LATEST_UNIVERSAL}:
+    elif pointers or has_steps:
         needed = [trainer_files.STATE]  # DeepSpeed may keep the schedule itself
-    return [storage.join(root, name) for name in needed if name not in names]
+    lost = [name for name in needed if name not in names]
+    if has_steps and not any(tag(root, pointer) for pointer in pointers):
+        lost += pointers or [LATEST]
+    return [storage.join(root, name) for name in lost]
 
 
 def _is_cut_short(path: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from math import inf, prod, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuronpar import dtypes
 from neuronpar.checkpoint.boxes import read_box
@@ -35,13 +35,18 @@ def _health(measures: Measures, first: Shape | None) -> Health:
     return Health(least, most, sqrt(measures.squares), measures.nans, measures.infinities, first)
 
 
+class Distances(NamedTuple):
+    differences: list[Difference]  # in bytes, or else beyond the tolerance
+    apart: dict[str, Distance]
+    rounded: set[
+        str
+    ]  # with no tolerance, those of two types that are no further apart than a cast makes them
+    shared_nans: dict[str, int]  # how many elements are NaN on both sides, of the tensors that differ
+
+
 def distances(
     a: Contents, b: Contents, names: Collection[str], tolerance: Tolerance | None, limits: Limits
-) -> tuple[list[Difference], dict[str, Distance], set[str]]:
-    """The tensors that differ, in their bytes or else beyond `tolerance`, and how far apart any are at most.
-
-    Last come those of two types that, with no tolerance, are no further apart than a cast to 16 bits makes them.
-    """
+) -> Distances:
     floats = [name for name in names if a.dtypes[name].castable and b.dtypes[name].castable]
     rest = [name for name in names if not (a.dtypes[name].castable and b.dtypes[name].castable)]
     found, measures = a.source.select(floats).measure(b.source.select(floats), limits, tolerance)
@@ -59,7 +64,8 @@ def distances(
         found += [difference] if difference else []
     apart = {name: Distance(one.absolute, one.relative) for name, one in measures.items() if one.absolute}
     retyped = (name for name in floats if name in apart and a.dtypes[name] is not b.dtypes[name])
-    return found, apart, {name for name in retyped if not tolerance and not measures[name].unexplained}
+    rounded = {name for name in retyped if not tolerance and not measures[name].unexplained}
+    return Distances(found, apart, rounded, {name: one.nans for name, one in measures.items() if one.nans})
 
 
 def _values(contents: Contents, name: str, limits: Limits) -> Iterator[Any]:

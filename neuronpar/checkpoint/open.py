@@ -274,6 +274,6 @@ def _retyped(stated: Mapping[str, Any], model: Model) -> list[str]:
         return []
     return [
         f"the config has model_type {stated['model_type']}, but the architecture and settings of "
-        f"{model.config['model_type']}. It is read as that, and a config.json that is written says so; from the "
-        "old one, transformers would load another model"
+        f"{model.config['model_type']}. With this config transformers would load another model, so it is read and "
+        f"written as {model.config['model_type']}"
     ]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from neuronpar import storage
+from neuronpar.layouts.neuron.folder import DEFAULT_ADAPTER
 
 _STEP = re.compile(r"(?:checkpoint|step|global_step)[-_]?(\d{1,18})|.*--.*\bstep=(\d{1,18})\b.*")
 _TRACKER = "latest_checkpointed_iteration.txt"  # verl's names the last step that was saved whole
@@ -34,8 +35,8 @@ def inner(path: str, names: Sequence[str]) -> list[str]:
 
 
 def around(folder: str) -> Iterator[str]:
-    """The folders that hold this one as their step or role, up to the run's."""
-    while storage.basename(folder) in _INNER or _STEP.fullmatch(storage.basename(folder)):
+    """The folders that hold this one as their step, role or adapter, up to the run's."""
+    while storage.basename(folder) in (*_INNER, DEFAULT_ADAPTER) or _STEP.fullmatch(storage.basename(folder)):
         if (parent := storage.parent(folder)) == folder:
             return
         yield (folder := parent)

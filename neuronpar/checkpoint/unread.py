@@ -9,7 +9,8 @@ from neuronpar import storage
 from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import listing
 from neuronpar.layouts.contents import Contents
-from neuronpar.layouts.disk import OPTIMIZER
+from neuronpar.layouts.disk import OPTIMIZER, TRAINERS
+from neuronpar.layouts.neuron.folder import DEFAULT_ADAPTER
 from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.layouts.vendor.params import PARAMS
 from neuronpar.models.config import ADAPTER_CONFIG
@@ -27,7 +28,6 @@ _COPIES = (
     "metal", "tf_model*", "flax_model*", "rust_model*", "onnx", "openvino*", "coreml", "*.gguf", "*.onnx", "*.tflite",
 )  # fmt: skip
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-TRAINERS = "the trainer's state, not the model's"
 _COPY = "another copy of the weights"
 _ADAPTER = "part of an adapter, not of the model"
 _UNKNOWN = "not known to belong to the model"
@@ -77,7 +77,7 @@ def _reason(name: str, contents: Contents) -> str:
         return OPTIMIZER
     if matches(name, _TRAINER):
         return TRAINERS
-    if matches(name, _COPIES):
+    if matches(name, _COPIES) or (name == DEFAULT_ADAPTER and contents.model.is_adapter):
         return _COPY
     if name == PARAMS and not contents.model.config:
         return "it has settings that no known config expresses, so the tensors keep their names"

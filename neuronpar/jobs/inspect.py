@@ -185,6 +185,10 @@ def inspect(
     saved = saved_run.SavedRun()
     if not lacking:  # an optimizer is read by the model's tensors
         contents, saved = saved_run.beside(contents, path, opened, check, optimizer)
+    elif OPTIMIZER in contents.left_out.values():
+        contents = contents.said(
+            notes=["the optimizer is not read, since the model lacks some of its weights"]
+        )
     prints: dict[str, int] = {}
     checked, limits = None, make_limits(threads)
     if reads:
@@ -217,7 +221,7 @@ def inspect(
         note = f"with the vocabulary padded by convert's --padded-vocab-size, tp can also be {choices(more)} for neuron"
         report = replace(report, notes=[*report.notes, note])
     if run := saved.run:  # which is then described, and not left out
-        kept = {name for own in run.files.values() for name in own}
+        kept = {*run.also_read, *(name for own in run.files.values() for name in own)}
         left_out = {n: why for n, why in report.left_out.items() if why != OPTIMIZER and n not in kept}
         report = replace(report, optimizer=_described(run), left_out=left_out)
     if checked:

@@ -22,7 +22,7 @@ from neuronpar.checkpoint.pair import alike, open_pair
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Distance, Mismatch, Verification, faults
 from neuronpar.dtypes import FLOAT32
-from neuronpar.errors import Changed, Inconsistent, warn
+from neuronpar.errors import Changed, Inconsistent, counted, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.training import Training
 from neuronpar.models.config import ConfigLike
@@ -113,7 +113,8 @@ def verify(
             team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
         shares, damaged = zip(*team.gather(own), strict=True)
-        found, measured, recast = zip(*shares, strict=True)
+        found, measured, by_rank = zip(*shares, strict=True)
+        recast = set(chain(*by_rank))
         damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
         warnings = [*team.lead(lambda: pair_remarks.warnings(first, second)), *damage]
     order = {name: index for index, name in enumerate(first.model.shapes | second.model.shapes)}
@@ -123,10 +124,10 @@ def verify(
         )
     )
 
-    def badness(mismatch: Mismatch) -> tuple[bool, float, int]:
+    def badness(mismatch: Mismatch) -> tuple[bool, bool, float, int]:
         measurable = mismatch.kind in ("values", "dtype")
         distance = apart[mismatch.name].absolute if measurable and mismatch.name in apart else 0
-        return measurable, -distance, order[mismatch.name]
+        return measurable, measurable and mismatch.name in recast, -distance, order[mismatch.name]
 
     differences = sorted(chain(*found), key=badness)
     if first.training and second.training and (ours := _steps(first.training)) != _steps(second.training):
@@ -134,7 +135,7 @@ def verify(
     if damage and not differences:
         raise Inconsistent(damage[0])
     warn(warnings)
-    notes = [*pair_remarks.notes(first, second), *_on_types(differences, {*chain(*recast)}, apart)]
+    notes = [*pair_remarks.notes(first, second), *_on_types(differences, recast, apart)]
     return Verification(
         a=first.root,
         b=second.root,
@@ -151,14 +152,18 @@ def verify(
 
 
 def _on_types(differences: Sequence[Mismatch], recast: set[str], apart: Collection[str]) -> list[str]:
-    if not differences or any(one.kind == "replicas" or one.name not in recast for one in differences):
+    if not recast:
         return []
+    others = any(one.kind == "replicas" or one.name not in recast for one in differences)
     if recast.isdisjoint(apart):
-        return ["only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"]
-    return [
-        "the types differ, and rounding to 16 bits explains every difference, as if one side were a cast of the "
-        "other. With --rtol 0.005 --atol 1e-7 they count as close"
-    ]
+        only = "only types differ, and no value does. With --rtol 0 --atol 0, values alone are compared"
+        return [] if others else [only]
+    what = "every difference is within rounding to 16 bits, as if one side were a cast of the other"
+    if others:
+        what = (
+            f"for the last {counted(len(recast), 'tensor')}, the differences are within rounding to 16 bits"
+        )
+    return [f"the types differ, and {what}. With --rtol 0.005 --atol 1e-7, such differences count as close"]
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
@@ -205,7 +210,7 @@ def _compare(
                 retyped[name] = f"{ours} against {theirs}"
             if name not in retyped or (floats and name not in a.scaled and name not in b.scaled):
                 comparable.append(name)
-    differences, apart, rounded = distances(a, b, comparable, tolerance, team.watching(limits))
+    differences, apart, rounded, shared_nans = distances(a, b, comparable, tolerance, team.watching(limits))
     sizes = {name: f" {distance}" for name, distance in apart.items()}
     unmeasured = (one.name for one in differences if one.name not in apart and has_values(a, one.name))
     by_no_distance = " by being NaN on both sides, which is never close" if tolerance else _IN_BITS
@@ -215,8 +220,10 @@ def _compare(
     if tolerance:  # the distances are those of whole tensors, and a close element may have the largest
         ends = {name: f"; the whole tensor differs{sizes[name]}" for name in apart if name not in faulty}
         sizes |= dict.fromkeys(ends, " by more than the tolerance")
+        for name in ends.keys() & shared_nans.keys():
+            ends[name] = f"; that counts {counted(shared_nans[name], 'NaN')} on both sides{ends[name]}"
     else:
-        ends = dict.fromkeys(rounded, ", which rounding explains")
+        ends = dict.fromkeys(rounded, ", which is within rounding")
     ends |= faulty
     found += _described([one for one in differences if one.name not in retyped], "values", "", sizes, ends)
     equal = (retyped.keys() & comparable) - apart.keys()

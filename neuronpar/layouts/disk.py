@@ -19,6 +19,7 @@ from neuronpar.plan.chunked import Stored
 from neuronpar.storage.side_files import matches
 
 OPTIMIZER = "optimizer state is carried only with convert's --optimizer, and a run needs it to resume"
+TRAINERS = "the trainer's state, not the model's"
 
 
 class Place(NamedTuple):

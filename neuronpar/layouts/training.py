@@ -14,6 +14,7 @@ from neuronpar.plan import Entry, Tensor
 Settings = Mapping[str, Any]  # under the names that torch's AdamW has
 # The settings that change what a step does.
 ESSENTIAL = ("lr", "betas", "eps", "weight_decay")
+_DEEPEST = 16  # containers within a plain value, which leaves room for those of the file that keeps it
 
 
 class Group(NamedTuple):
@@ -130,13 +131,13 @@ def names_in(tensors: Iterable[Tensor | Entry]) -> list[str]:
 
 
 def plain_values(saved: Mapping[Any, Any]) -> dict[str, Any]:
-    """The entries that JSON can hold: numbers, text, and lists of those."""
+    """The entries that JSON can hold: numbers, text, and lists and dicts of those."""
 
-    def is_plain(value: object) -> bool:
+    def is_plain(value: object, depth: int) -> bool:
+        if type(value) is dict and all(type(key) is str for key in value):
+            value = list(value.values())
+        if type(value) is list:
+            return depth < _DEEPEST and all(is_plain(one, depth + 1) for one in value)
         return value is None or type(value) in (bool, int, float, str)
 
-    return {
-        key: value
-        for key, value in saved.items()
-        if type(key) is str and (is_plain(value) or (type(value) is list and all(map(is_plain, value))))
-    }
+    return {key: value for key, value in saved.items() if type(key) is str and is_plain(value, 0)}

@@ -121,21 +121,23 @@ def test_a_widened_copy_is_said_to_have_equal_values(cli, tiny_checkpoint, out):
     ("ours", "theirs"),
     [("float32", "bfloat16"), ("float32", "float16"), ("float16", "float64"), ("bfloat16", "float16")],
 )
-def test_rounding_explains_torchs_casts_and_nothing_larger(ours, theirs, tmp_path):
+def test_torchs_casts_are_within_rounding_and_nothing_larger_is(ours, theirs, tmp_path):
     torch.manual_seed(0)
     values = torch.randn(300, 1111) * 10 ** torch.empty(300, 1111).uniform_(-10, 2)
     values[7, 7], values[9, 9] = float("nan"), float("inf")
     x, y = values.to(getattr(torch, ours)), values.to(getattr(torch, theirs))
     a = saved(tmp_path / "a.safetensors", {"x": x, "y": x.clone()})
     report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": y, "y": y.clone()}))
-    assert all(one.detail.endswith("which rounding explains") for one in report.differences)
-    assert len(report.differences) == 2 and "explains every difference" in report.notes[-1]
+    assert all(one.detail.endswith("which is within rounding") for one in report.differences)
+    assert len(report.differences) == 2 and "as if one side were a cast" in report.notes[-1]
+    close = npar.verify(a, tmp_path / "b.safetensors", rtol=0.005, atol=1e-7)
+    assert [one.count for one in close.differences] == [1, 1] and "counts 1 NaN on both sides" in str(close)
     for size, factor in ((1, 1.02), (1e-7, 3)):
         moved = y.clone()
         moved.view(-1)[(values.abs() - size).abs().nan_to_num(9).argmin()] *= factor
         report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": y, "y": moved}))
-        assert [one.name for one in report.differences if "rounding explains" in one.detail] == ["x"]
-        assert "explains" not in str(report.notes)
+        found = [(one.name, "within rounding" in one.detail) for one in report.differences]
+        assert found == [("y", False), ("x", True)] and "for the last 1 tensor," in report.notes[-1]
 
 
 def test_rounding_is_no_excuse_within_one_type(tmp_path):

@@ -219,3 +219,13 @@ def test_lora_of_nxd_training_is_merged_as_each_rank_computes_it(cli, tiny_check
     for path in (run / "model").iterdir():
         torch.save({name: x for name, x in torch.load(path).items() if "lora_" in name}, path)
     cli.refuses(run, out / "adapter", naming=["NxD", "merge_lora"])
+
+
+def test_an_adapter_takes_the_tokenizer_that_its_trainer_saved(cli, tmp_path, out):
+    run = shutil.copytree(CASES["llama-tp2-lora-drifted"] / "sharded", tmp_path / "checkpoint-3")
+    (run / "tokenizer_config.json").write_text("{}")
+    (run / "chat_template.jinja").write_text("{{ messages }}")
+    assert cli("consolidate", run, out).status == 0
+    assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
+    assert cli("consolidate", run).status == 0
+    assert npar.inspect(run).left_out["adapter_default"] == "another copy of the weights"

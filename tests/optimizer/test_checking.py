@@ -10,6 +10,7 @@ import pytest
 import neuronpar as npar
 from neuronpar.formats import torchzip
 from tests.optimizer.helpers import CASES, TRAINER, ZERO, carried, expected, source
+from tests.support import reference
 from tests.support.folders import edit_json, load_file, save_file
 
 NEURON = npar.Neuron(tp=2, dp=2, padded_vocab_size=68)
@@ -233,6 +234,7 @@ def test_a_missing_weight_is_named_though_there_is_an_optimizer(out, optimizer):
     save_file(weights, out / "model.safetensors")
     report = check(out, optimizer=optimizer)
     assert report.faults == ["model.norm.weight"] and "config.json" not in " ".join(report.notes)
+    assert "the optimizer is not read" in report.notes[-1]
 
 
 def test_deepspeeds_other_steps_are_not_called_its_optimizer(out, tmp_path):
@@ -260,6 +262,33 @@ def test_an_optimizer_from_an_earlier_save_than_the_trainers_files(out, set_step
     assert "the optimizer is at step 1, but" in npar.inspect(out).warnings[0]
     set_steps([out / "optimizer.pt"], 99)
     assert any("trainer_state.json is at step" in warning for warning in npar.inspect(out).warnings)
+
+
+def test_files_that_are_not_a_copy_of_the_shards_beside_them(out):
+    shutil.copytree(source(ZERO), out)
+    assert not check(out, optimizer=True).warnings
+    norm = load_file(out / "model.safetensors")["model.norm.weight"]
+    weights = {name: x.copy() for name, x in load_file(out / "model.safetensors").items()}
+    save_file({**weights, "model.norm.weight": norm + norm}, out / "model.safetensors")
+    (warning,) = check(out, optimizer=True).warnings
+    assert "another step" in warning and warning.endswith("concerns model.norm.weight")
+
+
+@pytest.mark.parametrize("spoil", [os.remove, lambda path: path.write_text("global_step1")])
+def test_the_trainer_needs_deepspeeds_pointer(out, spoil):
+    shutil.copytree(source(ZERO), out)
+    spoil(out / "latest")
+    assert check(out).faults == [str(out / "latest")]
+    shutil.rmtree(out / "global_step3")  # as is often done to save space
+    assert not check(out).faults
+
+
+def test_an_adapter_with_no_base_is_told_what_the_trainer_needs(out):
+    run = reference.ROOT / "fsdp-zero/zero3-lora-w3"
+    notes = " ".join(npar.convert(run / "sharded", out, optimizer=True, dry_run=True).notes)
+    assert "keeps the source's 1 group. The Trainer's own has two" in notes and "--config" in notes
+    npar.convert(run / "sharded", out, optimizer=True, config=run / "base")
+    assert len(torchzip.read(str(out / "optimizer.pt"))["param_groups"]) == 2
 
 
 def test_both_the_files_and_the_shards_beside_them_are_read(out):

@@ -169,10 +169,13 @@ def _engine_steps(engine, numbers):
             hook.remove()
 
 
+CLIENT = {"epoch": 1, "sampler": {"position": 18, "order": [2, 0, 1]}}
+
+
 def _under_zero_3(config, root):
     engine = runs.engine(runs.build(config), 3, groups=2, bf16=True, sub_group_size=300)
     _engine_steps(engine, range(2))
-    engine.save_checkpoint(root / "zero")
+    engine.save_checkpoint(root / "zero", client_state={**CLIENT, "seen": torch.ones(2)})
     _engine_steps(engine, range(2, 6))
     runs.save_whole(runs.masters(engine), runs.build(config), root / "unbroken")
 
@@ -197,6 +200,9 @@ def _back_under_zero(config, root):
         _engine_steps(engine, range(4, 6))
         runs.assert_holds(runs.masters(engine), root / "unbroken")
         engine.destroy()
+    engine = runs.engine(runs.build(config, seed=1), 2, groups=2, bf16=True, universal=True)
+    assert CLIENT.items() <= engine.load_checkpoint(root / "direct")[1].items()
+    engine.destroy()
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
@@ -205,6 +211,8 @@ def test_zero_3_goes_to_fsdp_and_back(config, tmp_path):
     runs.on_exact_ranks(_under_zero_3, 2, config, tmp_path)
     stated = {"config": tmp_path / "unbroken", "optimizer": True}
     npar.convert(tmp_path / "zero", tmp_path / "dcp", npar.DCP(), **stated)
+    report = npar.convert(tmp_path / "zero", tmp_path / "direct", npar.DeepSpeed(), **stated)
+    assert [name for name in report.left_out if "client" in name] == ["client_state.seen"]
     runs.on_exact_ranks(_two_steps_of_fsdp, 3, config, tmp_path)
     for stage in (2, 3):
         npar.convert(

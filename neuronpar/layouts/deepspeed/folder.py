@@ -12,6 +12,7 @@ from neuronpar.layouts.in_memory import place_in
 from neuronpar.models.config import ADAPTER_CONFIG, CONFIG
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"  # each holds a tag, which names a folder beside it
+TAG = "global_step"  # how a tag starts by default, and must for the Trainer
 SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 UNIVERSAL = "zero"
 MODEL_STATES = "mp_rank_00_model_states.pt"
@@ -60,7 +61,7 @@ def _is_tag(folder: str, names: Sequence[str]) -> bool:
 def _root(folder: str, names: Sequence[str]) -> str:
     """The folder around a tag's has the model's other files, unless the tag's was moved out of it."""
     signs = [LATEST, LATEST_UNIVERSAL]
-    signs += [CONFIG, ADAPTER_CONFIG] if storage.basename(folder).startswith("global_step") else []
+    signs += [CONFIG, ADAPTER_CONFIG] if storage.basename(folder).startswith(TAG) else []
     around = storage.parent(folder)
     return around if CONFIG not in names and {*signs} & {*storage.listdir(around)} else folder
 

@@ -11,10 +11,25 @@ from neuronpar.formats import torchzip
 from neuronpar.layouts.deepspeed import folder
 from neuronpar.layouts.deepspeed.partitions import cut_each
 from neuronpar.layouts.deepspeed.saved import Saved
+from neuronpar.layouts.disk import TRAINERS
 from neuronpar.plan import Shape, View
 from neuronpar.plan.chunked import Stored, widened
 
 T = TypeVar("T")
+
+CLIENT = "client_state"  # what a script gives to save_checkpoint, which puts it among its own entries
+_OWN = frozenset((
+    "module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "shared_params",
+    "frozen_param_fragments", "lr_scheduler", "data_sampler", "random_ltd", "sparse_tensor_module_names",
+    "csr_tensor_module_names", "skipped_steps", "global_steps", "global_samples", "dp_world_size", "mp_world_size",
+    "ds_config", "ds_version", "checkpoint_parallel_dimensions", "universal_checkpoint_info", "num_experts",
+    "ds_autoep_layers",
+))  # fmt: skip
+
+
+def clients(entries: Mapping[str, T]) -> dict[str, T]:
+    """Those that are not DeepSpeed's own."""
+    return {key: value for key, value in entries.items() if key not in _OWN}
 
 
 def as_saved(name: str) -> str:
@@ -39,7 +54,8 @@ class ModelStates:
             raise folder.not_covered(where, "tensor or pipeline parallelism", f"its mp_world_size of {size}")
         if saved.entries.get("num_experts") or saved.entries.get("ds_autoep_layers"):
             raise folder.not_covered(where, "expert parallelism (DeepSpeed's MoE or AutoEP)", name)
-        self.left_out: dict[str, str] = {}
+        self.client = clients(saved.entries)
+        self.left_out = {f"{CLIENT}.{key}": TRAINERS for key in self.client}
         self._module: dict[str, View] = {}
         for key, value in _by_saved_names(saved.named("module")).items():
             if (view := torchzip.as_view(value)) is None:

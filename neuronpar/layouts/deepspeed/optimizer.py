@@ -10,11 +10,12 @@ from neuronpar import storage
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.deepspeed import universal
-from neuronpar.layouts.deepspeed.model_states import ModelStates, as_saved
+from neuronpar.layouts.deepspeed.model_states import CLIENT, ModelStates, as_saved
 from neuronpar.layouts.deepspeed.partitions import Group
 from neuronpar.layouts.deepspeed.saved import Saved
 from neuronpar.layouts.deepspeed.zero import Zero
 from neuronpar.layouts.optimizer import adam, modules, trainer_files
+from neuronpar.layouts.training import plain_values
 from neuronpar.models.companions import MOMENTS
 from neuronpar.plan.chunked import Stored
 
@@ -109,6 +110,8 @@ def _trained(
     run = adam.training(form, grouped, where, in_order=all(as_saved(name) in order for name in known))
     iteration, samples = states.position()
     run = replace(run, iteration=iteration or run.step, samples=samples)
+    if own := plain_values(states.client):
+        run = replace(run, facts={CLIENT: own}, also_read=[f"{CLIENT}.{key}" for key in own])
     held = [
         one
         for kind in (MOMENTS if moments else ())

@@ -50,7 +50,7 @@ def read(layout: type[in_memory.InMemoryNames], place: Place, hints: Hints) -> C
         raise Incomplete(f"{error}. {lack}") if excluded else error from None
     # A table names what is missing, and an adapter needs no base.
     unknown = excluded and not (contents.model.has_table or contents.model.is_adapter)
-    steps = {name for name in storage.listdir(place.root) if name.startswith("global_step")}
+    steps = {name for name in storage.listdir(place.root) if name.startswith(folder.TAG)}
     others = dict.fromkeys(sorted(steps - {storage.basename(where)}), "another checkpoint")
     return replace(contents, read_training=read_training).said(
         left_out={

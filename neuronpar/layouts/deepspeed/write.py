@@ -10,6 +10,7 @@ from neuronpar.errors import LayoutError, listing
 from neuronpar.formats import pickles, torchzip
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.deepspeed import folder
+from neuronpar.layouts.deepspeed.model_states import CLIENT, clients
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
 from neuronpar.layouts.optimizer import adam, trainer
@@ -19,7 +20,6 @@ from neuronpar.models.companions import MOMENTS
 from neuronpar.models.roles import is_learned
 from neuronpar.plan import Entry, Frame
 
-_TAG = "global_step"  # the Trainer looks for a name that starts so
 _WIDENED = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 _LONGEST_NAME = 255  # bytes, in a file system
 _MEMBERS = "param_group_param_names"
@@ -68,6 +68,7 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: in
         "lr_lambdas": [None] * len(every),
     }
     states = {"lr_scheduler": position, **({"global_samples": run.samples} if run.samples else {})}
+    states |= clients(run.facts.get(CLIENT, {}))
     found = _output(contents.model, entries, masters, stage, run.iteration, files, states, _RESUME)
     sources = [adam.complete(group.settings) for group in run.groups]
     lagging = f"{listing(run.lagging, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"
@@ -117,7 +118,7 @@ def _output(
     how: str,
 ) -> Output:
     """`optimizer` has what the files beside the masters hold, and `position` more for the model states."""
-    tag = f"{_TAG}{iteration}"
+    tag = f"{folder.TAG}{iteration}"
     saved = {f"{entry.name}/fp32.pt": {"param": entry._replace(dtype=dtypes.FLOAT32)} for entry in masters}
     files = {
         f"{tag}/{folder.UNIVERSAL}/{name}": torchzip.frame(one)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from neuronpar import storage
-from neuronpar.errors import listing
+from neuronpar.errors import counted, listing
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.disk import Output
@@ -63,9 +63,10 @@ def output(weights: Callable[[Model], Output], contents: Contents, experts: str 
     how = f"load the model with {call}, and call trainer.train(resume_from_checkpoint=FOLDER)"
     notes = [*found.notes, how, *trainer.notes(run)]
     if (ordered := modules.in_order(contents.model, fused)) is None:
+        unless = "Unless the Trainer made those," if len(groups) == 2 else "The Trainer's own has two, so"
         notes.append(
-            f"the order of this model's parameters is not known here, so the optimizer has the source's {len(groups)} "
-            "groups. Unless the Trainer made those, give it one like the source's as optimizers="
+            f"the optimizer keeps the source's {counted(len(groups), 'group')}. {unless} give it one like the source's "
+            f"as optimizers=. The order of the parameters is not known here: {modules.why_no_order(contents.model)}"
         )
     elif frozen := [one.name for one in ordered if not run.trains(one)]:
         notes.append(

@@ -15,11 +15,12 @@ from neuronpar.models.companions import MASTER, STATES
 from neuronpar.plan import Held, Limits, Memory, Piece, Source, View, row_major
 from neuronpar.plan.boxes import split
 from neuronpar.plan.compose import box
+from neuronpar.plan.engine import Tolerance
 
 _SAMPLE = 16  # elements
 _AT_A_TIME = 1 << 14  # samples
 # One unit in the last place of bfloat16, as rounding may be stochastic; and of float16's smallest numbers.
-_RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-24
+ROUNDING = Tolerance(2.0**-7, 2.0**-24)
 _SUFFIX = STATES[MASTER].suffix
 
 
@@ -32,7 +33,7 @@ def strays(source: Source, limits: Limits, share: Share | None = None) -> list[s
     for start in range(0, len(samples), _AT_A_TIME):
         own = samples[start : start + _AT_A_TIME]
         weights, masters = (_values(source, own, suffix, limits) for suffix in ("", _SUFFIX))
-        close = numpy.isclose(masters, weights, _RELATIVE, _ABSOLUTE, equal_nan=True).all(axis=1)
+        close = numpy.isclose(masters, weights, *ROUNDING, equal_nan=True).all(axis=1)
         found.update((piece.name, None) for piece, fits in zip(own, close, strict=True) if not fits)
     return list(found)
 
