@@ -128,10 +128,11 @@ static uint64_t judge(const npar_runner *runner, const pair *p, int64_t pitch, n
     if (measured && run->tolerance)
         return (uint64_t)npar_measure_distance(part, p->ours, p->theirs, p->box, *run->tolerance, first);
     int64_t count = npar_count_differences(p->ours, p->theirs, p->box, first);
-    if (measured && count) {
-        npar_tolerance rounding = npar_rounding(npar_rect_dtype(runner->job, p->move->from),
-                                                npar_rect_dtype(runner->job, p->move->to));
-        int64_t far = npar_measure_distance(part, p->ours, p->theirs, p->box, rounding, &(npar_box){0});
+    npar_dtype ours = npar_rect_dtype(runner->job, p->move->from),
+               theirs = npar_rect_dtype(runner->job, p->move->to);
+    if (measured && (count || ours != theirs)) {
+        int64_t far = npar_measure_distance(part, p->ours, p->theirs, p->box, npar_rounding(ours, theirs),
+                                            &(npar_box){0});
         part->unexplained = far - part->nans;
     }
     return (uint64_t)count;

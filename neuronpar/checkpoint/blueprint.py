@@ -45,8 +45,9 @@ def draw(contents: Contents, layout: OnDisk) -> Blueprint:
         raise LayoutError(f"a {layout.name} checkpoint cannot hold block-scaled FP8 weights; {_DEQUANTIZE}")
     if contents.training and model.is_adapter and not layout.trains_adapters:
         raise LayoutError(
-            f"an adapter's optimizer is written only with --to hf, not for {layout.name}. In a loop of your own, "
-            "neuronpar.load_into(model, FOLDER, optimizer=optimizer) resumes from it as it is"
+            f"an adapter's optimizer is written only with --to hf, not for {layout.name}. A loop that steps "
+            "torch's optimizer itself resumes with neuronpar.load_into(model, FOLDER, optimizer=optimizer). To go on "
+            "under DeepSpeed at another size, use DeepSpeed's own ds_to_universal"
         )
     try:
         output = (

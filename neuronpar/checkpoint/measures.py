@@ -38,10 +38,8 @@ def _health(measures: Measures, first: Shape | None) -> Health:
 class Distances(NamedTuple):
     differences: list[Difference]  # in bytes, or else beyond the tolerance
     apart: dict[str, Distance]
-    rounded: set[
-        str
-    ]  # with no tolerance, those of two types that are no further apart than a cast makes them
-    shared_nans: dict[str, int]  # how many elements are NaN on both sides, of the tensors that differ
+    rounded: set[str]  # with no tolerance, those that differ in type, and in value only as a cast would
+    shared_nans: dict[str, int]  # the elements that are NaN on both sides; not for tensors of the same bits
 
 
 def distances(

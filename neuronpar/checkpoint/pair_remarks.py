@@ -64,9 +64,10 @@ def _other_run(a: Training, b: Training) -> list[str]:
     pairs: dict[str, tuple[object, object]] = {}
     theirs = {name: group.settings for group in b.groups for name in group.names}
     for settings, names in a.groups:
-        for name, key in product(filter(theirs.__contains__, names), ESSENTIAL):
-            if settings[key] != theirs[name][key] and (key != "lr" or a.step == b.step):
-                pairs.setdefault(key, (settings[key], f"{theirs[name][key]}, for {plain(name)}"))
+        for name, key in product(filter(theirs.__contains__, names), (*ESSENTIAL, "initial_lr")):
+            ours, other = settings.get(key), theirs[name].get(key)
+            if None not in (ours, other) and ours != other and (key != "lr" or a.step == b.step):
+                pairs.setdefault(key, (ours, f"{other}, for {plain(name)}"))
     if a.step == b.step:
         pairs |= {"iteration": (a.iteration, b.iteration), "samples seen": (a.samples, b.samples)}
         pairs["scheduler's step"] = trainer_files.scheduled_step(a), trainer_files.scheduled_step(b)

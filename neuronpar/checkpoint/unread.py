@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 
 from neuronpar import storage
 from neuronpar.checkpoint import manifest, run_record
@@ -50,7 +51,11 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
     }
     weights = [name for name, why in reasons.items() if why is _UNKNOWN and name.endswith(_WEIGHTS)]
     warning = f"{listing(weights)} in {contents.root} may hold weights too, and will not be read or copied"
-    return contents.said(left_out=reasons, warnings=[warning] if weights else [])
+    found = contents.said(left_out=reasons, warnings=[warning] if weights else [])
+    if storage.basename(contents.root) == DEFAULT_ADAPTER:  # whose trainer saves its other files beside it
+        above = replace(found, root=storage.parent(contents.root))
+        return replace(with_unread(above, [contents.root]), root=contents.root)
+    return found
 
 
 def adapter_beside(contents: Contents) -> str | None:

@@ -22,7 +22,7 @@ from neuronpar.checkpoint.pair import alike, open_pair
 from neuronpar.checkpoint.replicas import settled
 from neuronpar.checkpoint.reports import Distance, Mismatch, Verification, faults
 from neuronpar.dtypes import FLOAT32
-from neuronpar.errors import Changed, Inconsistent, counted, warn
+from neuronpar.errors import Changed, Inconsistent, counted, listing, warn
 from neuronpar.layouts.contents import Contents, Policy
 from neuronpar.layouts.training import Training
 from neuronpar.models.config import ConfigLike
@@ -41,6 +41,7 @@ class _Share(NamedTuple):
     differences: list[Mismatch]
     apart: dict[str, Distance]
     recast: set[str]  # the tensors that differ only in their types, or by the rounding that goes with that
+    with_nans: list[str]  # of those, the ones that have a NaN on both sides
 
 
 def verify(
@@ -113,7 +114,7 @@ def verify(
             team.require_same(team.run(lambda: {"sources": [stamp(one) for one in pair]}))
         first, second, *own = team.run(compared)
         shares, damaged = zip(*team.gather(own), strict=True)
-        found, measured, by_rank = zip(*shares, strict=True)
+        found, measured, by_rank, with_nans = zip(*shares, strict=True)
         recast = set(chain(*by_rank))
         damage = list(chain(*damaged)) or _damage_in_the_rest(pair, (first, second), limits, team)
         warnings = [*team.lead(lambda: pair_remarks.warnings(first, second)), *damage]
@@ -134,8 +135,10 @@ def verify(
         differences.insert(0, Mismatch("step", "step", f"{ours} against {_steps(second.training)}"))
     if damage and not differences:
         raise Inconsistent(damage[0])
-    warn(warnings)
     notes = [*pair_remarks.notes(first, second), *_on_types(differences, recast, apart)]
+    if nans := sorted(chain(*with_nans), key=order.__getitem__):
+        warnings.append(f"both sides have NaNs, which no tolerance makes close, in {listing(nans, 3)}")
+    warn(warnings)
     return Verification(
         a=first.root,
         b=second.root,
@@ -233,7 +236,8 @@ def _compare(
         found.append(Mismatch(name, "dtype", f"{detail}; the values are equal" if name in equal else detail))
     for contents in (a, b):
         found += _within(contents, [name for name in own if name in contents.model.shapes], quiet)
-    return a, b, _Share(found, apart, equal | rounded)
+    recast = equal | rounded
+    return a, b, _Share(found, apart, recast, [name for name in shared_nans if name in recast])
 
 
 def _within(contents: Contents, names: Sequence[str], limits: Limits) -> list[Mismatch]:

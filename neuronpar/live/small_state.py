@@ -12,6 +12,7 @@ import numpy as np
 
 from neuronpar.checkpoint.run_record import OUR_FILE, OURS
 from neuronpar.errors import CheckpointError, listing
+from neuronpar.layouts.deepspeed.model_states import CLIENT
 from neuronpar.layouts.optimizer import trainer, trainer_files
 from neuronpar.layouts.training import Training
 
@@ -71,9 +72,10 @@ def _unpacked(data: bytes) -> Any:
 
 
 def saved(run: Training) -> dict[str, Any]:
+    """By `save_shard`, or else by a script's own call to DeepSpeed."""
     file = run.files.get(OURS, {}).get(OUR_FILE)
     try:
-        return dict(_unpacked(trainer_files.content(file))) if file else {}
+        return dict(_unpacked(trainer_files.content(file)) if file else run.facts.get(CLIENT, {}))
     except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
         raise CheckpointError(f"{file!s} is damaged, or holds more than plain values and tensors") from error
 
@@ -98,7 +100,7 @@ def load(
         elif not _is_scheduler(one):
             absent.append(key)
     return (
-        [f"the checkpoint has nothing for {listing(absent)} in extra=, which stay as they are"]
+        [f"the checkpoint gives nothing for {listing(absent)} in extra=, which stay as they are"]
         if absent
         else []
     )

@@ -124,20 +124,33 @@ def test_a_widened_copy_is_said_to_have_equal_values(cli, tiny_checkpoint, out):
 def test_torchs_casts_are_within_rounding_and_nothing_larger_is(ours, theirs, tmp_path):
     torch.manual_seed(0)
     values = torch.randn(300, 1111) * 10 ** torch.empty(300, 1111).uniform_(-10, 2)
-    values[7, 7], values[9, 9] = float("nan"), float("inf")
+    values[9, 9] = float("inf")
     x, y = values.to(getattr(torch, ours)), values.to(getattr(torch, theirs))
     a = saved(tmp_path / "a.safetensors", {"x": x, "y": x.clone()})
     report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": y, "y": y.clone()}))
     assert all(one.detail.endswith("which is within rounding") for one in report.differences)
     assert len(report.differences) == 2 and "as if one side were a cast" in report.notes[-1]
-    close = npar.verify(a, tmp_path / "b.safetensors", rtol=0.005, atol=1e-7)
-    assert [one.count for one in close.differences] == [1, 1] and "counts 1 NaN on both sides" in str(close)
+    assert npar.verify(a, tmp_path / "b.safetensors", rtol=0.005, atol=1e-7)
     for size, factor in ((1, 1.02), (1e-7, 3)):
         moved = y.clone()
-        moved.view(-1)[(values.abs() - size).abs().nan_to_num(9).argmin()] *= factor
+        moved.view(-1)[(values.abs() - size).abs().argmin()] *= factor
         report = npar.verify(a, saved(tmp_path / "b.safetensors", {"x": y, "y": moved}))
         found = [(one.name, "within rounding" in one.detail) for one in report.differences]
         assert found == [("y", False), ("x", True)] and "for the last 1 tensor," in report.notes[-1]
+
+
+@pytest.mark.parametrize("value", [1, 1.001])
+def test_a_cast_of_a_diverged_run_is_not_passed_off_as_sound(value, tmp_path):
+    x = torch.tensor([value, float("nan")] * 4).bfloat16().float()
+    x[0] = value
+    paths = (
+        saved(tmp_path / "a.safetensors", {"x": x}),
+        saved(tmp_path / "b.safetensors", {"x": x.bfloat16()}),
+    )
+    with pytest.warns(npar.CheckpointWarning, match="both sides have NaNs.* in x"):
+        npar.verify(*paths)
+    (far,) = npar.verify(*paths, rtol=0.005).differences
+    assert far.count == 4 and ("being NaN on both" if value == 1 else "counts 4 NaNs on both") in far.detail
 
 
 def test_rounding_is_no_excuse_within_one_type(tmp_path):

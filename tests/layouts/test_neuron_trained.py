@@ -225,7 +225,7 @@ def test_an_adapter_takes_the_tokenizer_that_its_trainer_saved(cli, tmp_path, ou
     run = shutil.copytree(CASES["llama-tp2-lora-drifted"] / "sharded", tmp_path / "checkpoint-3")
     (run / "tokenizer_config.json").write_text("{}")
     (run / "chat_template.jinja").write_text("{{ messages }}")
-    assert cli("consolidate", run, out).status == 0
+    assert "left out: trainer_state.json" in cli("consolidate", run, out).err
     assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
     assert cli("consolidate", run).status == 0
     assert npar.inspect(run).left_out["adapter_default"] == "another copy of the weights"

@@ -50,6 +50,19 @@ def test_settings_that_were_edited_after_a_conversion(out):
     assert npar.inspect(out).optimizer.groups[0]["lr"] == 0.5
 
 
+def test_runs_that_have_decayed_to_nothing_are_told_apart_by_their_first_rates(tmp_path):
+    for name, rate in (("fast", 1e-3), ("slow", 1e-5)):
+        model = transformers.AutoModelForCausalLM.from_pretrained(config(TRAINER), dtype=torch.float32)
+        optimizer = torch.optim.AdamW(model.parameters(), rate)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step)
+        model(ids := torch.arange(6)[None], labels=ids).loss.backward()
+        optimizer.step()
+        scheduler.step()
+        npar.save_shard(model, tmp_path / name, optimizer=optimizer)
+    with pytest.warns(npar.CheckpointWarning, match=r"runs differ in initial_lr \(0.001 against 1e-05"):
+        npar.verify(tmp_path / "fast", tmp_path / "slow", optimizer=True)
+
+
 def test_a_loops_own_values_come_back_to_dcp_by_way_of_another_trainer(tmp_path, out):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict

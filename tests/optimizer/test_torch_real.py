@@ -211,7 +211,11 @@ def test_zero_3_goes_to_fsdp_and_back(config, tmp_path):
     runs.on_exact_ranks(_under_zero_3, 2, config, tmp_path)
     stated = {"config": tmp_path / "unbroken", "optimizer": True}
     npar.convert(tmp_path / "zero", tmp_path / "dcp", npar.DCP(), **stated)
-    report = npar.convert(tmp_path / "zero", tmp_path / "direct", npar.DeepSpeed(), **stated)
+    with pytest.warns(npar.CheckpointWarning, match="client_state .*: seen"):
+        report = npar.convert(tmp_path / "zero", tmp_path / "direct", npar.DeepSpeed(), **stated)
+    model, extra = runs.build(config), {"epoch": 0, "step": 0}
+    npar.load_into(model, tmp_path / "direct", optimizer=torch.optim.AdamW(model.parameters()), extra=extra)
+    assert extra == {"epoch": 1, "step": 2}
     assert [name for name in report.left_out if "client" in name] == ["client_state.seen"]
     runs.on_exact_ranks(_two_steps_of_fsdp, 3, config, tmp_path)
     for stage in (2, 3):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from neuronpar import storage
+from neuronpar.errors import listing
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.deepspeed import universal
@@ -112,6 +113,12 @@ def _trained(
     run = replace(run, iteration=iteration or run.step, samples=samples)
     if own := plain_values(states.client):
         run = replace(run, facts={CLIENT: own}, also_read=[f"{CLIENT}.{key}" for key in own])
+    if lost := [key for key in states.client if key not in own]:
+        warning = (
+            f"these entries of DeepSpeed's {CLIENT} hold more than numbers, text, lists and dicts with text as keys, "
+            f"so they are left out, and a script that reads them must get them elsewhere: {listing(lost, 12)}"
+        )
+        run = replace(run, warnings=[warning])
     held = [
         one
         for kind in (MOMENTS if moments else ())

@@ -106,7 +106,8 @@ def by_names(
     if any(".lora_" in name for name in lacking):
         raise NoState(
             f"the optimizer in {where} trained LoRA factors, and those are folded in here. To resume, pass the PEFT "
-            "model and its optimizer to load_into"
+            "model and its optimizer to load_into. Shards that have an adapter_config.json and no other config, with "
+            "--config or beside them, convert as an adapter with its optimizer"
         )
     raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not")
 
