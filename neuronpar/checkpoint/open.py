@@ -71,6 +71,7 @@ def open_contents(
     share: Callable[[Model], Share | None] | None = None,
     described: bool = False,
     wrapper: Mapping[str, Any] | None = None,
+    apart: bool = False,
     **source_options: Any,
 ) -> Contents:
     """`config` replaces the checkpoint's own, or is an adapter's base's. `fallback_config` serves if it has none.
@@ -78,7 +79,7 @@ def open_contents(
     With `optimizer` it has the optimizer's state too, and with None only the means to read that. `dequantize` is
     for a caller that will cast the weights, which it then gets under their plain names. With `share`, it
     may hold no more than that gives for its model. `described` is for a caller that will read no weight. `wrapper` is
-    as in `Folding`.
+    as in `Folding`. `apart` is as in `Hints`, and goes with `optimizer`, since a merged weight has no state.
     """
     require_choice("replicas", replicas, (None, "first", "strict"))
     told = _told(source_options)
@@ -119,6 +120,7 @@ def open_contents(
         share,
         described,
         wrapper,
+        apart or bool(optimizer),
     )
     contents = _read(layout, place, hints)
     model = contents.model

@@ -22,7 +22,7 @@ _NOT_SETTINGS = ("transformers_version", "_name_or_path", "use_cache", *DTYPE_KE
 
 def left_out(a: Contents, b: Contents) -> dict[str, str]:
     return {
-        name: ("" if name in other.left_out else f"in {one.root}: ")
+        name: ("" if name in other.left_out else f"when reading {one.root}: ")
         + (_NOT_COMPARED if why == OPTIMIZER else why)
         for one, other in ((a, b), (b, a))
         for name, why in one.left_out.items()

@@ -36,7 +36,7 @@ class SavedRun(NamedTuple):
 
 
 def beside(
-    contents: Contents, path: PathLike, opened: Callable[[Found], Contents], check: bool, required: bool
+    contents: Contents, path: PathLike, opened: Callable[..., Contents], check: bool, required: bool
 ) -> tuple[Contents, SavedRun]:
     """Also gives the contents of `path` back, with what there is to say of their optimizer.
 
@@ -44,7 +44,10 @@ def beside(
     """
     trained, elsewhere = contents, None
     try:
-        found = optimizer.read(contents, tensors=check)
+        if contents.folded:
+            elsewhere = find(path)
+            trained = opened(elsewhere, apart=True)
+        found = optimizer.read(trained, tensors=check)
         is_likely = required or OPTIMIZER in contents.left_out.values()
         if not found and is_likely and (other := find_trained(path)) != find(path):
             trained, elsewhere = opened(other), other

@@ -11,7 +11,7 @@ from neuronpar.checkpoint import manifest, run_record
 from neuronpar.errors import listing
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import OPTIMIZER, TRAINERS
-from neuronpar.layouts.neuron.folder import DEFAULT_ADAPTER
+from neuronpar.layouts.neuron.folder import ADAPTER_SHARDS, DEFAULT_ADAPTER
 from neuronpar.layouts.optimizer import trainer_files
 from neuronpar.layouts.vendor.params import PARAMS
 from neuronpar.models.config import ADAPTER_CONFIG
@@ -82,7 +82,7 @@ def _reason(name: str, contents: Contents) -> str:
         return OPTIMIZER
     if matches(name, _TRAINER):
         return TRAINERS
-    if matches(name, _COPIES) or (name == DEFAULT_ADAPTER and contents.model.is_adapter):
+    if matches(name, _COPIES) or (name in (DEFAULT_ADAPTER, ADAPTER_SHARDS) and contents.model.is_adapter):
         return _COPY
     if name == PARAMS and not contents.model.config:
         return "it has settings that no known config expresses, so the tensors keep their names"

@@ -41,7 +41,7 @@ class _Share(NamedTuple):
     differences: list[Mismatch]
     apart: dict[str, Distance]
     recast: set[str]  # the tensors that differ only in their types, or by the rounding that goes with that
-    with_nans: list[str]  # of those, the ones that have a NaN on both sides
+    with_nans: list[str]  # the tensors that differ in type, and have a NaN in one place on both sides
 
 
 def verify(
@@ -236,8 +236,7 @@ def _compare(
         found.append(Mismatch(name, "dtype", f"{detail}; the values are equal" if name in equal else detail))
     for contents in (a, b):
         found += _within(contents, [name for name in own if name in contents.model.shapes], quiet)
-    recast = equal | rounded
-    return a, b, _Share(found, apart, recast, [name for name in shared_nans if name in recast])
+    return a, b, _Share(found, apart, equal | rounded, [name for name in shared_nans if name in retyped])
 
 
 def _within(contents: Contents, names: Sequence[str], limits: Limits) -> list[Mismatch]:

@@ -54,6 +54,7 @@ class Hints(NamedTuple):
     # Whether the caller will read no weight, so that a reader may leave some `Unopened`.
     described: bool = False
     wrapper: Mapping[str, Any] | None = None  # the config of an adapter that the caller has
+    apart: bool = False  # whether shards that have LoRA factors among their weights give only the adapter
     # Whether blocks of FP8 straddle the parts of a fused weight, so that none can be cut.
     whole_scales: bool = False
 

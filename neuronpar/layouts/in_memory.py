@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from neuronpar import dtypes, storage
 from neuronpar.errors import LayoutError
-from neuronpar.layouts import named, names, sharded_adapter
+from neuronpar.layouts import named, names, sharded_adapter, wrappers
 from neuronpar.layouts.base import Rank, option
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.disk import EntriesOf, Hints, OnDisk, Place
@@ -124,6 +124,12 @@ def contents(
 
 
 def _on_config(model: Model, place: Place) -> list[str]:
+    if not model.config and wrappers.holds_lora(model.shapes):
+        return [
+            f"{place.root} has no config, so its LoRA factors stay unmerged among the weights, in a form that "
+            f"from_pretrained cannot load. Put the run's {ADAPTER_CONFIG} there to get the adapter, and give its "
+            "base as --config too to get the merged model"
+        ]
     if not model.config:
         return [
             f"{place.root} has no {CONFIG}, so the tensors keep the trainer's names, which from_pretrained may "

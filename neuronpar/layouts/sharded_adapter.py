@@ -17,10 +17,10 @@ from neuronpar.plan.chunked import Stored
 
 
 def is_one(tensors: Collection[str], place: Place, hints: Hints) -> bool:
-    """Factors among their weights are folded in, unless the only config there is the adapter's."""
+    """Factors among their weights are folded in, unless they are wanted apart or only they have a config."""
     if wrappers.is_adapter_alone(tensors):
         return True
-    if hints.config or not wrappers.holds_lora(tensors):
+    if (hints.config and not hints.apart) or not wrappers.holds_lora(tensors):
         return False
     return bool(hints.wrapper) or storage.exists(storage.join(place.root, ADAPTER_CONFIG))
 

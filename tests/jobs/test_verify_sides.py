@@ -32,7 +32,8 @@ def test_what_is_left_out_names_its_side_unless_it_is_both(twins):
     edit_weights(twins[1], {"model.layers.0.self_attn.rotary_emb.inv_freq": load(twins[1])[NORM]})
     for pair in (twins, twins[::-1]):
         sided = {
-            name: why.startswith(f"in {twins[1]}: ") for name, why in npar.verify(*pair).left_out.items()
+            name: why.startswith(f"when reading {twins[1]}: ")
+            for name, why in npar.verify(*pair).left_out.items()
         }
         assert sided == {
             "model.rotary_emb.inv_freq": False,

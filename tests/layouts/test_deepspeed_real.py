@@ -154,6 +154,19 @@ def test_an_adapter_among_its_frozen_base_is_folded_in(saved, tmp_path, out):
     torch.testing.assert_close({name: torch.from_numpy(x) for name, x in load(out).items()}, dict(merged))
 
 
+def test_an_adapter_among_its_frozen_base_is_kept_apart_for_its_optimizer(saved, tmp_path, out):
+    case = saved / "stage 3 lora"
+    run = shutil.copytree(case / "sharded", tmp_path / "run")
+    base = (run / "config.json").rename(tmp_path / "base.json")
+    assert "factors stay unmerged" in " ".join(npar.convert(run, out, dry_run=True).notes)
+    shutil.copy(case / "hf" / "adapter_config.json", run)
+    report = npar.inspect(run, config=base, optimizer=True)
+    assert report.model_type == "llama" and report.optimizer.step and not report.faults
+    npar.convert(run, out, optimizer=True, config=base)
+    assert_same(load(out), load(case / "hf"))
+    assert npar.open_checkpoint(out, state="exp_avg").keys() == load(out).keys()
+
+
 def test_what_ds_to_universal_mixes_up_is_refused(cli, saved, out):
     case, name = saved / "stage 2 reordered", "model.layers.0.self_attn.q_proj.weight"
     theirs = torch.load(case / f"universal/global_step1/zero/{name}/fp32.pt")["param"]

@@ -229,3 +229,5 @@ def test_an_adapter_takes_the_tokenizer_that_its_trainer_saved(cli, tmp_path, ou
     assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
     assert cli("consolidate", run).status == 0
     assert npar.inspect(run).left_out["adapter_default"] == "another copy of the weights"
+    assert cli("consolidate", run / "adapter_default").status == 0
+    assert npar.inspect(run / "adapter_default").left_out["adapter_shards"] == "another copy of the weights"

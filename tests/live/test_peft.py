@@ -232,7 +232,11 @@ def test_a_run_that_saved_its_whole_state_resumes(tmp_path, out, described, with
     if described:
         model.config.save_pretrained(out)
         model.peft_config["default"].save_pretrained(out)
-        assert "pass the PEFT model and its optimizer to load_into" in " ".join(npar.inspect(out).notes)
+        assert npar.inspect(out).optimizer.step == 1
+        npar.convert(out, tmp_path / "adapter", optimizer=True)
+        moments = npar.open_checkpoint(tmp_path / "adapter", state="exp_avg")
+        for name, x in (pair for pair in model.named_parameters() if pair[1].requires_grad):
+            assert (moments[name.replace(".default", "")][:] == optimizer.state[x]["exp_avg"].numpy()).all()
     npar.load_into(first, out, optimizer=(fresh := adam(first)))
     assert {*map(id, fresh.param_groups[0]["params"])} <= {*map(id, first.parameters())}
     npar.save_shard(first, tmp_path / "ours", optimizer=fresh)

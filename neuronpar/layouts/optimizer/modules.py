@@ -106,8 +106,7 @@ def by_names(
     if any(".lora_" in name for name in lacking):
         raise NoState(
             f"the optimizer in {where} trained LoRA factors, and those are folded in here. To resume, pass the PEFT "
-            "model and its optimizer to load_into. Shards that have an adapter_config.json and no other config, with "
-            "--config or beside them, convert as an adapter with its optimizer"
+            "model and its optimizer to load_into"
         )
     raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not")
 
