@@ -120,7 +120,7 @@ def open_contents(
         share,
         described,
         wrapper,
-        apart or bool(optimizer),
+        apart or bool(optimizer) or _is_adapters(fallback_config),
     )
     contents = _read(layout, place, hints)
     model = contents.model

@@ -11,7 +11,7 @@ from neuronpar.checkpoint.find import PathLike
 from neuronpar.checkpoint.optimizer import promoted
 from neuronpar.checkpoint.tie import untied
 from neuronpar.checkpoint.whole import with_copies, with_names
-from neuronpar.errors import CheckpointError, Incomplete, NoConfig
+from neuronpar.errors import CheckpointError, Incomplete, NoConfig, if_usable
 from neuronpar.layouts.contents import Contents
 from neuronpar.models import Role
 from neuronpar.models.companions import MASTER
@@ -64,6 +64,17 @@ def open_pair(
     for side, lack in incomplete.items():
         if not pair[side].model.shapes.keys() < pair[1 - side].model.shapes.keys():
             raise lack
+    return _of_one_kind(pair, paths, read)
+
+
+def _of_one_kind(pair: Pair, paths: tuple[PathLike, PathLike], read: Callable[..., Contents]) -> Pair:
+    """Shards that have LoRA factors among their weights are the adapter or the merged model, like the other side."""
+    for side, (one, other) in enumerate((pair, pair[::-1])):
+        if one.model.is_adapter != other.model.is_adapter and (one.folded or one.model.is_adapter):
+            with if_usable():
+                again = read(os.fspath(paths[side]), fallback_config=other.config)
+                if again.model.is_adapter == other.model.is_adapter:
+                    return (other, again) if side else (again, other)
     return pair
 
 

@@ -21,6 +21,8 @@ from neuronpar.plan import Entry, Shape, Tensor
 from neuronpar.plan.chunked import Stored
 
 SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
+_FROZEN = "it was not trained; --merge-adapter folds the adapter into its base"
+_TAKEN_AS_FROZEN = "it is taken to be frozen, though these files do not show whether any of it was trained"
 
 
 @dataclass(frozen=True)
@@ -109,9 +111,7 @@ def contents(
     if place.adapter:
         own = sharded_adapter.among(tensors, trained, place, hints.config)
         if len(own) < len(tensors):
-            left_out["the base model"] = (
-                "only the adapter was trained; --merge-adapter folds it into its base"
-            )
+            left_out["the base model"] = _TAKEN_AS_FROZEN if trained is None else _FROZEN
         tensors = own
     known = named.identified(tensors, place, hints, lora=lora, selection=selection)
     known = sharded_adapter.with_frozen_parts(known, place.root) if place.adapter else _with_its_rows(known)

@@ -43,7 +43,8 @@ def bound(optimizer: Any, binding: Binding, ignoring: bool) -> Bound:
     if (foreign := [list(value.shape) for value in trained if id(value) not in known]) and not ignoring:
         raise LayoutError(
             f"{len(foreign)} of the optimizer's {len(every)} parameters are not the model's, with the shapes "
-            f"{listing(foreign, 4)}. Make the optimizer after the model is sharded"
+            f"{listing(foreign, 4)}. Make the optimizer after the model is sharded. Of a PEFT model only the adapter "
+            "counts, so what else is trained must be among its modules_to_save"
         )
     groups = [
         (group, [(known[id(value)], value) for value in group["params"] if id(value) in known])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from itertools import product
 
 import pytest
 
@@ -246,6 +247,32 @@ def test_a_run_that_saved_its_whole_state_resumes(tmp_path, out, described, with
         train(*pair)
     assert_same(first.state_dict(), model.state_dict())
     assert_same(second.state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_norms_that_were_trained_with_an_adapter_stay_with_it(tmp_path, out):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model, run, original = wrapped("plain"), tmp_path / "run", tmp_path / "base"
+    base("plain").save_pretrained(original)
+    model.get_submodule("base_model.model.model.norm").requires_grad_(True)
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 0.1)
+    model(IDS, labels=IDS).loss.backward()
+    optimizer.step()
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=run)
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "bare")
+    for folder in (run, tmp_path / "bare"):
+        model.peft_config["default"].save_pretrained(folder)
+    assert "taken to be frozen" in npar.inspect(tmp_path / "bare").left_out["the base model"]
+
+    npar.convert(run, adapter := tmp_path / "adapter", optimizer=True)
+    npar.convert(original, out, merge_adapter=run)
+    expected = model.merge_and_unload().state_dict()
+    torch.testing.assert_close(load_file(out / "model.safetensors"), dict(expected))
+    for other, config in product((adapter, out), (None, original)):
+        assert npar.verify(run, other, config, atol=1e-6) and npar.verify(other, run, config, atol=1e-6)
 
 
 def test_loading_the_base_again_keeps_what_was_trained(tmp_path):

@@ -79,7 +79,7 @@ class DCP(InMemoryNames):
 
     @classmethod
     def read(cls, place: Place, hints: Hints) -> Contents:
-        from neuronpar.layouts import in_memory
+        from neuronpar.layouts import in_memory, wrappers
         from neuronpar.layouts.dcp import optimizer, read, torchtitan
 
         index = read.index_in(storage.parent(place.weights))
@@ -87,7 +87,9 @@ class DCP(InMemoryNames):
         if release := torchtitan.release_of(tensors):
             contents = torchtitan.contents(cls(names=release), release, tensors, place, hints)
         else:
-            contents = in_memory.contents(cls, tensors, place, hints, selection=selection)
+            with_base = wrappers.holds_lora(tensors) and not wrappers.is_adapter_alone(tensors)
+            trained = optimizer.trained(index, tensors) if with_base else None
+            contents = in_memory.contents(cls, tensors, place, hints, trained=trained, selection=selection)
         return replace(contents, files=files, read_training=partial(optimizer.training, index)).said(
             left_out=left_out
         )

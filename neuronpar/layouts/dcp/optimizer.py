@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,15 +22,29 @@ _KEY = re.compile(r"(?P<top>(.*?\.)??)(?P<part>state|param_groups)\.(?P<name>.+)
 _TITANS = ("train_state.", "lr_scheduler.")
 
 
-def training(index: distcp.Index, contents: Contents, tensors: bool) -> Trained | None:
-    """`index` is the model's."""
-    of_model = index
-    if not (keys := read.optimizers_keys(index)):
-        where = folder.optimizer_beside(index.folder)
-        if not storage.is_dir(where):
-            return None
-        index = read.index_in(where)
-        keys = [*index.tensors, *index.objects]
+def _located(of_model: distcp.Index) -> tuple[distcp.Index, list[str]]:
+    """The index that has the optimizer, and its keys there, if any."""
+    where = folder.optimizer_beside(of_model.folder)
+    if (keys := read.optimizers_keys(of_model)) or not storage.is_dir(where):
+        return of_model, keys
+    index = read.index_in(where)
+    return index, [*index.tensors, *index.objects]
+
+
+def trained(of_model: distcp.Index, weights: Collection[str]) -> set[str] | None:
+    """Those of the `weights` that have a state, if an optimizer was saved under their names."""
+    with if_usable():
+        matches = filter(None, map(_KEY.fullmatch, _located(of_model)[1]))
+        names = {match["name"] for match in matches if match["part"] == "state"}
+        if names and all(name in weights for name in names):
+            return names
+    return None
+
+
+def training(of_model: distcp.Index, contents: Contents, tensors: bool) -> Trained | None:
+    index, keys = _located(of_model)
+    if not keys:
+        return None
     where, model = index.folder, contents.model
     unopened = [] if tensors else [key for key in keys if key in index.tensors and key.endswith(MOMENTS)]
     if not contents.share:

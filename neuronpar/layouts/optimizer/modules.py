@@ -106,7 +106,8 @@ def by_names(
     if any(".lora_" in name for name in lacking):
         raise NoState(
             f"the optimizer in {where} trained LoRA factors, and those are folded in here. To resume, pass the PEFT "
-            "model and its optimizer to load_into"
+            "model and its optimizer to load_into. Shards convert as an adapter if its adapter_config.json is "
+            "beside them"
         )
     raise NoState(f"the optimizer in {where} has {listing(lacking, 4)}, which the model does not")
 
