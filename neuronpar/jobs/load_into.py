@@ -92,7 +92,7 @@ def load_into(
     contents = opened(config, optimizer=optimizer is not None and not adapter)
     if factors := contents.adapter:
         if optimizer is not None:
-            factors = opened({}, optimizer=True)  # with no config, shards are read as only their adapter
+            factors = opened(config, optimizer=True)  # which reads shards as only their adapter
         # Factors that do not fit must leave the base as it is.
         target.binding(factors).bind(module_or_dict)
         warn([*load(contents, target), *load(factors, target)])

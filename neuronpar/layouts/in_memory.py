@@ -22,7 +22,11 @@ from neuronpar.plan.chunked import Stored
 
 SHARDS = "they are the trainer's own shards, which `neuronpar consolidate` reads"
 _FROZEN = "it was not trained; --merge-adapter folds the adapter into its base"
-_TAKEN_AS_FROZEN = "it is taken to be frozen, though these files do not show whether any of it was trained"
+_TAKEN_AS_FROZEN = "it is taken to be frozen"
+_MAY_BE_TRAINED = (
+    "the shards have the base model too, and nothing in them shows whether any of it was trained. If so, the adapter "
+    "lacks that training; `neuronpar consolidate SHARDS OUT --config BASE` makes the merged model with it"
+)
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,9 @@ def contents(
 
     `lora` is an adapter's config that the trainer recorded. `trained` are the optimizer's tensors, if it says.
     """
-    left_out = {}
+    left_out, warnings = {}, []
+    # Otherwise PEFT's own file says what the adapter is, or the caller has a config to read the base with.
+    alone = not (place.adapter or hints.config or hints.wrapper)
     if not place.adapter and sharded_adapter.is_one(tensors, place, hints):
         config = lora or sharded_adapter.config_in(place.root, hints.wrapper)
         place, hints = place._replace(adapter="default"), hints._replace(config=config)
@@ -112,6 +118,7 @@ def contents(
         own = sharded_adapter.among(tensors, trained, place, hints.config)
         if len(own) < len(tensors):
             left_out["the base model"] = _TAKEN_AS_FROZEN if trained is None else _FROZEN
+            warnings = [_MAY_BE_TRAINED] if alone and trained is None else []
         tensors = own
     known = named.identified(tensors, place, hints, lora=lora, selection=selection)
     known = sharded_adapter.with_frozen_parts(known, place.root) if place.adapter else _with_its_rows(known)
@@ -120,7 +127,9 @@ def contents(
     )
     found = named.bound(known, layout("separate" if separate else "fused"), selection)
     model = found.model.having(spelling=found.model.spelling._replace(fused_experts=False))
-    return truly_typed(replace(found, model=model)).said(left_out=left_out, notes=_on_config(model, place))
+    return truly_typed(replace(found, model=model)).said(
+        left_out=left_out, notes=_on_config(model, place), warnings=warnings
+    )
 
 
 def _on_config(model: Model, place: Place) -> list[str]:

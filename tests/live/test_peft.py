@@ -265,7 +265,8 @@ def test_norms_that_were_trained_with_an_adapter_stay_with_it(tmp_path, out):
     dcp.save({"model": weights}, checkpoint_id=tmp_path / "bare")
     for folder in (run, tmp_path / "bare"):
         model.peft_config["default"].save_pretrained(folder)
-    assert "taken to be frozen" in npar.inspect(tmp_path / "bare").left_out["the base model"]
+    with pytest.warns(npar.CheckpointWarning, match="whether any of it was trained"):
+        npar.convert(original, tmp_path / "lossy", merge_adapter=tmp_path / "bare")
 
     npar.convert(run, adapter := tmp_path / "adapter", optimizer=True)
     npar.convert(original, out, merge_adapter=run)
@@ -273,6 +274,20 @@ def test_norms_that_were_trained_with_an_adapter_stay_with_it(tmp_path, out):
     torch.testing.assert_close(load_file(out / "model.safetensors"), dict(expected))
     for other, config in product((adapter, out), (None, original)):
         assert npar.verify(run, other, config, atol=1e-6) and npar.verify(other, run, config, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_whole_state_with_a_numbered_optimizer_resumes(out):
+    import torch.distributed.checkpoint as dcp
+
+    models = wrapped("plain"), wrapped("plain", seed=1)
+    first, second = (torch.optim.AdamW([x for x in one.parameters() if x.requires_grad]) for one in models)
+    models[0](IDS, labels=IDS).loss.backward()
+    first.step()
+    dcp.save({"model": models[0].state_dict(), "optimizer": first.state_dict()}, checkpoint_id=out)
+    npar.load_into(models[1], out, optimizer=second)
+    assert_same(models[1].state_dict(), models[0].state_dict())
+    torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0)
 
 
 def test_loading_the_base_again_keeps_what_was_trained(tmp_path):
