@@ -28,9 +28,10 @@ _VERSION = 1
 
 def states_of(contents: Contents, extras: Sequence[Entry], keeps_masters: bool) -> list[Entry]:
     """With `keeps_masters`, a float32 tensor that is cast to 16 bits is its own master, like the layout's weights."""
-    halves = {one.name for one in extras if keeps_masters and one.dtype.size == 2}
-    wide = (piece.name for one in contents.held if one.view.dtype is FLOAT32 for piece in one.pieces)
-    narrowed = halves.intersection(wide) if halves else halves
+    if not extras:
+        return []
+    wide = {piece.name for one in contents.held if one.view.dtype is FLOAT32 for piece in one.pieces}
+    narrowed = {one.name for one in extras if keeps_masters and one.name in wide and one.dtype.size == 2}
     return [
         contents.state(kind, one)
         for one in extras

@@ -43,12 +43,12 @@ def beside(
     `required` goes with `check`.
     """
     trained, elsewhere = contents, None
+    is_likely = required or OPTIMIZER in contents.left_out.values()
     try:
-        if contents.folded:
+        if contents.folded and is_likely:
             elsewhere = find(path)
             trained = opened(elsewhere, apart=True)
         found = optimizer.read(trained, tensors=check)
-        is_likely = required or OPTIMIZER in contents.left_out.values()
         if not found and is_likely and (other := find_trained(path)) != find(path):
             trained, elsewhere = opened(other), other
             found = optimizer.read(trained, tensors=check)

@@ -42,7 +42,7 @@ def with_unread(contents: Contents, used: Iterable[str]) -> Contents:
     taken |= {contents.model.config_name, manifest.MANIFEST, "lost+found"}
     taken.update(name.rstrip("/") for name in contents.left_out)
     if contents.training:
-        taken.update((run_record.FOLDER, *(name for own in contents.training.files.values() for name in own)))
+        taken.update((run_record.FOLDER, *contents.training.file_names))
         taken.update(name for name in storage.listdir(root) if name in trainer_files.REMADE)
     reasons = {
         name: _reason(name, contents)

@@ -221,7 +221,7 @@ def inspect(
         note = f"with the vocabulary padded by convert's --padded-vocab-size, tp can also be {choices(more)} for neuron"
         report = replace(report, notes=[*report.notes, note])
     if run := saved.run:  # which is then described, and not left out
-        kept = {*run.also_read, *(name for own in run.files.values() for name in own)}
+        kept = {*run.also_read, *run.file_names}
         left_out = {n: why for n, why in report.left_out.items() if why != OPTIMIZER and n not in kept}
         report = replace(report, optimizer=_described(run), left_out=left_out)
     if checked:

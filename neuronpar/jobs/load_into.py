@@ -90,13 +90,12 @@ def load_into(
     )
     target = Target(module_or_dict, layout, rank, config, ignore, device, limits, check_crc, optimizer, extra)
     contents = opened(config, optimizer=optimizer is not None and not adapter)
-    if factors := contents.adapter:
-        if optimizer is not None:
-            factors = opened(config, optimizer=True)  # which reads shards as only their adapter
+    # With an optimizer, shards are read as only their adapter.
+    trained = opened(config, optimizer=True) if adapter and optimizer is not None else None
+    if contents.adapter:
+        factors = trained or contents.adapter
         # Factors that do not fit must leave the base as it is.
         target.binding(factors).bind(module_or_dict)
         warn([*load(contents, target), *load(factors, target)])
-        return
-    if adapter and optimizer is not None:
-        contents = opened(config, optimizer=True)
-    warn(load(contents, target))
+    else:
+        warn(load(trained or contents, target))

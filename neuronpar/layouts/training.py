@@ -71,6 +71,11 @@ class Training:
         return self._group_of.keys()
 
     @property
+    def file_names(self) -> set[str]:
+        """Of every trainer's `files`."""
+        return {name for own in self.files.values() for name in own}
+
+    @property
     def usual(self) -> Settings:
         """The settings of the group with the most members."""
         return max(self.groups, key=lambda group: len(group.names)).settings

@@ -12,7 +12,7 @@ import numpy as np
 
 from neuronpar.checkpoint.run_record import OUR_FILE, OURS
 from neuronpar.errors import CheckpointError, listing
-from neuronpar.layouts.deepspeed.model_states import CLIENT
+from neuronpar.layouts.deepspeed.folder import CLIENT
 from neuronpar.layouts.optimizer import trainer, trainer_files
 from neuronpar.layouts.training import Training
 

@@ -13,6 +13,7 @@ from neuronpar.models.config import ADAPTER_CONFIG, CONFIG
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"  # each holds a tag, which names a folder beside it
 TAG = "global_step"  # how a tag starts by default, and must for the Trainer
+CLIENT = "client_state"  # what a script gives to save_checkpoint, which puts it among its own entries
 SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 UNIVERSAL = "zero"
 MODEL_STATES = "mp_rank_00_model_states.pt"

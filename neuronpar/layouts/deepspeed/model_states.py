@@ -17,7 +17,6 @@ from neuronpar.plan.chunked import Stored, widened
 
 T = TypeVar("T")
 
-CLIENT = "client_state"  # what a script gives to save_checkpoint, which puts it among its own entries
 _OWN = frozenset((
     "module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "shared_params",
     "frozen_param_fragments", "lr_scheduler", "data_sampler", "random_ltd", "sparse_tensor_module_names",
@@ -55,7 +54,7 @@ class ModelStates:
         if saved.entries.get("num_experts") or saved.entries.get("ds_autoep_layers"):
             raise folder.not_covered(where, "expert parallelism (DeepSpeed's MoE or AutoEP)", name)
         self.client = clients(saved.entries)
-        self.left_out = {f"{CLIENT}.{key}": TRAINERS for key in self.client}
+        self.left_out = {f"{folder.CLIENT}.{key}": TRAINERS for key in self.client}
         self._module: dict[str, View] = {}
         for key, value in _by_saved_names(saved.named("module")).items():
             if (view := torchzip.as_view(value)) is None:

@@ -11,7 +11,8 @@ from neuronpar.errors import listing
 from neuronpar.formats import torchzip
 from neuronpar.layouts.contents import Contents, Trained
 from neuronpar.layouts.deepspeed import universal
-from neuronpar.layouts.deepspeed.model_states import CLIENT, ModelStates, as_saved
+from neuronpar.layouts.deepspeed.folder import CLIENT
+from neuronpar.layouts.deepspeed.model_states import ModelStates, as_saved
 from neuronpar.layouts.deepspeed.partitions import Group
 from neuronpar.layouts.deepspeed.saved import Saved
 from neuronpar.layouts.deepspeed.zero import Zero

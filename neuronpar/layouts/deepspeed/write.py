@@ -10,7 +10,7 @@ from neuronpar.errors import LayoutError, listing
 from neuronpar.formats import pickles, torchzip
 from neuronpar.layouts.contents import Contents
 from neuronpar.layouts.deepspeed import folder
-from neuronpar.layouts.deepspeed.model_states import CLIENT, clients
+from neuronpar.layouts.deepspeed.model_states import clients
 from neuronpar.layouts.disk import Output
 from neuronpar.layouts.in_memory import on_renaming
 from neuronpar.layouts.optimizer import adam, trainer
@@ -68,7 +68,7 @@ def trained(contents: Contents, entries: Sequence[Entry], stage: int, groups: in
         "lr_lambdas": [None] * len(every),
     }
     states = {"lr_scheduler": position, **({"global_samples": run.samples} if run.samples else {})}
-    states |= clients(run.facts.get(CLIENT, {}))
+    states |= clients(run.facts.get(folder.CLIENT, {}))
     found = _output(contents.model, entries, masters, stage, run.iteration, files, states, _RESUME)
     sources = [adam.complete(group.settings) for group in run.groups]
     lagging = f"{listing(run.lagging, 4)} took fewer than {run.step} steps, but DeepSpeed has one count"

@@ -280,12 +280,14 @@ def _zero(
     """Without masters, NxD would take the weights from before the load for them."""
     whole = [entry for _, entries in groups for entry in entries]
     blocks = [_block(contents, entry, replicas, replica) for entry in whole]
+    assert contents.training
     state = {
-        index: own | {kind: adam.in_float32(contents, kind, blocks[index]) for kind in MOMENTS}
+        index: {
+            "step": torchzip.Scalar(contents.training.step_of(entry)),
+            **{kind: adam.in_float32(contents, kind, blocks[index]) for kind in MOMENTS},
+        }
         for index, entry in enumerate(whole)
-        if (
-            own := adam.state_of(contents, entry)
-        )  # of the whole tensor, since a block may be all frozen rows
+        if contents.has_state(MOMENTS[0], entry)  # of the whole tensor, since a block may be all frozen rows
     }
     return {
         "state": {},
