@@ -2,13 +2,13 @@
 
 import copy
 import json
-from itertools import product
 
 import pytest
 
 import neuronpar as npar
 from neuronpar import Megatron, Rank
 from tests.live.helpers import assert_same, blank
+from tests.support.peft_models import CASES, IDS, QV, base, settings, wrapped
 from tests.support.ranks import TRANSFORMERS, run_on_ranks
 
 torch = pytest.importorskip("torch", minversion="2.6")
@@ -20,61 +20,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:the model's head is no longer"),
 ]
 
-from safetensors.torch import load_file, save_file  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
-IDS = torch.arange(12).reshape(2, 6)
-SMALL = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-DENSE = {**SMALL, "intermediate_size": 44, "num_key_value_heads": 2}
-BASES = {
-    "llama": ("llama", DENSE),
-    "tied": ("qwen2", {**DENSE, "tie_word_embeddings": True}),
-    "gpt2": ("gpt2", SMALL),
-    "phi3": ("phi3", {**DENSE, "pad_token_id": 0}),
-    "moe": ("qwen3_moe", {**DENSE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}),
-    "no table": ("opt", {**SMALL, "ffn_dim": 44, "word_embed_proj_dim": 32}),
-}
-QV = ["q_proj", "v_proj"]
-CASES = {
-    "plain": ("llama", {"target_modules": "all-linear"}),
-    "patterns": (
-        "llama",
-        {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}},
-    ),
-    "dora": ("llama", {"target_modules": ["o_proj", "up_proj"], "use_dora": True}),
-    "biases": ("tied", {"bias": "all", "lora_bias": True}),
-    "saved modules": ("llama", {"modules_to_save": ["lm_head", "input_layernorm"]}),
-    "tied head": ("tied", {"target_modules": [*QV, "lm_head"]}),
-    "tied embedding": ("tied", {"target_modules": ["embed_tokens"]}),
-    "tied and saved": ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-    "tied factors": ("tied", {"target_modules": ["embed_tokens", *QV], "ensure_weight_tying": True}),
-    "tokens": ("tied", {"trainable_token_indices": [3, 7]}),
-    "transposed": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
-    "transposed dora": ("gpt2", {"target_modules": ["c_fc"], "fan_in_fan_out": True, "use_dora": True}),
-    "fused": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
-    "experts": ("moe", {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}),
-    "no table": ("no table", {"target_modules": [*QV, "embed_tokens"]}),
-}
 every_case = pytest.mark.parametrize("case", CASES)
-
-
-def base(case, seed=0, **changes):
-    torch.manual_seed(seed)
-    kind, settings = BASES[CASES[case][0]]
-    config = transformers.AutoConfig.for_model(kind, **settings | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def settings(case, **changes):
-    given = (
-        {"r": 4, "lora_alpha": 10, "target_modules": QV, "task_type": "CAUSAL_LM"} | CASES[case][1] | changes
-    )
-    return peft.LoraConfig(**given)
-
-
-def wrapped(case, seed=0, **changes):
-    return peft.get_peft_model(base(case, seed), settings(case, **changes)).eval()
 
 
 def step(model):
@@ -161,133 +111,6 @@ def test_a_whole_state_dict_fills_the_base_and_the_adapter(case, tmp_path):
     with pytest.raises(npar.LayoutError, match="misshapen"):
         npar.load_into(narrow, tmp_path / "whole.pt")
     assert_same(narrow.state_dict(), before)
-
-
-@pytest.mark.filterwarnings("ignore::neuronpar.CheckpointWarning")
-def test_the_check_names_a_faulty_factor_with_or_without_the_adapters_config(tmp_path):
-    model = wrapped("plain")
-    state = model.state_dict()
-    name = next(name for name in state if "lora_A" in name)
-    state[name][1, 2] = float("nan")
-    factor = name.replace(".default", "")
-    torch.save(state, tmp_path / "pytorch_model.bin")
-    model.config.save_pretrained(tmp_path)
-    report = npar.inspect(tmp_path, check=True)
-    assert report.faults == [factor] and "no adapter_config.json" in " ".join(report.warnings)
-    assert report.parameters == npar.inspect(tmp_path).parameters
-    model.peft_config["default"].save_pretrained(tmp_path)
-    report = npar.inspect(tmp_path, check=True)
-    assert report.faults == [name.removeprefix("base_model.model.").replace(".lora_A.default", "")]
-    assert f"{factor}, which is folded into its weight, has 1 NaN, first at [1, 2]" in " ".join(
-        report.warnings
-    )
-
-
-def test_the_base_shows_that_an_adapter_lacks_a_module(tmp_path):
-    base("plain").save_pretrained(tmp_path / "base")
-    wrapped("plain").save_pretrained(folder := tmp_path / "adapter")
-    assert not npar.inspect(folder, config=tmp_path / "base", check=True).warnings
-    factors = {name: x.clone() for name, x in load_file(folder / "adapter_model.safetensors").items()}
-    module = next(iter(factors)).partition(".lora_")[0]
-    save_file({n: x for n, x in factors.items() if module not in n}, folder / "adapter_model.safetensors")
-    with pytest.warns(npar.CheckpointWarning, match=module.removeprefix("base_model.model.")):
-        npar.inspect(folder, config=tmp_path / "base", check=True)
-
-
-def test_a_factor_that_lacks_its_partner_is_named(tmp_path, out):
-    base("plain").save_pretrained(tmp_path / "base")
-    wrapped("plain").save_pretrained(folder := tmp_path / "adapter")
-    assert not npar.inspect(folder, check=True).faults
-    for path in (folder, folder / "adapter_config.json"):
-        with pytest.raises(npar.LayoutError, match="Give the base"):
-            npar.inspect(path, world_size=4)
-    factors = {name: x.clone() for name, x in load_file(folder / "adapter_model.safetensors").items()}
-    del factors[name := next(name for name in factors if "lora_B" in name)]
-    save_file(factors, folder / "adapter_model.safetensors")
-    assert npar.inspect(folder, check=True).faults == [name]
-    with pytest.raises(npar.CheckpointError, match=f"lacks {name}"):
-        npar.convert(tmp_path / "base", out, merge_adapter=folder)
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize(("described", "with_frozen"), [(False, True), (True, False)])
-def test_a_run_that_saved_its_whole_state_resumes(tmp_path, out, described, with_frozen):
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_state_dict
-
-    def adam(model):
-        return torch.optim.AdamW([x for x in model.parameters() if x.requires_grad or with_frozen])
-
-    def train(model, optimizer):
-        model(IDS, labels=IDS).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    model, second = wrapped("plain"), wrapped("plain", seed=1)
-    with torch.device("meta"):
-        first = wrapped("plain")
-    train(model, optimizer := adam(model))
-    dcp.save(
-        dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=out
-    )
-    if described:
-        model.config.save_pretrained(out)
-        model.peft_config["default"].save_pretrained(out)
-        assert npar.inspect(out).optimizer.step == 1
-        npar.convert(out, tmp_path / "adapter", optimizer=True)
-        moments = npar.open_checkpoint(tmp_path / "adapter", state="exp_avg")
-        for name, x in (pair for pair in model.named_parameters() if pair[1].requires_grad):
-            assert (moments[name.replace(".default", "")][:] == optimizer.state[x]["exp_avg"].numpy()).all()
-    npar.load_into(first, out, optimizer=(fresh := adam(first)))
-    assert {*map(id, fresh.param_groups[0]["params"])} <= {*map(id, first.parameters())}
-    npar.save_shard(first, tmp_path / "ours", optimizer=fresh)
-    npar.load_into(second, out)
-    npar.load_into(second, tmp_path / "ours", optimizer=(last := adam(second)))
-    for pair in ((model, optimizer), (first, fresh), (second, last)):
-        train(*pair)
-    assert_same(first.state_dict(), model.state_dict())
-    assert_same(second.state_dict(), model.state_dict())
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_norms_that_were_trained_with_an_adapter_stay_with_it(tmp_path, out):
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_state_dict
-
-    model, run, original = wrapped("plain"), tmp_path / "run", tmp_path / "base"
-    base("plain").save_pretrained(original)
-    model.get_submodule("base_model.model.model.norm").requires_grad_(True)
-    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 0.1)
-    model(IDS, labels=IDS).loss.backward()
-    optimizer.step()
-    weights, state = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=run)
-    dcp.save({"model": weights}, checkpoint_id=tmp_path / "bare")
-    for folder in (run, tmp_path / "bare"):
-        model.peft_config["default"].save_pretrained(folder)
-    with pytest.warns(npar.CheckpointWarning, match="whether any of it was trained"):
-        npar.convert(original, tmp_path / "lossy", merge_adapter=tmp_path / "bare")
-
-    npar.convert(run, adapter := tmp_path / "adapter", optimizer=True)
-    npar.convert(original, out, merge_adapter=run)
-    expected = model.merge_and_unload().state_dict()
-    torch.testing.assert_close(load_file(out / "model.safetensors"), dict(expected))
-    for other, config in product((adapter, out), (None, original)):
-        assert npar.verify(run, other, config, atol=1e-6) and npar.verify(other, run, config, atol=1e-6)
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_whole_state_with_a_numbered_optimizer_resumes(out):
-    import torch.distributed.checkpoint as dcp
-
-    models = wrapped("plain"), wrapped("plain", seed=1)
-    first, second = (torch.optim.AdamW([x for x in one.parameters() if x.requires_grad]) for one in models)
-    models[0](IDS, labels=IDS).loss.backward()
-    first.step()
-    dcp.save({"model": models[0].state_dict(), "optimizer": first.state_dict()}, checkpoint_id=out)
-    npar.load_into(models[1], out, optimizer=second)
-    assert_same(models[1].state_dict(), models[0].state_dict())
-    torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0)
 
 
 def test_loading_the_base_again_keeps_what_was_trained(tmp_path):
@@ -395,24 +218,6 @@ def test_what_would_give_other_weights_is_refused(tmp_path):
     model.merge_adapter()
     with pytest.raises(npar.LayoutError, match="unmerge_adapter"):
         npar.load_into(model, tmp_path)
-
-
-def test_training_resumes_with_the_optimizer(out):
-    def train(model, optimizer):
-        model(IDS, labels=IDS).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    runs = [wrapped("plain") for _ in range(2)]
-    runs = [
-        (one, torch.optim.AdamW([p for p in one.parameters() if p.requires_grad], lr=0.1)) for one in runs
-    ]
-    train(*runs[0])
-    npar.save_shard(runs[0][0], out, optimizer=runs[0][1], fsync=False)
-    npar.load_into(runs[1][0], out, optimizer=runs[1][1])
-    for run in runs:
-        train(*run)
-    assert_same(runs[0][0].state_dict(), runs[1][0].state_dict())
 
 
 def test_tied_factors_stay_tied_and_take_no_others(tmp_path):
